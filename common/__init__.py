@@ -1,0 +1,1 @@
+"""What every trainer shares: processes, the step, the loop, runs and data."""

@@ -1,0 +1,1 @@
+"""Datasets, the order of their samples, and prefetching."""

@@ -1,0 +1,30 @@
+"""What the loop needs from training data."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+
+class Dataset(ABC):
+    unit = "samples"
+    """What progress counts."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        """One micro-batch: a tensor, or tuples, lists and dictionaries of tensors.
+
+        This runs in a background thread, so every random choice must come from `rng`.
+        """
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """JSON values that identify the contents. A resume with other facts is refused."""
+        return {"count": len(self)}
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self):,} {self.unit}"

@@ -1,0 +1,41 @@
+"""Which sample stands at each position of an endless stream of shuffled epochs."""
+
+import numpy as np
+
+from common.training.seeds import seed_for
+
+_ROUNDS = 8
+
+
+def sample_indices(seed: int, count: int, positions: range) -> np.ndarray:
+    """Every `count` positions hold each sample once. Time and memory do not depend on `count`."""
+    epochs, offsets = np.divmod(np.arange(positions.start, positions.stop, dtype=np.int64), count)
+    indices = np.empty_like(offsets)
+    for epoch in np.unique(epochs).tolist():
+        chosen = epochs == epoch
+        indices[chosen] = _permute(offsets[chosen], count, seed_for(seed, "order", epoch))
+    return indices
+
+
+def _permute(offsets: np.ndarray, count: int, key: int) -> np.ndarray:
+    """A Feistel network permutes a range of 4**n; values beyond `count` go through it again."""
+    half_bits = max(2, ((count - 1).bit_length() + 1) // 2)
+    values = _feistel(offsets.astype(np.uint64), half_bits, key)
+    while (outside := values >= count).any():
+        values[outside] = _feistel(values[outside], half_bits, key)
+    return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, half_bits: int, key: int) -> np.ndarray:
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for round_key in _mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(key)):
+        left, right = right, left ^ (_mix(right + round_key) & mask)
+    return (left << shift) | right
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

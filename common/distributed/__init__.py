@@ -1,0 +1,1 @@
+"""Finding the other processes, talking to them, and noticing when one fails."""

@@ -1,0 +1,128 @@
+"""From a launcher's variables to a working process group, in one call."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from common.distributed import network
+from common.distributed.environment import (
+    DeviceChoice,
+    Placement,
+    choose_device,
+    describe_device,
+    read_placement,
+)
+from common.distributed.rendezvous import Meeting, Rendezvous
+from common.distributed.world import Member, World
+from common.errors import Failure, Refusal
+
+# A rank that is going to refuse does not wait long for the chance to tell the others.
+_REFUSAL_TIMEOUT = 20.0
+
+
+def bootstrap(
+    device: DeviceChoice = "auto",
+    *,
+    rendezvous_timeout: float = 300,
+    collective_timeout: float = 1800,
+    refusal: Refusal | None = None,
+) -> World:
+    """Join the other ranks under torchrun or srun, or run alone.
+
+    With several ranks this initialises torch.distributed's default group: NCCL on GPUs, else
+    gloo. If any rank passes a `refusal`, or has no usable device, all of them raise it.
+    """
+    placement = read_placement(os.environ)
+    name = "cpu"
+    try:
+        name = name if refusal else choose_device(placement, device, torch.cuda.device_count())
+    except Refusal as error:
+        refusal = error
+    member = _bind(name).model_copy(update={"refusal": refusal and refusal.args})
+    if placement.world_size == 1:
+        refuse_together([member])
+        return World(placement, torch.device(name), [member])
+
+    timeout = min(rendezvous_timeout, _REFUSAL_TIMEOUT) if refusal else rendezvous_timeout
+    rendezvous = Rendezvous(placement, timeout)
+    try:
+        meeting = rendezvous.meet(member)
+    except Failure as failure:
+        raise refusal or failure from None
+    refuse_together(meeting.members)
+    _choose_interface(meeting.members)
+    host_group = rendezvous.connect(
+        lambda: _form_groups(placement, name, meeting, timedelta(seconds=collective_timeout))
+    )
+    return World(placement, torch.device(name), meeting.members, meeting.token, host_group)
+
+
+def backend_for(device: str) -> str:
+    return "gloo" if device == "cpu" else "nccl"
+
+
+def refuse_together(members: list[Member]) -> None:
+    """Raise, identically on every rank, the first reason why these ranks cannot train together."""
+    refusal = _first_objection(members)
+    if refusal:
+        refusal.known_to_all = True
+        raise refusal
+
+
+def _first_objection(members: list[Member]) -> Refusal | None:
+    for rank, member in enumerate(members):
+        if member.refusal:
+            cause, remedy = member.refusal
+            everywhere = all(other.refusal for other in members)
+            where = "" if everywhere else f"On rank {rank} ({member.process.host}): "
+            return Refusal(where + cause, remedy)
+    users: dict[str, int] = {}
+    for rank, member in enumerate(members):
+        if (member.gpu_uuid is None) != (members[0].gpu_uuid is None):
+            return Refusal(
+                f"Rank 0 is on {members[0].device}, but rank {rank} is on {member.device}.",
+                "Give every rank a GPU, or use --device cpu.",
+            )
+        if member.gpu_uuid and users.setdefault(member.gpu_uuid, rank) != rank:
+            return Refusal(
+                f"Ranks {users[member.gpu_uuid]} and {rank} would share {member.device} "
+                f"on {member.process.host}.",
+                "Ask for one GPU per task (--gpus-per-task=1), or start fewer tasks.",
+            )
+    return None
+
+
+def _bind(device: str) -> Member:
+    if device == "cpu":
+        return Member(hardware=torch.backends.cpu.get_cpu_capability())
+    # Before any other CUDA call, or this rank would also take memory on device 0.
+    torch.cuda.set_device(device)
+    card = torch.cuda.get_device_properties(device)
+    return Member(
+        device=describe_device(device, os.environ), gpu_uuid=str(card.uuid), hardware=card.name
+    )
+
+
+def _choose_interface(members: list[Member]) -> None:
+    """gloo listens where the host's name points, which on Debian and Ubuntu is loopback."""
+    interface = network.interface_towards(member.address for member in members)
+    if interface and network.is_loopback(socket.gethostname()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _form_groups(
+    placement: Placement, device: str, meeting: Meeting, timeout: timedelta
+) -> dist.ProcessGroup | None:
+    if device != "cpu":
+        torch.cuda.set_device(device)  # The current device is per thread.
+    dist.init_process_group(
+        backend_for(device),
+        store=meeting.store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=timeout,
+    )
+    return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timeout)

@@ -1,0 +1,134 @@
+"""Summing the gradients of all micro-batches: by all-reduce, or along one fixed tree."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from common.distributed.world import World
+
+Gradients = dict[str, Tensor]
+T = TypeVar("T")
+
+
+class FlatLayout:
+    """Places named tensors in one buffer, each with the strides of the tensor it stands for."""
+
+    def __init__(self, like: Mapping[str, Tensor]) -> None:
+        self.like = like
+        self.size = sum(tensor.numel() for tensor in like.values())
+
+    def views(self, flat: Tensor) -> Gradients:
+        views, offset = {}, int(flat.storage_offset())
+        for name, tensor in self.like.items():
+            views[name] = flat.as_strided(tensor.shape, tensor.stride(), offset)
+            offset += tensor.numel()
+        return views
+
+    def empty(self, *shape: int) -> Tensor:
+        tensors = list(self.like.values())
+        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, torch.float32)
+        return torch.empty(shape, dtype=dtype, device=tensors[0].device)
+
+    def fill(self, flat: Tensor, gradients: Gradients) -> None:
+        views = self.views(flat)
+        if gradients:
+            torch._foreach_copy_([views[name] for name in gradients], list(gradients.values()))
+        # Adding -0.0 changes no bits, whereas adding 0.0 would turn a -0.0 into 0.0.
+        for name in views.keys() - gradients.keys():
+            views[name].fill_(-0.0)
+        flat[self.size :] = 0
+
+
+class GradientSum(Protocol):
+    def add(self, index: int, gradients: Gradients) -> None:
+        """Take the gradients of this rank's next micro-batch."""
+
+    def total(self, layout: FlatLayout) -> Tensor:
+        """The flat sum over the micro-batches of all ranks."""
+
+
+class AllReduceSum:
+    """The fast sum. Its rounding depends on how micro-batches are shared between ranks."""
+
+    def __init__(self, world: World, count: int) -> None:
+        self.world = world
+        self.gradients: Gradients = {}
+
+    def add(self, index: int, gradients: Gradients) -> None:
+        self.gradients = _add(self.gradients, gradients)
+
+    def total(self, layout: FlatLayout) -> Tensor:
+        flat = layout.empty(layout.size)
+        layout.fill(flat, self.gradients)
+        self.gradients = {}
+        return self.world.sum_(flat)
+
+
+class TreeSum:
+    """The same additions in the same order, however micro-batches are shared between ranks.
+
+    Each rank folds its share into aligned subtrees. The ranks exchange slices of those, each
+    finishes the tree on its own slice, and the slices are gathered.
+    """
+
+    def __init__(self, world: World, count: int) -> None:
+        self.world = world
+        self.count = count
+        self.tree: Tree[Gradients] = Tree(_add)
+
+    def add(self, index: int, gradients: Gradients) -> None:
+        self.tree.push(range(index, index + 1), gradients)
+
+    def total(self, layout: FlatLayout) -> Tensor:
+        ranks = self.world.size
+        width = -(-layout.size // ranks)
+        own = layout.empty(len(self.tree.nodes), ranks * width)
+        for row in own:
+            layout.fill(row, self.tree.nodes.pop(0)[1])
+        spans = [subtrees(self.world.share(self.count, rank)) for rank in range(ranks)]
+        outgoing = own.view(len(own), ranks, width).transpose(0, 1).contiguous()
+        slices = self.world.exchange(outgoing, [len(of_rank) for of_rank in spans])
+        whole: Tree[Tensor] = Tree(torch.Tensor.add_)
+        for span, part in zip((s for of_rank in spans for s in of_rank), slices, strict=True):
+            whole.push(span, part)
+        return self.world.gather(whole.root()).flatten()[: layout.size]
+
+
+class Tree(Generic[T]):
+    """Folds values, given in index order, into the largest aligned subtrees of a binary tree."""
+
+    def __init__(self, combine: Callable[[T, T], T]) -> None:
+        self.combine = combine
+        self.nodes: list[tuple[range, T]] = []
+
+    def push(self, span: range, value: T) -> None:
+        while self.nodes and _are_siblings(self.nodes[-1][0], span):
+            left_span, left = self.nodes.pop()
+            span, value = range(left_span.start, span.stop), self.combine(left, value)
+        self.nodes.append((span, value))
+
+    def root(self) -> T:
+        values = [value for _, value in reversed(self.nodes)]
+        return reduce(lambda right, left: self.combine(left, right), values)
+
+
+def subtrees(share: range) -> list[range]:
+    """The spans that a `Tree` holds after it was given the indices of `share`."""
+    tree: Tree[None] = Tree(lambda left, right: None)
+    for index in share:
+        tree.push(range(index, index + 1), None)
+    return [span for span, _ in tree.nodes]
+
+
+def _are_siblings(left: range, right: range) -> bool:
+    return len(left) == len(right) and left.start % (2 * len(left)) == 0
+
+
+def _add(left: Gradients, right: Gradients) -> Gradients:
+    both = [name for name in left if name in right]
+    # Out of place, because autograd may return one tensor as the gradient of several leaves.
+    sums = torch._foreach_add([left[n] for n in both], [right[n] for n in both]) if both else ()
+    return {**left, **right, **dict(zip(both, sums, strict=True))}

@@ -1,0 +1,31 @@
+"""Reading a file of weights into CPU memory, without running anything that it holds."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from common.errors import Refusal
+
+_REMEDY = "Name a .safetensors file, or a state dict of plain tensors written by torch.save."
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The tensors of a state dict, without the prefix that DistributedDataParallel adds."""
+    try:
+        if path.suffix == ".safetensors":
+            weights = load_file(path, device="cpu")
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise Refusal(f"{path} is damaged, or holds more than plain tensors.", _REMEDY) from None
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        raise Refusal(f"Cannot read weights from {path}: {error}", _REMEDY) from None
+    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
+        raise Refusal(f"{path} is not a state dict.", _REMEDY)
+    if all(name.startswith("module.") for name in weights):
+        return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
+    return weights

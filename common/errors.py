@@ -1,0 +1,44 @@
+"""The ways an attempt can end, other than by finishing."""
+
+from enum import IntEnum
+
+
+class ExitStatus(IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    REFUSED = 2
+    STOPPED = 75
+
+
+class ExplainedError(Exception):
+    """An error that the user can act on. It is shown without a traceback."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+        # Set once every rank has been told, so that rank 0 alone needs to show it.
+        self.known_to_all = False
+
+    @property
+    def message(self) -> str:
+        return f"{'Refused' if isinstance(self, Refusal) else 'Failed'}: {self}"
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.remedy}"
+
+
+class Refusal(ExplainedError):
+    """Bad input, found before any training."""
+
+
+class Failure(ExplainedError):
+    """The attempt cannot go on."""
+
+
+class PeerLost(Exception):
+    """A collective broke. The real cause lies with another rank, or with the network."""
+
+
+class Interrupted(Exception):
+    """A stop was requested before training began, so there is nothing to save."""

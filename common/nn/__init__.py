@@ -1,0 +1,1 @@
+"""Layers and helpers whose state stays equal on every rank."""

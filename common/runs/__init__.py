@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, status, metrics and the lease."""

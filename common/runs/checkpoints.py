@@ -1,0 +1,104 @@
+"""The checkpoints of a run: choosing among them, and keeping their number bounded."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import Refusal
+from common.files import remove_atomically
+from common.runs import manifest
+from common.runs.manifest import Damaged, Manifest
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+    # Why newer checkpoints were passed over.
+    warnings: tuple[str, ...] = ()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def choose(self, which: str = "latest", *, verify_files: bool = True) -> Checkpoint | None:
+        """None only if the latest was asked for and nothing was ever saved."""
+        if which == "latest":
+            return self._latest(verify_files)
+        if which == "best":
+            raise Refusal(
+                "No checkpoint of this run has a score, so none is the best.",
+                f"Use --checkpoint latest, or a step. {self._listing()}",
+            )
+        number = which.removeprefix("step-")
+        if not number.isdecimal():
+            raise Refusal(f"--checkpoint is '{which}'.", "Use latest, best or a step number.")
+        if int(number) not in self.steps():
+            raise Refusal(f"{self.folder} holds no step {int(number)}.", self._listing())
+        return _named(self.path(int(number)), verify_files)
+
+    def set_aside_after(self, step: int) -> Path | None:
+        """Move later checkpoints to where neither a resume nor pruning will find them."""
+        later = [self.path(other) for other in self.steps() if other > step]
+        if not later:
+            return None
+        names = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        aside.mkdir()
+        # Oldest first: if this is interrupted, the newest is still in place.
+        for path in later:
+            path.rename(aside / path.name)
+        return aside
+
+    def prune(self, keep: int) -> None:
+        for step in self.steps()[:-keep]:
+            remove_atomically(self.path(step))
+
+    def _latest(self, verify_files: bool) -> Checkpoint | None:
+        warnings: list[str] = []
+        for path in map(self.path, reversed(self.steps())):
+            try:
+                return Checkpoint(
+                    path, Manifest.read(path, verify_files=verify_files), (*warnings,)
+                )
+            except Damaged as damage:
+                warnings.append(f"{path} is damaged: {damage}.")
+        if warnings:
+            raise Refusal(
+                "\n".join(["No checkpoint is whole.", *warnings]),
+                "Restore one from a backup, or start again in another --run-dir.",
+            )
+        return None
+
+    def _listing(self) -> str:
+        return f"Saved steps: {', '.join(map(str, self.steps())) or 'none'}."
+
+
+def find_checkpoint(path: Path, which: str = "latest") -> Checkpoint:
+    """A verified checkpoint, from the path of a run or of one checkpoint."""
+    if (path / manifest.FILE_NAME).is_file():
+        return _named(path, verify_files=True)
+    if checkpoint := Checkpoints(path / "checkpoints").choose(which):
+        return checkpoint
+    raise Refusal(
+        f"{path} holds no checkpoint." if path.exists() else f"{path} does not exist.",
+        "Name a run folder that has saved at least once, or one of its checkpoints.",
+    )
+
+
+def _named(path: Path, verify_files: bool) -> Checkpoint:
+    try:
+        return Checkpoint(path, Manifest.read(path, verify_files=verify_files))
+    except Damaged as damage:
+        raise Refusal(
+            f"{path} is damaged: {damage}.", "Choose another, or --checkpoint latest."
+        ) from None

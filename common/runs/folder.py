@@ -1,0 +1,73 @@
+"""Where things are in a run folder, and its status file."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from common.distributed.identity import JobId
+from common.errors import Refusal
+from common.files import write_atomically
+from common.runs.checkpoints import Checkpoints
+from common.runs.lines import JsonLines
+
+
+class Status(BaseModel):
+    state: Literal["running", "finished", "stopped", "failed"] = "running"
+    step: int = 0
+    reason: str | None = None
+    attempt: int = 0
+    trainer: str = ""
+    total_steps: int = 0
+    saved_step: int | None = None
+    world_size: int = 1
+    samples_per_second: float | None = None
+    seconds_left: float | None = None
+    last_error: str | None = None
+    updated: float = 0.0
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.status = path / "status.json"
+        self.metrics = JsonLines(path / "metrics.jsonl")
+        self.attempts = JsonLines(path / "attempts.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.samples = path / "samples"
+        self.logs = path / "logs"
+        self.stop_file = path / "stop-requested"
+        self.lease = path / ".lease"
+        self.boards = path / ".ranks"
+
+    def read_status(self) -> Status | None:
+        try:
+            return Status.model_validate_json(self.status.read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write_status(self, status: Status) -> None:
+        status.updated = round(time.time(), 3)
+        # A full disk is reported by the next save, and must not end training.
+        with suppress(OSError):
+            write_atomically(self.status, status.model_dump_json(indent=1) + "\n")
+
+    def last_job(self) -> JobId | None:
+        """The job behind the last attempt that got as far as training."""
+        attempts = self.attempts.read()
+        return JobId.model_validate(attempts[-1]["job"]) if attempts else None
+
+    def require_run_or_new(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise Refusal(f"{self.path} is a file.", "Give --run-dir a folder.")
+        if self.lease.exists() or self.checkpoints.steps():
+            return
+        for path in (self.config, self.status, self.metrics.path):
+            if path.exists():
+                raise Refusal(
+                    f"{self.path} is not a run, and a run would overwrite its {path.name}.",
+                    "Choose another --run-dir.",
+                )

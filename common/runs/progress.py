@@ -1,0 +1,42 @@
+"""The counters of a run. They are equal on every rank, and saved with every checkpoint."""
+
+from pydantic import BaseModel
+
+_GROWTH_INTERVAL = 2000
+_SCALES = (1.0, 2.0**24)
+
+
+class LossScale(BaseModel):
+    """The factor that keeps fp16 gradients from underflowing."""
+
+    value: float = 2.0**14
+    clean_updates: int = 0
+
+    def grow(self) -> None:
+        self.clean_updates += 1
+        if self.clean_updates >= _GROWTH_INTERVAL:
+            self.value, self.clean_updates = min(self.value * 2, _SCALES[1]), 0
+
+    def back_off(self) -> bool:
+        """Halve the scale. False if it is at its floor, so that it cannot be what overflowed."""
+        could_fall = self.value > _SCALES[0]
+        self.value, self.clean_updates = max(self.value / 2, _SCALES[0]), 0
+        return could_fall
+
+
+class Progress(BaseModel):
+    step: int = 0
+    samples: int = 0
+    skipped_updates: int = 0
+    skips_in_a_row: dict[str, int] = {}
+    loss_scale: LossScale = LossScale()
+    # Sum and count of each logged value since the last line of metrics.
+    logged: dict[str, tuple[float, int]] = {}
+
+    def log(self, name: str, value: float) -> None:
+        total, count = self.logged.get(name, (0.0, 0))
+        self.logged[name] = (total + value, count + 1)
+
+    def take_means(self) -> dict[str, float]:
+        logged, self.logged = self.logged, {}
+        return {name: total / count for name, (total, count) in sorted(logged.items())}

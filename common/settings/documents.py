@@ -1,0 +1,89 @@
+"""YAML as people type it.
+
+Stock YAML reads `2e-4` as text, `no` as false, `010` as 8 and `12:00:00` as 43200, and lets a
+repeated key replace the first. Here only the obvious spellings are numbers or switches.
+"""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from common.errors import Refusal
+
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9](_?[0-9])*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if str(key.value) in lines:
+                problem = f"'{key.value}' was already set on line {lines[str(key.value)]}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[str(key.value)] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever either stock YAML or our loader would not read back as text."""
+
+
+for _tag, _pattern in _SCALARS.items():
+    for _kind in (_Loader, _Dumper):
+        _kind.add_implicit_resolver(
+            f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None
+        )
+
+
+def parse_value(text: str) -> Any:
+    """The right-hand side of `--set key=value`. What is not YAML, such as `a: b #1`, stays text."""
+    if text.strip()[:1] not in "[{\"'" and re.search(r"[#:&*!|>]|^\s*[-?]\s", text):
+        return text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        text = _decode(path.read_bytes())
+        # JSON may be indented with tabs, which YAML forbids.
+        text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+        documents = [d for d in yaml.load_all(text, _Loader) if d is not None]
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = "\\t" in str(error.problem)
+        remedy = "Use spaces instead of tabs." if tabs else "Correct that line."
+        raise Refusal(f"{path}{line}: {error.problem}.", remedy) from None
+    except (yaml.YAMLError, ValueError):
+        raise Refusal(f"{path} is not a text file.", "Name a YAML or JSON file.") from None
+    if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
+        raise Refusal(f"{path} is not one set of settings.", "Write one `key: value` per line.")
+    return documents[0] if documents else {}
+
+
+def dump_document(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")

@@ -1,0 +1,83 @@
+"""The settings that every trainer has."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Self
+
+from common.distributed.environment import DeviceChoice
+from common.settings.schema import FIXED, Section, Span, parse_span
+
+
+class DataSettings(Section):
+    path: str | None = None
+    """Training data; without it, the bundled set. It may move, but not change."""
+    workers: PositiveInt = 1
+    """Threads per rank that read ahead of training."""
+    stage_to: str | None = None
+    """A node-local folder to copy the decoded data to, once per node. $VARIABLES expand there."""
+
+
+class RunSettings(Section):
+    steps: Span = 1000
+    """Total length of the run: steps, 'N epochs' or 'N kimg'. It can be raised later."""
+    seed: Annotated[int, Field(ge=0), FIXED] = 0
+    """Decides the initial weights, the sample order and all noise."""
+    batch: PositiveInt = 64
+    """Samples per update, over all processes together."""
+    micro_batch: PositiveInt = 16
+    """Samples per forward pass, and so what batch norm sees. It must divide the batch."""
+    deterministic: bool = False
+    """Bit-identical results on any number of processes, at some cost in speed."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Arithmetic of forward passes. Weights and gradient sums stay in fp32."""
+    sync_batch_norm: bool = False
+    """Batch norm spans one micro-batch of each rank. Results then depend on the rank count."""
+    device: DeviceChoice = "auto"
+    """auto takes a GPU per rank where there is one. A resume does not inherit this."""
+    init_from: Annotated[str | None, FIXED] = None
+    """A run or checkpoint to take the weights that fit from. Counters start afresh."""
+    data: DataSettings = DataSettings()
+    save_every: Span = 5000
+    """Interval between checkpoints; 0 leaves saving to the clock."""
+    save_minutes: PositiveFloat = 10
+    """Longest time between checkpoints."""
+    keep_checkpoints: PositiveInt = 5
+    """How many of the newest checkpoints to keep. With 1, damage leaves none to fall back on."""
+    disk_patience: Annotated[float, Field(ge=0)] = 60
+    """Seconds for which the last save of an attempt is tried again when the disk is full."""
+    log_every: Span = 50
+    """Interval between lines of metrics.jsonl; 0 writes only the last."""
+    preview_every: Span = 1000
+    """Interval between previews in samples/; 0 writes only the last."""
+    tensorboard: bool = False
+    """Also write metrics and previews for TensorBoard (needs the tensorboard extra)."""
+    max_skips: PositiveInt = 10
+    """The run fails once a phase has not been finite this many times in a row."""
+    hang_timeout: Annotated[float, Field(ge=1)] = 300
+    """Seconds without progress on any rank after which the attempt is reported and ended."""
+    rendezvous_timeout: Annotated[float, Field(ge=1)] = 300
+    """Seconds to wait for all ranks to arrive."""
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch // self.micro_batch
+
+    @model_validator(mode="after")
+    def _check_run(self) -> Self:
+        if self.batch % self.micro_batch:
+            sizes = [
+                n for n in range(1, min(self.batch, self.micro_batch) + 1) if self.batch % n == 0
+            ]
+            raise ValueError(
+                f"micro_batch {self.micro_batch} does not divide batch {self.batch}; "
+                f"--micro-batch {sizes[-1]} would"
+            )
+        if parse_span(self.steps)[0] == 0:
+            raise ValueError("steps must be more than 0")
+        if self.deterministic and self.sync_batch_norm:
+            raise ValueError(
+                "sync_batch_norm makes results depend on the number of processes, "
+                "so it cannot be combined with deterministic"
+            )
+        return self

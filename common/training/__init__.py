@@ -1,0 +1,1 @@
+"""The Trainer interface, the step and the one loop."""

@@ -1,0 +1,112 @@
+"""One attempt at a run: take the folder, set up, train, and leave it tidy however that ends."""
+
+import logging
+
+import torch
+
+from common.distributed import activity
+from common.distributed.board import Board
+from common.distributed.diagnosis import Incident
+from common.distributed.watchdog import Watchdog
+from common.distributed.world import World
+from common.errors import Failure, Interrupted, Refusal
+from common.runs.outcome import Outcome
+from common.training.console import Console
+from common.training.layout import out_of_memory_advice
+from common.training.loop import STOP_COMMAND, Loop
+from common.training.opening import introduce
+from common.training.plan import Plan
+from common.training.setup import set_up
+from common.training.tenancy import Tenancy
+
+log = logging.getLogger("anyrank")
+
+
+class Attempt:
+    def __init__(self, plan: Plan, world: World, console: Console) -> None:
+        self.plan = plan
+        self.world = world
+        self.console = console
+        self.tenancy = Tenancy(plan.folder, world)
+        self.loop: Loop | None = None
+
+    def run(self) -> Outcome | None:
+        """None after a failure, which the watchdog has then reported."""
+        activity.current = activity.Activity()
+        board = Board(self.tenancy.board)
+        watchdog = Watchdog(self.world, board, self.plan.settings.hang_timeout, self)
+        try:
+            outcome = self._train(watchdog)
+        except (Exception, SystemExit) as error:
+            if self._ends_all_ranks_before_training(error):
+                watchdog.close()
+                self.tenancy.withdraw()
+                raise
+            log.debug("This rank's own error:", exc_info=error)
+            watchdog.report(self._with_advice(error))
+            watchdog.close()
+            return None
+        watchdog.close()
+        self.tenancy.release(tidy=True)
+        self.world.close()
+        return outcome
+
+    def hush(self) -> None:
+        self.console.hide_progress()
+        self.tenancy.fall_silent()
+
+    def announce(self, incident: Incident) -> None:
+        saved = self.plan.folder.checkpoints.steps()
+        advice = (
+            f"The same command resumes from step {saved[-1]}." if saved else "Nothing was saved."
+        )
+        lines = [f"Failed: {incident.headline}", incident.details.rstrip(), advice]
+        self.console.shout("\n".join(filter(None, lines)))
+        step = self.loop.progress.step if self.loop else None
+        if step is not None:
+            self.tenancy.record_failure(incident.headline, step)
+        # Without progress, a fault that looks transient could requeue a job for ever.
+        advanced = bool(self.loop and saved and saved[-1] > self.loop.first_step)
+        retry = incident.transient and advanced
+        folder = str(self.plan.folder.path)
+        Outcome(
+            state="failed", reason=incident.headline, step=step, run_dir=folder, retry=retry
+        ).publish()
+
+    def leave(self) -> None:
+        if self.loop:
+            self.loop.abandon()
+        self.tenancy.release(tidy=False)
+
+    def _train(self, watchdog: Watchdog) -> Outcome:
+        folder = self.plan.folder
+        restarted = self.tenancy.take(self.plan.settings.rendezvous_timeout)
+        if restarted and self.world.on_main(folder.stop_file.exists):
+            log.info("Not training: `anyrank stop` has ended this job's run.")
+            self.world.on_main(
+                lambda: self.tenancy.update_status(state="stopped", reason=STOP_COMMAND)
+            )
+            return Outcome(state="stopped", reason=STOP_COMMAND, run_dir=str(folder.path))
+        log_path = folder.logs / f"rank-{self.world.rank}.log"
+        watchdog.dump_stacks_to(self.world.together(lambda: self.console.log_to(log_path)))
+        # A restart repeats the command line, but must not go back to the same step again.
+        which = "latest" if restarted else self.plan.request.checkpoint
+        session = set_up(self.plan, self.world, which)
+        self.world.on_main(lambda: self.tenancy.begin(session))
+        introduce(session, self.world, folder.path)
+        self.loop = Loop(session, self.world, self.tenancy, self.console)
+        return self.loop.run()
+
+    def _ends_all_ranks_before_training(self, error: BaseException) -> bool:
+        joint = isinstance(error, Refusal) and (error.known_to_all or self.world.size == 1)
+        return self.loop is None and (joint or isinstance(error, Interrupted))
+
+    def _with_advice(self, error: BaseException) -> BaseException:
+        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            return error
+        now, host = activity.current, self.world.members[self.world.rank].process.host
+        return Failure(
+            f"Rank {self.world.rank} on {host} ran out of memory at step {now.step}, {now.label}.",
+            out_of_memory_advice(self.loop.settings if self.loop else self.plan.settings),
+        )

@@ -1,0 +1,58 @@
+"""The entry point of `python -m trainers.NAME`, under any launcher or none."""
+
+import contextlib
+import io
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from common.distributed.signals import stop_request
+
+if TYPE_CHECKING:
+    from common.training.trainer import AnyTrainer
+
+
+def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = None) -> NoReturn:
+    """Train as the command line asks, then exit.
+
+    Given as "module:Class", the trainer is imported only once signals are handled: importing
+    torch takes seconds, in which a time warning would otherwise kill the process.
+    """
+    stop_request.listen()
+    from common.runs.outcome import final_outcome_of_this_launch
+
+    if earlier := final_outcome_of_this_launch():
+        sys.exit(earlier.exit_status)
+    trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
+    status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
+    if status:
+        # A normal exit would wait for threads that may be stuck in a broken collective.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+    sys.exit(0)
+
+
+def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
+    """Like `main`, but returns the exit status and leaves signals alone."""
+    from common.runs.outcome import Outcome
+    from common.training import dry_run, launch
+    from common.training.flags import parse_flags
+
+    about = (trainer.__doc__ or "").strip().partition("\n")[0]
+    program = f"python -m {trainer.__module__.removesuffix('.trainer')}"
+    # Every rank gets the same flags, so rank 0 can speak for all.
+    quiet = contextlib.redirect_stderr(io.StringIO())
+    try:
+        with contextlib.nullcontext() if launch.own_placement().rank == 0 else quiet:
+            request = parse_flags(arguments, program, about, trainer.presets().descriptions)
+    except SystemExit as ending:
+        if not ending.code:
+            return 0
+        return launch.conclude(Outcome(state="refused", reason="The flags cannot be parsed."))
+    if request.dry_run or request.list_settings:
+        return dry_run.describe(trainer, request)
+    return launch.launch(trainer, request)

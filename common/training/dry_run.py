@@ -1,0 +1,55 @@
+"""--dry-run and --list-settings: say what would happen, connect to nothing and write nothing."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from common.distributed.bootstrap import backend_for
+from common.distributed.environment import choose_device, describe_device, read_placement
+from common.distributed.world import World
+from common.errors import ExitStatus, Refusal
+from common.settings.listing import list_settings
+from common.training.flags import Request
+from common.training.layout import idle_warning, require_usable_layout
+from common.training.plan import Plan
+from common.training.trainer import AnyTrainer
+
+
+def describe(trainer: type[AnyTrainer], request: Request) -> int:
+    try:
+        plan = Plan(trainer, request)
+        text = list_settings(plan.settings) if request.list_settings else _plan_as_json(plan)
+    except Refusal as refusal:
+        print(refusal.message, file=sys.stderr)
+        return ExitStatus.REFUSED
+    # One write, so that the plans of several ranks do not interleave.
+    sys.stdout.write(text + "\n")
+    return ExitStatus.FINISHED
+
+
+def _plan_as_json(plan: Plan) -> str:
+    settings, placement = plan.settings, read_placement(os.environ)
+    saved = plan.folder.checkpoints.steps()
+    for path in (settings.data.path, None if saved else settings.init_from):
+        if path and not Path(path).expanduser().exists():
+            raise Refusal(f"{path} does not exist.", "Check the path.")
+    require_usable_layout(settings, placement.world_size)
+    device = choose_device(placement, settings.device, torch.cuda.device_count())
+    facts = dataclasses.asdict(placement)
+    warnings = [facts.pop("warning"), idle_warning(settings, placement.world_size)]
+    facts |= {
+        "backend": backend_for(device),
+        "device": device,
+        "device_mapping": describe_device(device, os.environ),
+        "micro_batches": list(World(placement).share(settings.micro_batches)),
+        "trainer": plan.trainer.name,
+        "run_dir": str(plan.folder.path),
+        "saved_steps": saved,
+        "warnings": [warning for warning in warnings if warning],
+        "config": settings.model_dump(mode="json"),
+    }
+    return json.dumps(facts)

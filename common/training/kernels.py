@@ -1,0 +1,32 @@
+"""Thread counts and kernel choices, which must be equal on all ranks for their state to be."""
+
+import os
+
+import torch
+
+from common.distributed.world import World
+from common.settings.run import RunSettings
+
+
+def configure_kernels(settings: RunSettings, world: World) -> None:
+    threads = 1 if settings.deterministic else min(world.gather_objects(_fair_threads(world)))
+    torch.set_num_threads(threads)
+    if settings.deterministic:
+        # cuBLAS reads this when it is first used.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+    if settings.deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(settings.deterministic)
+        # That mode would also fill every new tensor with NaN, at the cost of a pass over it.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _fair_threads(world: World) -> int:
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    machine = world.members[world.rank].process.machine
+    neighbours = sum(member.process.machine == machine for member in world.members)
+    limits = [torch.get_num_threads(), (os.cpu_count() or 1) // neighbours]
+    if os.environ.get("SLURM_CPUS_PER_TASK", "").isdecimal():
+        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return max(1, min(limits))

@@ -1,0 +1,122 @@
+"""From a command line to a run folder and its settings. Nothing here writes or connects."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common.errors import Refusal
+from common.runs.checkpoints import Checkpoint
+from common.runs.folder import RunFolder
+from common.settings import layers
+from common.settings.layers import Layer, show
+from common.settings.run import RunSettings
+from common.settings.schema import settings_of
+from common.training.flags import Request
+from common.training.trainer import AnyTrainer
+
+# These describe where the run is now, not what it is.
+_NOT_INHERITED = ("device", "data.stage_to")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: RunSettings
+    preset: str | None
+    # Old and new value of each setting that differs from the checkpoint's.
+    changes: dict[str, tuple[object, object]] = field(default_factory=dict)
+
+
+class Plan:
+    def __init__(self, trainer: type[AnyTrainer], request: Request) -> None:
+        self.trainer = trainer
+        self.request = request
+        self.presets = trainer.presets()
+        self.overrides = self._overrides()
+        self.folder = RunFolder(request.run_dir or self._default_run_dir())
+        self.folder.require_run_or_new()
+        # Provisional: the choice is made again, with checksums, once the folder is held.
+        self.settings = self.resolve(self._peek()).settings
+
+    def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
+        schema = self.trainer.schema
+        if checkpoint is None:
+            preset = self.request.preset or self.presets.default
+            return Resolved(
+                layers.validate(schema, self.presets.layer(preset) | self.overrides), preset
+            )
+        manifest = checkpoint.manifest
+        if manifest.trainer != self.trainer.name:
+            raise Refusal(
+                f"{self.folder.path} is a run of {manifest.trainer}, not of {self.trainer.name}.",
+                "Choose another --run-dir.",
+            )
+        stored = layers.as_layer(stored_settings(schema, checkpoint))
+        # The run's own preset is already part of its settings, and may have been revised since.
+        preset = self.request.preset or manifest.preset
+        base = stored if preset == manifest.preset else self._switched_to(preset, stored)
+        inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
+        settings = layers.validate(schema, inherited | self.overrides)
+        changes = {
+            k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]
+        }
+        self._refuse_fixed(changes)
+        return Resolved(settings, preset, changes)
+
+    def _overrides(self) -> Layer:
+        schema, request = self.trainer.schema, self.request
+        overrides = layers.from_file(schema, request.config) if request.config else {}
+        overrides |= layers.from_assignments(schema, request.assignments) | request.flags
+        if path := overrides.get("data.path"):
+            overrides["data.path"] = os.path.abspath(os.path.expanduser(str(path)))
+        return overrides
+
+    def _switched_to(self, preset: str | None, stored: Layer) -> Layer:
+        defaults = layers.as_layer(layers.validate(self.trainer.schema, self.presets.layer(preset)))
+        return defaults | {key: stored[key] for key in ("seed", "init_from", "data.path")}
+
+    def _default_run_dir(self) -> Path:
+        """Only departures from the preset are hashed, so new settings do not rename old runs."""
+        resolved = self.resolve(None)
+        plain = layers.validate(self.trainer.schema, self.presets.layer(resolved.preset))
+        usual, actual = layers.as_layer(plain), layers.as_layer(resolved.settings)
+        identity = {key: actual[key] for key in self._fixed_keys() if actual[key] != usual[key]}
+        if data := resolved.settings.data.path:
+            inside = Path(data).is_relative_to(Path.cwd())
+            identity["data.path"] = os.path.relpath(data) if inside else data
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return Path(
+            "runs", "-".join(filter(None, [self.trainer.name, resolved.preset, digest[:8]]))
+        )
+
+    def _peek(self) -> Checkpoint | None:
+        which, checkpoints = self.request.checkpoint, self.folder.checkpoints
+        try:
+            return checkpoints.choose(which, verify_files=False)
+        except Refusal:
+            # After a restart, the step that the command names may long have been pruned.
+            if self.request.dry_run or not checkpoints.steps():
+                raise
+            return checkpoints.choose("latest", verify_files=False)
+
+    def _fixed_keys(self) -> list[str]:
+        return [setting.key for setting in settings_of(self.trainer.schema) if setting.fixed]
+
+    def _refuse_fixed(self, changes: dict[str, tuple[object, object]]) -> None:
+        conflicts = [
+            f"  {key}: {show(changes[key][0])} in the checkpoint, {show(changes[key][1])} now"
+            for key in self._fixed_keys()
+            if key in changes
+        ]
+        if conflicts:
+            raise Refusal(
+                "\n".join([f"{self.folder.path} cannot resume with other values of:", *conflicts]),
+                "Leave them out to resume, or choose another --run-dir; "
+                "--init-from carries over the weights that fit.",
+            )
+
+
+def stored_settings(schema: type[RunSettings], checkpoint: Checkpoint) -> RunSettings:
+    stored = layers.flatten(schema, checkpoint.manifest.config, str(checkpoint.path))
+    return layers.validate(schema, stored)

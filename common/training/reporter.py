@@ -1,0 +1,133 @@
+"""What a run shows of itself while it trains: metrics, status, progress and previews."""
+
+import logging
+import time
+from collections import deque
+from pathlib import Path
+
+import torch
+
+from common.distributed.activity import long_work
+from common.distributed.world import World
+from common.durations import duration
+from common.runs.outcome import Outcome
+from common.training.console import Console
+from common.training.seeds import seeded
+from common.training.setup import Session
+from common.training.tenancy import Tenancy
+from common.training.tensorboard import TensorBoard
+
+_STATUS_SECONDS = 1.0
+_LINE_SECONDS = 15.0
+
+log = logging.getLogger("anyrank")
+
+
+class Reporter:
+    """Every rank keeps the same running means, but only rank 0 writes anything."""
+
+    def __init__(self, session: Session, world: World, tenancy: Tenancy, console: Console) -> None:
+        self.session = session
+        self.progress = session.progress
+        self.world = world
+        self.tenancy = tenancy
+        self.folder = tenancy.folder
+        self.console = console
+        wanted = session.settings.tensorboard and world.is_main
+        self.tensorboard = (
+            TensorBoard(self.folder.path / "tensorboard", self.progress.step) if wanted else None
+        )
+        self._step_ends = deque([time.monotonic()], maxlen=200)
+        self._steps_taken = 0
+        self._last_status = self._last_line = float("-inf")
+        self._latest: dict[str, float] = {}
+
+    def after_step(self, finished: bool, saved_step: int | None) -> None:
+        self._time_step()
+        if finished or self.session.schedule.is_due(self.session.settings.log_every, self.progress):
+            self._latest = self.progress.take_means()
+            if self.world.is_main:
+                self._write_metrics()
+        if self.world.is_main:
+            self._show_progress(finished, saved_step)
+
+    def preview_if_due(self, finished: bool) -> None:
+        settings, step = self.session.settings, self.progress.step
+        if not self.world.is_main:
+            return
+        if finished or self.session.schedule.is_due(settings.preview_every, self.progress):
+            try:
+                with (
+                    long_work("making a preview"),
+                    torch.no_grad(),
+                    seeded(self.world.device, settings.seed, "preview"),
+                ):
+                    path: Path | None = self.session.trainer.preview(
+                        self.folder.samples / f"step-{step:08d}"
+                    )
+            except OSError as error:
+                log.warning("Could not write the preview of step %d: %s.", step, error)
+                return
+            if path and self.tensorboard:
+                self.tensorboard.add_preview(step, path)
+            if path:
+                log.log(logging.INFO if finished else logging.DEBUG, "Preview: %s", path)
+
+    def close(self, outcome: Outcome) -> None:
+        self.console.hide_progress()
+        self.folder.metrics.flush()
+        if self.tensorboard:
+            self.tensorboard.close()
+        step = self.progress.step
+        self.tenancy.update_status(
+            state=outcome.state, reason=outcome.reason, step=step, saved_step=step
+        )
+
+    @property
+    def _seconds_per_step(self) -> float:
+        return (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
+
+    @property
+    def _rate(self) -> float:
+        return round(self.session.schedule.samples_per_step / self._seconds_per_step, 2)
+
+    def _time_step(self) -> None:
+        self._step_ends.append(time.monotonic())
+        self._steps_taken += 1
+        if self._steps_taken == 2:
+            self._step_ends.popleft()  # The first step includes warming up.
+
+    def _write_metrics(self) -> None:
+        progress = self.progress
+        values = {
+            "kimg": progress.samples / 1000,
+            **self._latest,
+            "skipped_updates": progress.skipped_updates,
+            "samples_per_second": self._rate,
+        }
+        if self.session.settings.precision == "fp16":
+            values["loss_scale"] = progress.loss_scale.value
+        self.tenancy.check()
+        self.folder.metrics.append({"step": progress.step, **values})
+        if self.tensorboard:
+            self.tensorboard.add_metrics(progress.step, values)
+
+    def _show_progress(self, finished: bool, saved_step: int | None) -> None:
+        now, step = time.monotonic(), self.progress.step
+        total = self.session.schedule.total_steps(self.progress)
+        left = (total - step) * self._seconds_per_step
+        pace = f"{self._rate:,.1f} {self.session.trainer.data.unit}/s, {duration(left)} left"
+        self.console.show_progress(step, total, pace)
+        if now - self._last_status >= _STATUS_SECONDS:
+            self._last_status = now
+            self.tenancy.update_status(
+                step=step,
+                saved_step=saved_step,
+                samples_per_second=self._rate,
+                seconds_left=round(left, 1),
+            )
+        if finished or now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            losses = "".join(f", {name} {value:.3g}" for name, value in self._latest.items())
+            level = logging.DEBUG if self.console.is_terminal else logging.INFO
+            log.log(level, "step %d/%d: %s%s", step, total, pace, losses)

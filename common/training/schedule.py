@@ -1,0 +1,35 @@
+"""Budgets and intervals, in steps, epochs or kimg."""
+
+import math
+from dataclasses import dataclass
+
+from common.runs.progress import Progress
+from common.settings.schema import Span, parse_span
+
+
+@dataclass(frozen=True)
+class Schedule:
+    budget: Span
+    dataset_size: int
+    samples_per_step: int
+
+    def total_steps(self, progress: Progress) -> int:
+        """The step at which the budget is spent, if the batch stays as it is."""
+        amount, in_steps = self._measure(self.budget)
+        if in_steps:
+            return amount
+        return progress.step + math.ceil((amount - progress.samples) / self.samples_per_step)
+
+    def is_finished(self, progress: Progress) -> bool:
+        return progress.step >= self.total_steps(progress)
+
+    def is_due(self, interval: Span, progress: Progress) -> bool:
+        """Whether the step just taken reached a multiple of `interval`."""
+        amount, in_steps = self._measure(interval)
+        now, stride = (progress.step, 1) if in_steps else (progress.samples, self.samples_per_step)
+        return amount > 0 and now // amount > (now - stride) // amount
+
+    def _measure(self, span: Span) -> tuple[int, bool]:
+        amount, unit = parse_span(span)
+        size = {"steps": 1, "epochs": self.dataset_size, "kimg": 1000}[unit]
+        return math.ceil(round(amount * size, 6)), unit == "steps"

@@ -1,0 +1,136 @@
+"""Everything between holding the folder and the first step. All ranks refuse together."""
+
+import importlib.util
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.data.dataset import Dataset
+from common.distributed.activity import long_work
+from common.distributed.world import World
+from common.errors import Refusal
+from common.runs.checkpoints import Checkpoint, find_checkpoint
+from common.runs.manifest import Manifest
+from common.runs.progress import Progress
+from common.runs.tensor_files import read_parts
+from common.settings.layers import show
+from common.settings.run import RunSettings
+from common.training.fine_tuning import take_what_fits
+from common.training.kernels import configure_kernels
+from common.training.layout import require_usable_layout
+from common.training.plan import Plan, Resolved
+from common.training.schedule import Schedule
+from common.training.seeds import reseed
+from common.training.state import State
+from common.training.trainer import AnyTrainer
+
+log = logging.getLogger("anyrank")
+
+
+@dataclass
+class Session:
+    """A trainer that is ready for its next step."""
+
+    trainer: AnyTrainer
+    settings: RunSettings
+    preset: str | None
+    changes: dict[str, tuple[object, object]]
+    state: State
+    progress: Progress
+    schedule: Schedule
+
+    def manifest(self) -> Manifest:
+        return Manifest(
+            trainer=self.trainer.name,
+            preset=self.preset,
+            step=self.progress.step,
+            progress=self.progress.model_copy(deep=True),
+            config=self.settings.model_dump(mode="json"),
+            data=self.trainer.data.facts,
+        )
+
+
+def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
+    with long_work("verifying the checkpoint"):
+        checkpoint = world.on_main(lambda: plan.folder.checkpoints.choose(which_checkpoint))
+    for warning in checkpoint.warnings if checkpoint else ():
+        log.warning("%s Falling back to an earlier one.", warning)
+    resolved = world.together(lambda: _validated(plan, checkpoint, world))
+    settings = resolved.settings
+    _require_same_on_all_ranks(plan, settings, world)
+    source = None
+    if settings.init_from and not checkpoint:
+        with long_work("verifying the weights to start from"):
+            source = world.on_main(
+                lambda: find_checkpoint(Path(str(settings.init_from)).expanduser())
+            )
+    configure_kernels(settings, world)
+    with long_work("preparing data"):
+        data = world.together(lambda: plan.trainer.open_data(settings, world))
+    with long_work("building and loading the networks"):
+        return world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))
+
+
+def _validated(plan: Plan, checkpoint: Checkpoint | None, world: World) -> Resolved:
+    resolved = plan.resolve(checkpoint)
+    require_usable_layout(resolved.settings, world.size)
+    if resolved.settings.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise Refusal("TensorBoard is not installed.", "Run `pip install tensorboard`.")
+    return resolved
+
+
+def _require_same_on_all_ranks(plan: Plan, settings: RunSettings, world: World) -> None:
+    # Paths may rightly differ between nodes; the data's contents are compared later.
+    own = settings.model_dump(mode="json", exclude={"data": {"path", "stage_to"}})
+    own["trainer"] = plan.trainer.name
+    main = world.on_main(lambda: own)
+
+    def compare() -> None:
+        if differing := [key for key in own if own[key] != main.get(key)]:
+            raise Refusal(
+                f"Rank {world.rank} and rank 0 were given different {', '.join(differing)}.",
+                "Start every node with the same command and the same files.",
+            )
+
+    world.together(compare)
+
+
+def _build(
+    plan: Plan,
+    resolved: Resolved,
+    data: Dataset,
+    world: World,
+    checkpoint: Checkpoint | None,
+    source: Checkpoint | None,
+) -> Session:
+    settings = resolved.settings
+    if len(data) == 0:
+        raise Refusal("The data holds no samples.", "Check --data.")
+    if checkpoint:
+        _require_same_data(checkpoint, data)
+    reseed(world.device, settings.seed, "initial state")
+    trainer = plan.trainer(settings, data, world.device)
+    state = State(trainer, trainer.state())
+    if checkpoint:
+        state.restore(read_parts(checkpoint))
+    elif source:
+        take_what_fits(state, source)
+    progress = checkpoint.manifest.progress if checkpoint else Progress()
+    schedule = Schedule(settings.steps, len(data), settings.batch * trainer.batches_per_step)
+    return Session(trainer, settings, resolved.preset, resolved.changes, state, progress, schedule)
+
+
+def _require_same_data(checkpoint: Checkpoint, data: Dataset) -> None:
+    facts = json.loads(json.dumps(data.facts))
+    differences = [
+        f"  {key}: {show(stored):.70} in the checkpoint, {show(facts.get(key)):.70} now"
+        for key, stored in checkpoint.manifest.data.items()
+        if facts.get(key) != stored
+    ]
+    if differences:
+        raise Refusal(
+            "\n".join(["This is not the data that the run was trained on:", *differences]),
+            "Point --data at the same data (it may have moved), or start a new run "
+            "with another --run-dir and --init-from.",
+        )

@@ -1,0 +1,110 @@
+"""A cluster's profile, and the sbatch script that it makes of a command."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+
+from common.errors import Refusal
+from common.settings import layers
+from common.settings.documents import read_document
+from common.settings.schema import Section
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+# sbatch's own parser would end a line, or a quoted value, at any of these.
+Word = Annotated[str, _matching(r'[^\x00-\x1f\x7f"\\]+', "one line without quotes or backslashes")]
+Time = Annotated[
+    str, _matching(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED", "a time such as 12:00:00 or 2-00:00:00")
+]
+Nodes = Annotated[str, _matching(r"[1-9]\d*(-[1-9]\d*)?", "a number, or a range such as 1-4")]
+Name = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable")]
+OptionName = Annotated[str, _matching(r"(--)?[a-z][a-z_-]+", "the long name of an sbatch option")]
+
+
+class Profile(Section):
+    """Up to `array`, each is the sbatch option of that name."""
+
+    job_name: Word = "anyrank"
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    constraint: Word | None = None
+    time: Time | None = None
+    nodes: Nodes | None = None
+    ntasks_per_node: PositiveInt | None = None
+    gpus_per_node: Word | None = None
+    gres: Word | None = None
+    cpus_per_task: PositiveInt | None = None
+    mem: Word | None = None
+    output: Word | None = None
+    array: Word | None = None
+    warning_seconds: PositiveInt = 60
+    max_requeues: NonNegativeInt | None = None
+    python: str | None = None
+    sbatch: dict[OptionName, bool | Word] = Field(default_factory=dict)
+    env: dict[Name, str] = Field(default_factory=dict)
+    setup: list[str] | str = Field(default_factory=list)
+
+
+_NOT_OPTIONS = {"warning_seconds", "max_requeues", "python", "sbatch", "env", "setup"}
+_HINT = "docs/slurm.md lists a profile's keys; other sbatch options go under `sbatch:`."
+
+
+def load_profile(name: str | None, overrides: dict[str, Any]) -> Profile:
+    """`name` is a file, or stands for ~/.config/anyrank/profiles/NAME.yaml."""
+    try:
+        values = {}
+        if name:
+            named = Path.home() / ".config" / "anyrank" / "profiles" / f"{name}.yaml"
+            path = named if named.is_file() and not Path(name).is_file() else Path(name)
+            values = layers.flatten(Profile, read_document(path), str(path))
+        values = {key: value for key, value in values.items() if value is not None}
+        given = {key: value for key, value in overrides.items() if value is not None}
+        return layers.validate(Profile, values | given)
+    except Refusal as refusal:
+        remedy = refusal.remedy.replace(layers.LISTING_HINT, _HINT)
+        raise Refusal(refusal.cause, remedy) from None
+
+
+def render(profile: Profile, python: str, command: Sequence[str]) -> str:
+    """Everything is quoted but the profile's `setup`, which is shell code by definition."""
+    options = {
+        **profile.model_dump(exclude=_NOT_OPTIONS, exclude_none=True),
+        "signal": f"TERM@{profile.warning_seconds}",
+        "requeue": True,
+        "open_mode": "append",
+    }
+    options = {
+        key.removeprefix("--").replace("_", "-"): v for key, v in (options | profile.sbatch).items()
+    }
+    variables = dict(profile.env)
+    if profile.max_requeues is not None:
+        variables["ANYRANK_MAX_REQUEUES"] = str(profile.max_requeues)
+    lines = [
+        "#!/usr/bin/env bash",
+        *(_directive(name, value) for name, value in options.items() if value is not False),
+        "set -e",
+        *([profile.setup.rstrip()] if isinstance(profile.setup, str) else profile.setup),
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        shlex.join(["exec", profile.python or python, "-m", "launch.job", *command]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _directive(name: str, value: object) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    text = str(value)
+    return f"#SBATCH --{name}=" + (text if shlex.quote(text) == text else f'"{text}"')

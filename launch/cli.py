@@ -1,0 +1,22 @@
+"""Puts the subcommands together."""
+
+import typer
+
+from launch import doctor, run, sample, status, stop, submit
+from launch.refusing import refusing
+
+app = typer.Typer(
+    help="Train generative models under torchrun or SLURM, on any number of processes.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+_PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+app.command(context_settings=_PASSES_FLAGS_ON)(refusing(run.run))
+app.command(context_settings=_PASSES_FLAGS_ON)(refusing(submit.submit))
+app.command()(refusing(status.status))
+app.command()(refusing(stop.stop))
+app.command()(refusing(sample.sample))
+app.command()(refusing(doctor.doctor))

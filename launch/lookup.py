@@ -1,0 +1,55 @@
+"""Finding trainers and runs from the names that people type."""
+
+import importlib.util
+from pathlib import Path
+
+from common.errors import Refusal
+from common.runs.folder import RunFolder, Status
+from common.settings.layers import suggestion
+from trainers import TRAINERS
+
+DEFAULT_TRAINER = "biggan"
+
+
+def split_trainer(words: list[str]) -> tuple[str, list[str]]:
+    """`[TRAINER] [FLAGS]` as a module to run and its flags."""
+    if words and not words[0].startswith("-"):
+        return trainer_module(words[0]), words[1:]
+    return trainer_module(DEFAULT_TRAINER), words
+
+
+def trainer_module(name: str) -> str:
+    """A bundled trainer's short name, or any module that runs with `python -m`."""
+    if name in TRAINERS:
+        return f"trainers.{name}"
+    if not _is_importable(name):
+        raise Refusal(
+            f"There is no trainer '{name}'.{suggestion(name, TRAINERS)}",
+            f"Choose from {', '.join(TRAINERS)}, or name a module of your own.",
+        )
+    return name
+
+
+def existing_run(path: Path) -> tuple[RunFolder, Status]:
+    folder = RunFolder(path)
+    status = folder.read_status()
+    if status is None:
+        raise Refusal(
+            f"{path} is not a run that has begun to train: it has no readable status.json.",
+            "`anyrank status` lists the runs under runs/.",
+        )
+    return folder, status
+
+
+def _is_importable(name: str) -> bool:
+    # `python -m` also looks in the current folder, which an installed command does not.
+    local = Path(*name.split("."))
+    if all(map(str.isidentifier, name.split("."))) and (
+        local.with_suffix(".py").is_file() or (local / "__main__.py").is_file()
+    ):
+        return True
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return spec is not None and spec.origin is not None

@@ -1,0 +1,143 @@
+"""anyrank run"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from common.distributed import network
+from common.errors import ExitStatus, Failure, Refusal
+from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
+from launch.lookup import split_trainer
+
+_SAVING_SECONDS = 600
+
+
+def run(
+    context: typer.Context,
+    trainer: Annotated[str, Argument(help="biggan, or a module of your own. Its flags follow.")],
+    nproc: Annotated[
+        int | None,
+        Option(
+            "--nproc",
+            "--nproc-per-node",
+            "--nproc_per_node",
+            min=1,
+            help="Processes on this node. Default: one per visible GPU, or one.",
+        ),
+    ] = None,
+    nnodes: Annotated[str, Option(metavar="N|MIN:MAX", help="Run this on each node.")] = "1",
+    rdzv_endpoint: Annotated[
+        str | None, Option(metavar="HOST[:PORT]", help="A node that stays for the whole run.")
+    ] = None,
+    rdzv_id: Annotated[str, Option(help="Tells apart jobs that share an endpoint.")] = "anyrank",
+    max_restarts: Annotated[int, Option(min=0, help="After crashes, hangs and lost nodes.")] = 3,
+) -> None:
+    """Train under torchrun, with restarts after crashes and a true exit status."""
+    module, flags = split_trainer([trainer, *context.args])
+    elastic = _is_elastic(nnodes)
+    if nnodes not in ("1", "1:1") and not rdzv_endpoint:
+        raise Refusal(
+            "Several nodes need a place to meet.",
+            "Add --rdzv-endpoint HOST:PORT, the same on every node.",
+        )
+    # With the store shared between agent and workers, a node that joins kills the whole job.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVING_SECONDS))
+    if not elastic:
+        os.environ[SIGNALS_ARE_FINAL_VARIABLE] = "1"
+    # torchrun would die of USR1 and leave its workers behind.
+    signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(ExitStatus.STOPPED))
+
+    nproc = nproc or _visible_gpus(flags) or 1
+    if nproc > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    options = [f"--nproc-per-node={nproc}", f"--max-restarts={max_restarts}", f"--nnodes={nnodes}"]
+    options += _meeting_place(rdzv_endpoint, rdzv_id)
+    with tempfile.TemporaryDirectory(prefix="anyrank-") as scratch:
+        outcome_file = Path(os.environ.setdefault(OUTCOME_VARIABLE, f"{scratch}/outcome.json"))
+        outcome_file.unlink(missing_ok=True)
+        status = _torchrun(
+            [*options, f"--log-dir={scratch}", "-m", module, "--", *flags], outcome_file
+        )
+    raise typer.Exit(status)
+
+
+def _torchrun(arguments: list[str], outcome_file: Path) -> int:
+    """In this process, so that there is no second one to kill or to orphan."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    # The workers have said what happened; torchrun would only add its own tracebacks.
+    logging.disable(logging.ERROR)
+    try:
+        torchrun.run(torchrun.parse_args(arguments))
+    except SignalException:
+        outcome = Outcome.read(outcome_file)
+        return (
+            ExitStatus.STOPPED if not outcome or outcome.state == "running" else outcome.exit_status
+        )
+    except ChildFailedError as error:
+        outcome = Outcome.read(outcome_file)
+        if outcome and outcome.state != "running":
+            return outcome.exit_status
+        _, first = error.get_first_failure()
+        how = first.signal_name() if first.exitcode < 0 else f"exit status {first.exitcode}"
+        raise Failure(
+            f"A worker on {socket.gethostname()} ended with {how}, and no restart is left.",
+            "The same command resumes from the last checkpoint.",
+        ) from None
+    except (RendezvousError, RuntimeError) as error:
+        raise Failure(
+            f"This node could not meet the others: {type(error).__name__} {error}",
+            "Give every node the same --nnodes and --rdzv-endpoint, and keep that host running.",
+        ) from None
+    return ExitStatus.FINISHED
+
+
+def _is_elastic(nnodes: str) -> bool:
+    fewest, _, most = nnodes.partition(":")
+    most = most or fewest
+    if not (fewest.isdecimal() and most.isdecimal() and 0 < int(fewest) <= int(most)):
+        raise Refusal(
+            f"--nnodes is '{nnodes}'.", "Give a number such as 2, or a range such as 1:4."
+        )
+    return int(fewest) < int(most)
+
+
+def _visible_gpus(flags: list[str]) -> int:
+    if "--device cpu" in " ".join(flags) or "device=cpu" in " ".join(flags):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _meeting_place(endpoint: str | None, name: str) -> list[str]:
+    if endpoint is None:
+        return ["--standalone", "--local-addr=127.0.0.1"]
+    host = endpoint.rpartition(":")[0].strip("[]") or endpoint
+    try:
+        address = network.address_towards(host)
+    except OSError as error:
+        raise Refusal(f"Cannot reach {host}: {error.strerror}.", "Check --rdzv-endpoint.") from None
+    options = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={name}"]
+    # torchrun knows its own host only by name, and would announce a name that peers may not know.
+    if network.is_loopback(address) and not host.startswith(("127.", "localhost")):
+        return [*options, f"--local-addr={host}"]
+    is_own_address = address == socket.getaddrinfo(host, None)[0][4][0]
+    hosting = (
+        ["--rdzv-conf=is_host=1"] if is_own_address and not network.is_loopback(address) else []
+    )
+    return [*options, f"--local-addr={address}", *hosting]

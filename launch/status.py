@@ -1,0 +1,72 @@
+"""anyrank status"""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from common.durations import duration
+from common.runs.lease import current_claim
+from launch.lookup import existing_run
+
+
+def status(
+    runs: Annotated[
+        list[Path] | None, Argument(help="Run folders, or folders of runs. Default: runs/.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a list of objects.")] = False,
+) -> None:
+    """Show progress, speed, restarts and errors, and whether each run is really alive."""
+    paths = (
+        _runs_in(Path("runs")) if not runs else [run for p in runs for run in _runs_in(p) or [p]]
+    )
+    reports = [report_on(path) for path in paths]
+    if as_json:
+        print(json.dumps(reports, indent=1))
+    else:
+        print("\n\n".join(map(_as_text, reports)) or "There are no runs under runs/.")
+
+
+def report_on(path: Path) -> dict[str, Any]:
+    """The status file, corrected by the lease: a killed run cannot say that it was killed."""
+    folder, recorded = existing_run(path)
+    claim = current_claim(folder.lease)
+    alive = claim is not None and claim.is_alive()
+    report = {"run": str(path), **recorded.model_dump(), "alive": alive}
+    report["restarts"] = max(0, recorded.attempt - 1)
+    report["saved_step"] = max(folder.checkpoints.steps(), default=None)
+    report["stop_requested"] = folder.stop_file.exists()
+    if recorded.state == "running" and not alive:
+        report |= {"state": "dead", "reason": "killed or frozen; the same command resumes it"}
+    elif recorded.state != "running" and alive and claim and not claim.leaving:
+        report |= {"state": "starting", "reason": None}
+    return report
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted(file.parent for file in folder.glob("*/status.json"))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    step, total = report["step"], report["total_steps"]
+    progress = f"step {step:,} of {total:,} ({step / max(total, 1):.0%})"
+    saved = (
+        "nothing saved yet"
+        if report["saved_step"] is None
+        else f"saved at {report['saved_step']:,}"
+    )
+    reason = f" ({report['reason']})" if report["reason"] else ""
+    lines = [f"{report['run']}: {report['state']}{reason}", f"{progress}, {saved}"]
+    if report["state"] == "running" and report["samples_per_second"]:
+        lines.append(
+            f"{report['samples_per_second']:,.1f} samples/s on {report['world_size']} rank(s), "
+            f"{duration(report['seconds_left'])} left"
+            + (", stopping" if report["stop_requested"] else "")
+        )
+    age = duration(time.time() - report["updated"])
+    lines.append(f"{report['restarts']} restart(s), last word {age} ago")
+    if report["last_error"] and report["last_error"] != report["reason"]:
+        lines.append(f"last error: {report['last_error']}")
+    return "\n  ".join(lines)

@@ -1,0 +1,55 @@
+"""anyrank stop"""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from common.errors import Failure, Refusal
+from common.runs.folder import RunFolder
+from common.runs.lease import current_claim
+from launch.lookup import existing_run
+
+
+def stop(
+    run: Annotated[Path, Argument(help="The run folder.")],
+    wait: Annotated[float, Option(min=0, help="Seconds to wait for the save; 0 only asks.")] = 600,
+) -> None:
+    """Have a run finish its step, save and leave, from any node. Its job will not restart it."""
+    folder = RunFolder(run)
+    was_alive = _is_alive(folder)
+    if not was_alive and existing_run(run)[1].state == "finished":
+        print(f"{run} has already finished.")
+        return
+    try:
+        folder.stop_file.touch()
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write to {run}: {error.strerror}.", "Send the job SIGTERM."
+        ) from None
+    if not was_alive:
+        print(f"{run} is not running. If its job restarts or is requeued, it will not train.")
+        return
+    print("Asked the run to save and stop.", flush=True)
+    if wait == 0:
+        return
+    deadline = time.monotonic() + wait
+    while _is_alive(folder):
+        if time.monotonic() > deadline:
+            raise Failure(
+                f"{run} is still running after {wait:g} s.",
+                "The request stands; see `anyrank status`.",
+            )
+        time.sleep(0.2)
+    saved = folder.checkpoints.steps()
+    print(
+        f"Stopped at step {saved[-1]}. Its command continues it."
+        if saved
+        else "Stopped before any save."
+    )
+
+
+def _is_alive(folder: RunFolder) -> bool:
+    claim = current_claim(folder.lease)
+    return claim is not None and claim.is_alive()

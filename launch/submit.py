@@ -1,0 +1,84 @@
+"""anyrank submit"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from common.errors import ExitStatus, Refusal
+from launch.batch_script import load_profile, render
+from launch.lookup import DEFAULT_TRAINER, split_trainer
+
+Text = str | None
+
+
+def submit(
+    context: typer.Context,
+    trainer: Annotated[
+        str, Argument(help="biggan, or a module of your own. Its flags follow.")
+    ] = DEFAULT_TRAINER,
+    profile: Annotated[Text, Option(metavar="FILE|NAME", help="A cluster's settings.")] = None,
+    job_name: Text = None,
+    partition: Text = None,
+    account: Text = None,
+    qos: Text = None,
+    constraint: Text = None,
+    time: Annotated[Text, Option(help="Of each attempt, such as 12:00:00.")] = None,
+    nodes: Annotated[Text, Option(metavar="N|MIN-MAX")] = None,
+    ntasks_per_node: int | None = None,
+    gpus_per_node: Text = None,
+    gres: Text = None,
+    cpus_per_task: int | None = None,
+    mem: Text = None,
+    output: Annotated[Text, Option(help="The log file; its folder is created.")] = None,
+    array: Annotated[Text, Option(help="%a in the trainer's flags is the index.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print the script.")] = False,
+) -> None:
+    """Submit a Slurm job that saves and requeues itself. Flags override the profile."""
+    resources = {
+        key: value
+        for key, value in context.params.items()
+        if key not in ("trainer", "profile", "dry_run")
+    }
+    cluster = load_profile(profile, resources)
+    module, flags = split_trainer([trainer, *context.args])
+    script = render(cluster, sys.executable, [module, *flags])
+    if dry_run:
+        print(script, end="")
+        return
+    if not shutil.which("sbatch"):
+        raise Refusal("sbatch is not on PATH.", "Run this on a login node, or add --dry-run.")
+    if not cluster.array:
+        _check_flags(module, flags)
+    if cluster.output:
+        _make_log_folder(Path(cluster.output).parent)
+    submitted = subprocess.run(["sbatch"], input=script, text=True, capture_output=True)
+    if submitted.returncode:
+        raise Refusal(
+            submitted.stderr.strip(), "Correct the resources; --dry-run shows the script."
+        )
+    print(submitted.stderr, end="", file=sys.stderr)
+    print(f"{submitted.stdout.strip()}. Follow it with `anyrank status`.")
+
+
+def _check_flags(module: str, flags: list[str]) -> None:
+    """A typing mistake should cost seconds here, not hours in the queue."""
+    command = [sys.executable, "-m", module, *flags, "--list-settings"]
+    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode == ExitStatus.REFUSED:
+        raise typer.Exit(ExitStatus.REFUSED)
+
+
+def _make_log_folder(folder: Path) -> None:
+    """Without it sbatch succeeds, and the job then fails without a log."""
+    try:
+        if "%" in str(folder):
+            raise OSError("its name is only known once the job runs")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(
+            f"Cannot create the log folder {folder}: {error}.", "Change --output."
+        ) from None

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# sbatch [SBATCH FLAGS] slurm/train.sh [TRAINER] [FLAGS]
+#
+#   sbatch slurm/train.sh
+#   sbatch -N2 --gpus-per-node=4 -t 12:00:00 slurm/train.sh biggan --preset imagenet-128 --data DIR
+#
+# Resources come from sbatch's own flags. The job saves and requeues itself on the time warning
+# and on preemption; see docs/slurm.md.
+#
+#SBATCH --job-name=anyrank
+#SBATCH --signal=TERM@60
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# Slurm runs a copy of this file, but remembers where the original is.
+script=${BASH_SOURCE[0]}
+if [[ -n ${SLURM_JOB_ID:-} ]]; then
+    original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\.sh\)\( .*\)\?$/\1/p' | head -n 1) || true
+    [[ -f $original ]] && script=$original
+fi
+checkout=$(cd "$(dirname "$script")/.." && pwd)
+[[ -f $checkout/launch/job.py ]] || checkout=$PWD
+if [[ -f $checkout/launch/job.py ]]; then
+    export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
+fi
+
+if [[ -n ${ANYRANK_PYTHON:-} ]]; then
+    candidates=("$ANYRANK_PYTHON")
+else
+    candidates=(${VIRTUAL_ENV:+"$VIRTUAL_ENV/bin/python"} "$checkout/.venv/bin/python" python3 python)
+fi
+probe='import importlib.util, sys, launch.job; sys.exit(not importlib.util.find_spec("torch"))'
+for python in "${candidates[@]}"; do
+    if "$python" -c "$probe" 2>/dev/null; then
+        exec "$python" -m launch.job "$@"
+    fi
+done
+echo "Refused: none of these has anyrank and torch: ${candidates[*]}" >&2
+echo "Run 'make install' in the checkout, activate your environment before sbatch, or set ANYRANK_PYTHON." >&2
+exit 2

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+
+from common.training.command import run
+from tests.support.processes import Processes
+from tests.support.toy import Toy
+
+_LAUNCHER_VARIABLES = ("SLURM", "TORCHELASTIC", "ANYRANK", "MASTER_", "RANK", "LOCAL_", "WORLD_")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Tests see no launcher, no GPU and no cache of the machine that runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
+            patch.delenv(name)
+        patch.setenv("ANYRANK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(run_dir, capsys):
+    """Runs a trainer's command line in this process, checks its status, returns its output."""
+
+    def train(*flags, trainer=Toy, status=0, run_dir=run_dir):
+        where = ["--run-dir", run_dir] if run_dir else []
+        actual = run(trainer, [str(flag) for flag in [*where, *flags]])
+        output = "".join(capsys.readouterr())
+        assert actual == status, output
+        assert status != 2 or "Traceback" not in output
+        return output
+
+    return train
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started

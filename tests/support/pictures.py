@@ -1,0 +1,13 @@
+import numpy as np
+from PIL import Image
+
+
+def write_classes(folder, names, seed=0):
+    """Three random colour pictures in a subfolder for each name."""
+    rng = np.random.default_rng(seed)
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        for index in range(3):
+            pixels = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{index}.png")
+    return folder

@@ -1,0 +1,105 @@
+"""Real launchers as child processes, of which none outlives its test."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+REPOSITORY = Path(__file__).parents[2]
+PYTHON = sys.executable
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
+ANYRANK = [PYTHON, "-m", "launch"]
+TOY = "tests.support.toy"
+
+
+def wait_for(condition, seconds=120, what=None, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what() if what else condition}"
+        time.sleep(pause)
+    return result
+
+
+class Launched:
+    def __init__(self, popen, log):
+        self.popen = popen
+        self.log = log
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    def until(self, condition, seconds=120):
+        result = wait_for(lambda: condition() or not self.running, seconds, lambda: self.output)
+        assert self.running or condition(), self.output
+        return result
+
+    def finish(self, status=None, seconds=240):
+        wait_for(lambda: not self.running, seconds, lambda: self.output)
+        assert status in (None, self.popen.returncode), f"{self.popen.returncode}\n{self.output}"
+        return self.output
+
+    def workers(self):
+        """The launcher's live workers, by rank."""
+        found = {}
+        with suppress(psutil.Error):
+            for child in psutil.Process(self.popen.pid).children():
+                with suppress(psutil.Error, KeyError):
+                    found[int(child.environ()["RANK"])] = child
+        return found
+
+
+class Processes:
+    """Marks what it starts through the environment, so that orphans can be found too."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.mark = secrets.token_hex(8)
+        self.launched = []
+
+    def start(self, *command, env=None, cwd=None):
+        log = self.folder / f"output-{self.mark}-{len(self.launched)}.log"
+        ours = {"TEST_MARK": self.mark, "PYTHONPATH": str(REPOSITORY), "TMPDIR": str(self.folder)}
+        with log.open("w") as file:
+            popen = subprocess.Popen(
+                [str(word) for word in command],
+                env={**os.environ, **ours, **(env or {})},
+                cwd=cwd or self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+        self.launched.append(Launched(popen, log))
+        return self.launched[-1]
+
+    def torchrun(self, ranks, module, *flags, options=(), env=None):
+        command = [*TORCHRUN, f"--nproc_per_node={ranks}", *options, "-m", module, *flags]
+        return self.start(*command, env=env)
+
+    def alive(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        while strays := self.alive():
+            for process in strays:
+                with suppress(psutil.Error):
+                    process.kill()
+        for launched in self.launched:
+            launched.popen.wait()

@@ -1,0 +1,153 @@
+"""A trainer that takes milliseconds a step, yet asks for all that the methods ask for.
+
+It has a lazy regulariser with double backward, two optimisers in one phase, a queue, a codebook
+that is gathered first, a layer that joins later, one that only some micro-batches use, dropout,
+and sequences of varying length. Its `fault` setting makes it misbehave.
+"""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common.data.dataset import Dataset
+from common.distributed.activity import long_work
+from common.nn.batch_norm import BatchNorm
+from common.nn.spectral import Linear, SpectralNorm
+from common.settings.run import RunSettings
+from common.settings.schema import Span
+from common.training.command import main
+from common.training.effects import report
+from common.training.trainer import Trainer
+
+
+class ToySettings(RunSettings):
+    steps: Span = 8
+    batch: int = 12
+    micro_batch: int = 2
+    log_every: Span = 1
+    lr: float = 0.01
+    pause: float = 0.0
+    fault: str = ""
+    fault_rank: int = 1
+    fault_steps: tuple[int, ...] = (3,)
+    fault_seconds: float = 3600
+
+
+class Sequences(Dataset):
+    def __len__(self):
+        return 50
+
+    def read(self, indices, rng):
+        length = int(rng.integers(2, 6))
+        phases = torch.from_numpy(indices)[:, None, None] + torch.arange(length)[:, None]
+        return {"values": torch.sin(phases * torch.arange(1.0, 5.0))}
+
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(40, 6))
+        self.register_buffer("codes", torch.zeros(3, 4))
+        self.register_buffer("uses", torch.zeros(3, dtype=torch.int64))
+
+    def enqueue(self, keys):
+        self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
+
+    def draw_codes(self, frames):
+        self.codes.copy_(frames[torch.randperm(len(frames))[:3]])
+
+    def count(self, nearest):
+        self.uses += nearest.bincount(minlength=3)
+
+
+class Toy(Trainer):
+    name = "toy"
+    schema = ToySettings
+
+    def __init__(self, settings, data, device):
+        super().__init__(settings, data, device)
+        self.body = nn.ModuleDict(
+            {
+                "first": Linear(4, 6, SpectralNorm()),
+                "norm": BatchNorm(6),
+                "late": nn.Linear(6, 6),
+                "rare": Linear(6, 6, SpectralNorm()),
+            }
+        )
+        self.head = nn.Linear(6, 4)
+        self.memory = Memory()
+        self.body_optimizer = torch.optim.Adam(self.body.parameters(), settings.lr)
+        self.head_optimizer = torch.optim.SGD(self.head.parameters(), settings.lr, momentum=0.9)
+        self.index = 0
+
+    @classmethod
+    def open_data(cls, settings, world):
+        return Sequences()
+
+    def step(self, step):
+        self.index = step.index
+        time.sleep(self.settings.pause)
+        if step.index == 0:
+            step.gather("codes", lambda micro: report(self.memory.draw_codes, frames_of(micro)))
+        step.optimize("main", self.loss, self.body_optimizer, self.head_optimizer)
+        if step.index % 2 == 0:
+            step.optimize("penalty", self.penalty, self.body_optimizer, weight=2)
+        step.log("draw", torch.rand(()))
+
+    def encode(self, frames):
+        h = self.body.norm(self.body.first(frames)[..., None, None]).flatten(1).tanh()
+        return self.body.late(h) if self.index >= 3 else h
+
+    def loss(self, micro):
+        factor = self.misbehave()
+        frames = frames_of(micro)
+        report(self.memory.count, torch.cdist(frames, self.memory.codes).argmin(1))
+        h = F.dropout(self.encode(frames), 0.2) + 0.01 * (random.random() + np.random.rand())
+        if micro.index == 1:
+            h = self.body.rare(h)
+        report(self.memory.enqueue, h.float())
+        contrast = (h @ self.memory.queue.T).square().mean()
+        return {"error": factor * F.mse_loss(self.head(h), frames), "contrast": 0.1 * contrast}
+
+    def penalty(self, micro):
+        frames = frames_of(micro).requires_grad_()
+        (slope,) = torch.autograd.grad(self.encode(frames).sum(), frames, create_graph=True)
+        return 0.01 * slope.square().mean()
+
+    def misbehave(self):
+        settings, rank = (
+            self.settings,
+            int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))),
+        )
+        if settings.fault == "seeds-by-rank":
+            torch.manual_seed(rank)
+        elif settings.fault == "changes-a-buffer":
+            self.memory.codes += 0.01 * torch.randn(())
+        if settings.fault_rank not in (rank, -1) or self.index + 1 not in settings.fault_steps:
+            return 1.0
+        if settings.fault == "raises":
+            raise ValueError("the toy broke")
+        if settings.fault == "runs-out-of-memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        elif settings.fault == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif settings.fault == "sticks":
+            time.sleep(settings.fault_seconds)
+        elif settings.fault == "works-long":
+            with long_work("evaluating"):
+                time.sleep(settings.fault_seconds)
+        return float("nan") if settings.fault == "nan" else 1.0
+
+
+def frames_of(micro):
+    return micro.data["values"].flatten(0, 1)
+
+
+if __name__ == "__main__":
+    main(Toy)

@@ -1,0 +1,36 @@
+import ast
+import subprocess
+
+import pytest
+
+from tests.support.processes import PYTHON, REPOSITORY
+
+
+def imports_of(package):
+    for file in (REPOSITORY / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [
+        ("common", ("trainers.", "launch.", "tests.")),
+        ("trainers", ("launch.", "tests.", "torch.distributed.")),
+        ("launch", ("tests.",)),
+    ],
+)
+def test_imports_run_downward(package, forbidden):
+    imports = list(imports_of(package))
+    assert imports
+    assert not [(file, name) for file, name in imports if f"{name}.".startswith(forbidden)]
+
+
+def test_the_command_starts_without_torch():
+    code = (
+        "import sys, launch.cli, launch.job, common.training.command; exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY).returncode == 0

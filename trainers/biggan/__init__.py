@@ -1,0 +1,1 @@
+"""BigGAN, class-conditional or unconditional."""

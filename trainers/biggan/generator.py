@@ -1,0 +1,105 @@
+"""BigGAN's generator. Attribute names follow the published checkpoints."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.nn.batch_norm import BatchNorm, BatchStatistics
+from common.nn.spectral import Conv, Embedding, Linear
+from trainers.biggan.layers import Attention, Shapes, initialize
+from trainers.biggan.settings import GeneratorSettings
+
+# Makes a map from a block's condition to one value per channel.
+Projection = Callable[[int], nn.Module]
+
+
+class ConditionalNorm(BatchStatistics):
+    def __init__(self, channels: int, project: Projection, settings: GeneratorSettings) -> None:
+        super().__init__(channels, settings.norm_eps)
+        self.gain = project(channels)
+        self.bias = project(channels)
+        self.style = settings.norm
+        self.groups = channels if settings.norm == "instance" else settings.norm_groups
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        if self.style == "batch":
+            x = self.normalize(x)
+        elif self.style != "none":
+            x = F.group_norm(x, self.groups, eps=self.eps)
+        gain, bias = 1 + self.gain(condition), self.bias(condition)
+        return torch.addcmul(bias[:, :, None, None], x, gain[:, :, None, None])
+
+
+class GeneratorBlock(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, project: Projection, settings: GeneratorSettings
+    ) -> None:
+        super().__init__()
+        norm = settings.norm_of_weights
+        self.bn1 = ConditionalNorm(inputs, project, settings)
+        self.conv1 = Conv(inputs, outputs, 3, norm, resample="up")
+        self.bn2 = ConditionalNorm(outputs, project, settings)
+        self.conv2 = Conv(outputs, outputs, 3, norm)
+        self.conv_sc = Conv(inputs, outputs, 1, norm)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        h = self.conv1(self.bn1(x, condition).relu_())
+        h = self.conv2(self.bn2(h, condition).relu_())
+        return h.add_(F.interpolate(self.conv_sc(x), scale_factor=2))
+
+
+class Generator(nn.Module):
+    def __init__(self, settings: GeneratorSettings, shapes: Shapes) -> None:
+        super().__init__()
+        norm, widths = settings.norm_of_weights, settings.widths(shapes.resolution)
+        self.chunks = len(widths) if settings.hierarchical else 1
+        chunk = settings.latent // self.chunks
+        self.latent = chunk * self.chunks
+
+        condition = chunk if settings.hierarchical else 0
+        self.shared: nn.Module | None = None
+        self.shared_feat: nn.Module | None = None
+        if shapes.classes and settings.shared_embedding:
+            self.shared = Embedding(shapes.classes, settings.embedding, None)
+            condition += settings.embedding
+        if shapes.features:
+            width = shapes.feature_embedding
+            self.shared_feat = Linear(shapes.features, width, norm) if width else nn.Identity()
+            condition += width or shapes.features
+
+        def project(channels: int) -> nn.Module:
+            if settings.shared_embedding:
+                return Linear(condition, channels, norm, bias=False)
+            return Embedding(shapes.classes, channels, None)
+
+        self.linear = Linear(chunk, widths[0] * 16, norm)
+        self.blocks = nn.ModuleList()
+        tags = settings.block_tags(shapes.resolution)
+        for (inputs, outputs), tag in zip(itertools.pairwise(widths), tags, strict=True):
+            stage = nn.ModuleList([GeneratorBlock(inputs, outputs, project, settings)])
+            if tag in settings.attention:
+                stage.append(Attention(outputs, norm))
+            self.blocks.append(stage)
+        self.output_layer = nn.Sequential(
+            BatchNorm(widths[-1]),
+            nn.ReLU(inplace=True),
+            Conv(widths[-1], shapes.channels, 3, norm),
+        )
+        initialize(self, settings.init)
+
+    def forward(self, z: Tensor, labels: Tensor | None, features: Tensor | None = None) -> Tensor:
+        """Pictures in [-1, 1]."""
+        embedded = [self.shared(labels)] if self.shared else []
+        if self.shared_feat:
+            embedded.append(self.shared_feat(features))
+        stem, *chunks = z.chunk(self.chunks, dim=1)
+        x = self.linear(stem).unflatten(1, (-1, 4, 4)).contiguous(memory_format=torch.channels_last)
+        for index, stage in enumerate(self.blocks):
+            parts = embedded + chunks[index : index + 1]
+            condition = torch.cat(parts, dim=1) if parts else labels
+            for layer in stage.children():
+                x = layer(x, condition)
+        return torch.tanh(self.output_layer(x))
