@@ -36,6 +36,7 @@ chaos: install
 bench-recovery: install
 	$(BIN)/python -m benchmarks.restart_time
 	$(BIN)/python -m benchmarks.save_stall
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.save_stall
 
 format: install
 	$(BIN)/ruff check --fix-only .

@@ -90,7 +90,7 @@ def _first_objection(members: list[Member]) -> Refusal | None:
             return Refusal(
                 f"Ranks {users[member.gpu_uuid]} and {rank} would share {member.device} "
                 f"on {member.process.host}.",
-                "Ask for one GPU per task (--gpus-per-task=1), or start fewer tasks.",
+                "Start as many tasks on each node as it has GPUs (--gpus-per-node), or fewer.",
             )
     return None
 

@@ -144,6 +144,8 @@ class Tenancy:
                 "attempt": attempt,
                 "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "step": step,
+                "host": self.world.members[0].process.host,
+                "pid": self.world.members[0].process.pid,
                 "launcher": self.world.placement.launcher,
                 "world_size": self.world.size,
                 "torch": str(torch.__version__),

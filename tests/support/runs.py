@@ -45,11 +45,11 @@ def losses_of(run):
     return [{k: v for k, v in line.items() if k != "samples_per_second"} for line in lines_of(run)]
 
 
-def assert_identical(run, reference):
-    """The newest checkpoints are of the same step, and their tensor files equal to the byte."""
-    assert checkpoint(run).name == checkpoint(reference).name
+def assert_identical(run, reference, step=None):
+    """The run's newest tensor files equal the reference's newest, or those of `step`."""
+    assert checkpoint(run).name == checkpoint(reference, step).name
     ours, theirs = (
-        {file.name: file.read_bytes() for file in checkpoint(folder).glob("*.safetensors")}
+        {file.name: file.read_bytes() for file in checkpoint(folder, step).glob("*.safetensors")}
         for folder in (run, reference)
     )
     assert ours
