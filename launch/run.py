@@ -99,6 +99,10 @@ def _torchrun(arguments: list[str], outcome_file: Path) -> int:
             "The same command resumes from the last checkpoint.",
         ) from None
     except (RendezvousError, RuntimeError) as error:
+        # After a stop or a refusal, the first node to give up closes the rendezvous on the rest.
+        outcome = Outcome.read(outcome_file)
+        if outcome and outcome.state not in ("running", "failed"):
+            return outcome.exit_status
         raise Failure(
             f"This node could not meet the others: {type(error).__name__} {error}",
             "Give every node the same --nnodes and --rdzv-endpoint, and keep that host running.",
