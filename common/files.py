@@ -19,9 +19,16 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    aside = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name}")
-    try:
+    with replacing(path) as aside:
         aside.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    aside = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name[-60:]}")
+    try:
+        yield aside
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)

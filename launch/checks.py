@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from common.data.picture_cache import cache_root
+from common.data.cache import cache_root
 from common.distributed import network
 from common.distributed.world import World
 from common.files import becomes_visible

@@ -2,7 +2,7 @@
 
 import typer
 
-from launch import doctor, run, sample, status, stop, submit
+from launch import data, doctor, evaluate, export, importing, run, sample, status, stop, submit
 from launch.refusing import refusing
 
 app = typer.Typer(
@@ -19,4 +19,14 @@ app.command(context_settings=_PASSES_FLAGS_ON)(refusing(submit.submit))
 app.command()(refusing(status.status))
 app.command()(refusing(stop.stop))
 app.command()(refusing(sample.sample))
+app.command()(refusing(evaluate.evaluate))
+app.command("import")(refusing(importing.import_checkpoint))
+app.command()(refusing(export.export))
 app.command()(refusing(doctor.doctor))
+
+data_app = typer.Typer(
+    help="Check or convert training data.", no_args_is_help=True, rich_markup_mode=None
+)
+data_app.command()(refusing(data.check))
+data_app.command()(refusing(data.convert))
+app.add_typer(data_app, name="data")

@@ -1,8 +1,6 @@
 """anyrank sample"""
 
 import math
-import pkgutil
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,49 +8,71 @@ from typer import Argument, Option
 
 from common.distributed.environment import DeviceChoice, Placement, choose_device
 from common.errors import Refusal
-from common.runs.checkpoints import find_checkpoint
-from trainers import TRAINERS
+from launch.models import MODEL_HELP, Assignments, Which, open_model
+from launch.talking import talking
 
 
 def sample(
-    run: Annotated[Path, Argument(help="A run folder, or one of its checkpoints.")],
+    run: Annotated[Path, Argument(help=MODEL_HELP)],
+    # An option takes one value, so the rest of `--like a.jpg b.jpg` arrives here.
+    more_like: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
     out: Annotated[Path | None, Option(help="Default: samples/RUN-STEP.")] = None,
     count: Annotated[int, Option(min=1, help="Spread evenly over the classes.")] = 100,
     seed: Annotated[int, Option(help="The same seed gives the same samples.")] = 0,
-    checkpoint: Annotated[str, Option(metavar="latest|best|STEP")] = "latest",
+    checkpoint: Which = "latest",
     truncation: Annotated[float, Option(min=0, help="Below 1: cleaner, but less varied.")] = 1.0,
     classes: Annotated[
         list[str] | None, Option("--class", help="Only this class, by name or number. Repeatable.")
     ] = None,
+    like: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="PHOTO...", help="For icgan: pictures, a folder of them, or their features."
+        ),
+    ] = None,
     grid: Annotated[Path | None, Option(help="Also put the first 400 into one PNG.")] = None,
+    interpolation: Annotated[
+        Path | None, Option(help="Also blend the first ten into each other: .png, .gif or .webp.")
+    ] = None,
+    frames: Annotated[int, Option(min=2, max=1000, help="From one sample to the next.")] = 16,
+    assignments: Assignments = None,
     device: DeviceChoice = "auto",
 ) -> None:
     """Generate samples from a run's averaged model."""
     if not math.isfinite(truncation):
         raise Refusal(f"--truncation is {truncation}.", "Use a number such as 0.5.")
-    found = find_checkpoint(run, checkpoint)
-    for warning in found.warnings:
-        print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
-    manifest = found.manifest
-    # A checkpoint never chooses which code is imported.
-    if manifest.trainer not in TRAINERS:
+    if more_like and not like:
         raise Refusal(
-            f"{run} was trained by '{manifest.trainer}', which this release does not have.",
-            "Upgrade anyrank, or call that trainer's sample() from Python.",
+            f"{more_like[0]} follows no flag.", "Name one run, and put --like before photos."
         )
+    _require_ending("--grid", grid, ".png")
+    _require_ending("--interpolation", interpolation, ".png", ".gif", ".webp")
+    trainer, settings, model = open_model(run, checkpoint, assignments)
 
     import torch
 
-    from common.training.plan import stored_settings
-    from common.training.trainer import SampleRequest
+    from common.sampling.request import SampleRequest
 
-    trainer = pkgutil.resolve_name(TRAINERS[manifest.trainer])
-    out = out or Path("samples", f"{found.path.resolve().parents[1].name}-{manifest.step}")
-    chosen = torch.device(choose_device(Placement(), device, torch.cuda.device_count()))
-    request = SampleRequest(out, count, seed, chosen, truncation, tuple(classes or ()), grid)
+    request = SampleRequest(
+        out or Path("samples", model.name),
+        count,
+        seed,
+        torch.device(choose_device(Placement(), device, torch.cuda.device_count())),
+        truncation,
+        tuple(classes or ()),
+        (*(like or ()), *(more_like or ())),
+        grid,
+        interpolation,
+        frames,
+    )
     try:
-        with torch.no_grad():
-            trainer.sample(stored_settings(trainer.schema, found), found, request)
+        with torch.no_grad(), talking():
+            trainer.sample(settings, model, request)
     except OSError as error:
         raise Refusal(f"Cannot write the samples: {error}.", "Choose another --out.") from None
-    print(f"Wrote {count:,} samples of step {manifest.step} to {out}.")
+    print(f"Wrote {count:,} samples of step {model.step} to {request.out}.")
+
+
+def _require_ending(flag: str, path: Path | None, *endings: str) -> None:
+    if path and path.suffix.lower() not in endings:
+        raise Refusal(f"{flag} is {path}.", f"End it in {' or '.join(endings)}.")

@@ -1,15 +1,13 @@
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from typer.testing import CliRunner
 
 from common.settings.layers import validate
-from launch.cli import app
-from tests.support.pictures import write_classes
+from tests.support.commands import anyrank
+from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import assert_identical, lines_of, tensors_of
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
@@ -37,15 +35,7 @@ def smoke(train):
 
 
 def sample(*arguments, status=0):
-    result = CliRunner().invoke(app, ["sample", *map(str, arguments)])
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def pictures_in(folder):
-    return {
-        str(f.relative_to(folder)): np.array(Image.open(f)) for f in sorted(folder.rglob("*.png"))
-    }
+    return anyrank("sample", *arguments, status=status).output
 
 
 def parameter_counts(preset, classes):
@@ -77,7 +67,8 @@ def test_the_bench_presets_parameter_counts():
         "generator.norm=group generator.norm_groups=2 discriminator.spectral_iterations=2",
         "generator.norm=none generator.init=xavier",
         "discriminator.attention=16 discriminator.width=8",
-        "fake_labels=data d_optimizer.ortho=0.01 discriminator.pooling_blocks=4",
+        "classes.fake=data classes.real=tempered",
+        "d_optimizer.ortho=0.01 discriminator.pooling_blocks=4",
         "precision=bf16",
         "data.resolution=64 generator.multipliers=2,2,2,1,1 discriminator.multipliers=1,1,1,1,2",
     ],
@@ -179,16 +170,17 @@ def test_tensorboard_gets_metrics_and_previews(smoke, run_dir):
     assert len(events.Images("preview")) == 1
 
 
-def test_a_stored_run_of_format_1_resumes_and_samples(train, run_dir, tmp_path):
-    stored = Path(__file__).parent / "stored_runs/biggan-format-1"
-    shutil.copytree(stored / "run", run_dir)
-    sample(run_dir, "--out", tmp_path / "out", "--count", 10, "--grid", tmp_path / "grid.png")
-    difference = np.array(Image.open(tmp_path / "grid.png"), int) - np.array(
-        Image.open(stored / "grid.png")
-    )
-    assert np.abs(difference).max() <= 1
-    assert "resuming from step 4" in train("--steps", 5, trainer=BigGAN)
-    # The next step, as the release that stored the run took it: same data, noise and moments.
-    (expected,) = lines_of(stored, "next-step.jsonl")
-    for name in ("D/real", "D/fake", "G/loss"):
-        assert lines_of(run_dir)[-1][name] == pytest.approx(expected[name], rel=1e-3)
+def test_interpolations_run_from_one_sample_to_the_next(smoke, run_dir, tmp_path):
+    smoke()
+    flags = [run_dir, "--out", tmp_path / "out", "--count", 3, "--frames", 4, "--interpolation"]
+    sample(*flags, tmp_path / "sheet.png")
+    samples = list(pictures_in(tmp_path / "out").values())
+    cells = np.array(Image.open(tmp_path / "sheet.png"), int).reshape(2, 32, 4, 32).swapaxes(1, 2)
+    assert np.abs(cells[:, 0] - samples[:2]).max() <= 1
+    assert np.abs(cells[:, 3] - samples[1:]).max() <= 1
+    assert not np.array_equal(cells[0, 1], cells[0, 2])
+    for name in ("film.gif", "film.webp"):
+        sample(*flags, tmp_path / name)
+        assert Image.open(tmp_path / name).n_frames == 12
+    assert "End it in" in sample(*flags, tmp_path / "film.avi", status=2)
+    assert "Only icgan" in sample(run_dir, "--like", tmp_path / "sheet.png", status=2)

@@ -1,13 +1,11 @@
 import errno
-import shutil
-import zipfile
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from common.data import picture_cache, staging
+from common.data import cache, inventory, staging, survey
 from common.data.loader import Loader
 from common.data.order import sample_indices
 from common.data.picture_settings import PictureSettings
@@ -16,11 +14,8 @@ from common.distributed.environment import Placement
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
-from tests.support.pictures import write_classes
-
-
-def load(path, **settings):
-    return open_pictures(PictureSettings(path=path and str(path), **settings), World())
+from tests.support.pictures import load, write_classes
+from tests.support.threads import on_ranks
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 17, 64, 1000])
@@ -66,66 +61,21 @@ def test_the_bundled_set_is_balanced():
     assert load(None, resolution=64, channels=3).pixels.shape == (5000, 3, 64, 64)
 
 
-def test_f26_f27_a_zip_with_litter_equals_its_clean_folder(tmp_path):
-    folder = write_classes(tmp_path / "pets", ["dog", "cat"])
-    with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
-        for file in folder.rglob("*.png"):
-            name = f"pets/{file.parent.name}/{file.stem}.PNG"
-            archive.write(file, name)
-            archive.writestr(f"__MACOSX/{name}", "litter")
-        for litter in ("pets/cat/._0.png", "pets/.ipynb_checkpoints/0.png", "pets/dog/Thumbs.db"):
-            archive.writestr(litter, "litter")
-    clean, zipped = load(folder), load(tmp_path / "pets.zip")
-    assert zipped.facts == clean.facts
-    assert clean.facts["classes"] == ["cat", "dog"]
-    assert clean.labels.tolist() == [0, 0, 0, 1, 1, 1]
-    assert (clean.pixels[3] == np.array(Image.open(folder / "dog/0.png")).transpose(2, 0, 1)).all()
-
-
-def test_f24_pictures_come_out_as_a_viewer_shows_them(tmp_path):
-    rotated = Image.new("RGB", (40, 40), "black")
-    rotated.paste("white", (0, 0, 20, 40))
-    orientation = Image.Exif()
-    orientation[0x0112] = 6
-    Image.new("CMYK", (64, 48), (0, 255, 255, 0)).save(tmp_path / "a.tiff")
-    Image.new("RGBA", (20, 20), (9, 9, 9, 0)).save(tmp_path / "b.png")
-    Image.fromarray(np.full((40, 40), 100 * 257, np.uint16)).save(tmp_path / "c.png")
-    rotated.save(tmp_path / "d.png", exif=orientation)
-    data = load(tmp_path)
-    assert data.facts["classes"] == []
-    assert data.pixels[:, :, 2, 29].tolist() == [[255, 0, 0], [255] * 3, [100] * 3, [255] * 3]
-
-
-def test_grey_pictures_stay_grey(tmp_path):
-    Image.new("L", (32, 32), 7).save(tmp_path / "a.png")
-    assert load(tmp_path).pixels.shape == (1, 1, 32, 32)
-    assert load(tmp_path, channels=3).pixels.shape == (1, 3, 32, 32)
-
-
-def test_f28_every_unreadable_file_is_named(tmp_path):
-    folder = write_classes(tmp_path / "data", ["a", "b"])
-    (folder / "a/0.png").write_text("not a picture")
-    (folder / "b/1.png").write_bytes((folder / "b/1.png").read_bytes()[:200])
-    with pytest.raises(Refusal, match=r"(?s)2 file.*a/0\.png: not a picture.*b/1\.png"):
-        load(folder)
-    assert not list(picture_cache.cache_root().rglob(".partial*"))
-
-
-def test_unusable_folders_are_refused(tmp_path):
-    with pytest.raises(Refusal, match="holds no pictures"):
-        load(tmp_path)
-    shutil.copy(write_classes(tmp_path, ["a", "b"]) / "a/0.png", tmp_path / "loose.png")
-    with pytest.raises(Refusal, match=r"loose\.png is in none"):
-        load(tmp_path)
-    with pytest.raises(Refusal, match="neither a folder nor a whole zip"):
-        load(tmp_path / "loose.png")
+def test_order_at_the_size_of_imagenet():
+    count = 1_281_167
+    epoch = sample_indices(0, count, range(90 * count, 91 * count))
+    assert (np.sort(epoch) == np.arange(count)).all()
+    assert (sample_indices(0, count, range(91 * count - 9, 91 * count)) == epoch[-9:]).all()
+    # Files are sorted by class, and a batch of 2,048 should meet 871 of the 1,000.
+    batches = (epoch * 1000 // count)[: 600 * 2048].reshape(600, -1)
+    assert np.mean([len(set(batch)) for batch in batches]) == pytest.approx(871, abs=3)
 
 
 def test_pictures_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
     folder = write_classes(tmp_path / "data", ["a", "b"], seed=5)
     before = load(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(picture_cache, "_map_files", None)
+        patch.setattr(survey, "_each", None)
         assert load(folder).facts == before.facts
     Image.new("RGB", (32, 32), "red").save(folder / "a/0.png")
     assert load(folder).facts["fingerprint"] != before.facts["fingerprint"]
@@ -151,3 +101,46 @@ def test_staging_copies_once_and_never_leaves_half_a_copy(tmp_path, monkeypatch)
     assert load(folder, stage_to="$NODE_SCRATCH").pixels.filename == staged.pixels.filename
     with pytest.raises(Refusal, match="not set on this node"):
         load(folder, stage_to="$NO_SUCH_SCRATCH")
+
+
+def test_the_cache_is_keyed_by_content(tmp_path, monkeypatch):
+    first = load(write_classes(tmp_path / "here", "ab", seed=6))
+    monkeypatch.setattr(inventory, "decode_all", None)
+    second = load(write_classes(tmp_path / "there", "xy", seed=6))
+    assert second.pixels.filename == first.pixels.filename
+    assert second.class_names == ["x", "y"]
+
+
+def test_a_full_disk_leaves_no_half_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    folder, append = write_classes(tmp_path / "data", "ab"), cache.RowWriter.append
+
+    def fill_up(self, rows):
+        append(self, rows)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="ANYRANK_CACHE"):
+        patch.setattr(cache.RowWriter, "append", fill_up)
+        load(folder)
+    assert not list((tmp_path / "cache/pictures").iterdir())
+    assert len(load(folder).pixels) == 6
+
+
+def test_without_the_cache_pictures_are_the_same_and_none_is_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    folder, order = write_classes(tmp_path / "data", "ab"), np.array([4, 0, 2])
+    (folder / "a/1.png").write_text("damaged")
+    direct = load(folder, cache=False, skip_unreadable=True)
+    assert not list((tmp_path / "cache").rglob("*.npy"))
+    cached = load(folder, skip_unreadable=True)
+    assert direct.facts == cached.facts
+    assert (direct.take(order) == cached.take(order)).all()
+
+
+def test_ranks_decode_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    settings, calls = PictureSettings(path=str(write_classes(tmp_path / "data", "ab"))), []
+    decode = survey.decode
+    monkeypatch.setattr(survey, "decode", lambda *given: calls.append(1) or decode(*given))
+    assert on_ranks(4, lambda world: len(open_pictures(settings, world).pixels)) == [6] * 4
+    assert len(calls) == 6

@@ -1,3 +1,45 @@
 """The trainers that come with anyrank. Each runs as `python -m trainers.NAME`."""
 
-TRAINERS = {"biggan": "trainers.biggan.trainer:BigGAN"}
+import os
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from common.runs.stored import StoredModel
+    from common.training.trainer import AnyTrainer
+
+TRAINERS = {
+    "biggan": "trainers.biggan.trainer:BigGAN",
+    "icgan": "trainers.icgan.trainer:ICGAN",
+}
+
+
+def trainer_of(model: "StoredModel") -> "type[AnyTrainer]":
+    """A stored model never chooses which code is imported."""
+    from common.errors import Refusal
+
+    if model.trainer not in TRAINERS:
+        raise Refusal(
+            f"{model.path} was trained by '{model.trainer}', which this release does not have.",
+            "Upgrade anyrank, or call that trainer's own methods from Python.",
+        )
+    return pkgutil.resolve_name(TRAINERS[model.trainer])
+
+
+def load_generator(
+    path: str | os.PathLike[str], device: "str | torch.device" = "cpu"
+) -> "torch.nn.Module":
+    """The averaged generator of an export, a run or a checkpoint, frozen and in eval mode."""
+    import torch
+
+    from common.runs.stored import GENERATOR, find_model
+    from common.settings.layers import parse
+
+    model = find_model(Path(path).expanduser())
+    trainer = trainer_of(model)
+    settings = parse(trainer.schema, model.config, str(model.path))
+    with torch.random.fork_rng([]):
+        return trainer.exported(settings, model, torch.device(device))[GENERATOR]

@@ -28,3 +28,8 @@ class Dataset(ABC):
     @property
     def summary(self) -> str:
         return f"{len(self):,} {self.unit}"
+
+    @property
+    def details(self) -> dict[str, str]:
+        """Further opening lines, by topic."""
+        return {}

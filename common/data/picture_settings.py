@@ -2,16 +2,40 @@
 
 from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveFloat
 
 from common.settings.run import DataSettings
-from common.settings.schema import FIXED
+from common.settings.schema import FIXED, PATH_OR_WORD
+
+Fit = Literal["crop", "pad", "stretch"]
+Background = Literal["white", "black"]
 
 
 class PictureSettings(DataSettings):
-    resolution: Annotated[PositiveInt, FIXED] = 32
-    """Side in pixels. Pictures are cropped to their central square and resized."""
+    resolution: Annotated[int, Field(gt=0, le=8192), FIXED] = 32
+    """Side of the square pictures that training sees, in pixels."""
     channels: Annotated[Literal["auto", 1, 3], FIXED] = "auto"
     """1 is grey and 3 colour; auto is grey only if every picture is stored as grey."""
+    fit: Annotated[Fit, FIXED] = "crop"
+    """How a picture becomes square: crop to its centre, pad with the background, or stretch."""
+    background: Annotated[Background, FIXED] = "white"
+    """What shows through transparency, and what padding is made of."""
     mirror: bool = False
     """Flip half of the real pictures from left to right."""
+    labels: Annotated[str, PATH_OR_WORD] = "auto"
+    """Where classes come from: auto, folders, none, or a CSV, dataset.json, .npy or IDX file."""
+    label_column: str | None = None
+    """The heading of the CSV column that holds the classes, where that is not evident."""
+    skip_unreadable: bool = False
+    """Leave out pictures that cannot be decoded, instead of refusing to start."""
+    cache: bool = True
+    """Decode once, into the cache. Without it, each picture is decoded whenever it is used."""
+    max_megapixels: PositiveFloat = 200
+    """Larger pictures count as unreadable, and are never decoded."""
+    max_expansion: PositiveFloat = 100
+    """An archive that unpacks to more than 256 MiB may be at most this many times its own size."""
+
+    @property
+    def appearance(self) -> dict[str, object]:
+        """What decides the pixels, besides the files and the number of channels."""
+        return self.model_dump(include={"resolution", "fit", "background"})

@@ -1,46 +1,61 @@
-"""Labelled pictures: the user's own, or the bundled set."""
+"""Labelled pictures as training reads them."""
 
-import hashlib
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from common.data import picture_cache
+from common.data import bundled_pictures, cache
+from common.data.balance import Drawing
 from common.data.dataset import Dataset
-from common.data.decoding import fit
-from common.data.picture_cache import Survey
+from common.data.decoding import Unreadable, decode
+from common.data.inventory import PIXELS, Inventory, take_inventory
 from common.data.picture_settings import PictureSettings
+from common.data.sources.opening import open_source
 from common.data.staging import stage, staged_path
 from common.distributed.world import World
-from common.errors import Refusal
+from common.errors import Failure, Refusal
+from common.text import some_of
 
-_BUNDLED = Path(__file__).parent / "bundled" / "fashion-mnist-5k.npz"
-_BUNDLED_CLASSES = [
-    "t-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "ankle-boot",
-]
+log = logging.getLogger("anyrank")
 
 
 class PictureBatch(NamedTuple):
     pixels: Tensor
     labels: Tensor
+    # What a model is conditioned on besides the class, if anything.
+    features: Tensor | None = None
 
     @property
     def images(self) -> Tensor:
         """The uint8 pixels as floats in [-1, 1]."""
         return self.pixels / 127.5 - 1
+
+
+class DecodedOnDemand:
+    """Stands in for the cache's array."""
+
+    def __init__(self, settings: PictureSettings, inventory: Inventory) -> None:
+        self.source = open_source(Path(str(settings.path)), settings)
+        self.channels = inventory.survey.channels
+        self.readable = np.delete(np.arange(len(self.source)), list(inventory.survey.unreadable))
+        if len(self.readable) != inventory.count:
+            raise _differs_between_nodes(settings)
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        return np.stack([self._decode(index) for index in self.readable[indices].tolist()])
+
+    def _decode(self, index: int) -> np.ndarray:
+        try:
+            return decode(self.source.read(index), self.source.settings, self.channels).pixels
+        except (Unreadable, OSError) as error:
+            raise Failure(
+                f"{self.source.name(index)} in {self.source.path} is no longer readable: {error}.",
+                "Restore it, then resume.",
+            ) from None
 
 
 class Pictures(Dataset):
@@ -49,86 +64,101 @@ class Pictures(Dataset):
     unit = "pictures"
 
     def __init__(
-        self, pixels: np.ndarray, labels: np.ndarray, survey: Survey, origin: str, mirror: bool
+        self, pixels: np.ndarray | DecodedOnDemand, inventory: Inventory, settings: PictureSettings
     ) -> None:
         self.pixels = pixels
-        self.labels = labels
-        self.survey = survey
-        self.origin = origin
-        self.mirror = mirror
+        self.inventory = inventory
+        self.settings = settings
+        self.labels = inventory.labels.numbers
+        self.class_names = inventory.labels.names
+        self.origin = settings.path or bundled_pictures.ORIGIN
+        # If set, this decides which pictures are read, in place of shuffled epochs.
+        self.drawing: Drawing | None = None
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self.labels)
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
-        pixels = np.array(self.pixels[indices])
-        if self.mirror:
+        return self.batch(self.drawing.draw(len(indices), rng) if self.drawing else indices, rng)
+
+    def batch(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
+        pixels = self.take(indices)
+        if self.settings.mirror:
             flipped = rng.random(len(indices)) < 0.5
             pixels[flipped] = pixels[flipped, ..., ::-1]
         return PictureBatch(torch.from_numpy(pixels), torch.from_numpy(self.labels[indices]))
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(cache.take_rows(self.pixels, indices))
+
+    @property
+    def pixel_identity(self) -> list[object]:
+        """Equal for two sets only if their pixels are."""
+        survey = self.inventory.survey
+        return [survey.contents, survey.channels, self.settings.appearance]
 
     @property
     def facts(self) -> dict[str, Any]:
         return {
             "count": len(self),
-            "channels": self.pixels.shape[1],
-            "classes": self.survey.class_names,
-            "fingerprint": self.survey.fingerprint,
+            "channels": self.inventory.survey.channels,
+            "class_count": len(self.class_names),
+            "classes": self.class_names,
+            "class_sizes": self.inventory.labels.counts.tolist(),
+            "bundled": not self.settings.path,
+            "fingerprint": self.inventory.fingerprint,
         }
 
     @property
     def summary(self) -> str:
-        _, channels, side, _ = self.pixels.shape
-        kind, classes = "grey" if channels == 1 else "colour", len(self.survey.class_names) or "no"
+        kind = "grey" if self.inventory.survey.channels == 1 else "colour"
+        side, classes = self.settings.resolution, len(self.class_names) or "no"
         return f"{self.origin}: {len(self):,} {kind} pictures at {side} px, {classes} classes"
+
+    @property
+    def details(self) -> dict[str, str]:
+        return self.inventory.describe() if self.settings.path else {}
 
 
 def open_pictures(settings: PictureSettings, world: World) -> Pictures:
+    """Call this on every rank. Rank 0 decodes, and so does each node that cannot see its cache."""
     if not settings.path:
-        return _bundled(settings)
-    source = Path(settings.path)
-    name = world.on_main(lambda: picture_cache.prepare(source, settings).name)
-    cached = picture_cache.cache_root() / "pictures" / name
+        return Pictures(*bundled_pictures.load(settings), settings)
+    inventory, name = world.on_main(lambda: _prepare(settings))
+    for warning in inventory.warnings:
+        log.warning("%s", warning)
+    if skipped := [name for name, _ in inventory.unreadable]:
+        log.warning("Left out %d unreadable file(s): %s.", len(skipped), some_of(skipped))
+    if not settings.cache:
+        return Pictures(DecodedOnDemand(settings, inventory), inventory, settings)
+    cached = cache.cache_root() / "pictures" / name
     local = world.together(
         lambda: staged_path(name, settings.stage_to) if settings.stage_to else cached
     )
 
     def provide() -> None:
-        # Nodes that do not share rank 0's cache build their own.
-        if (
-            not (local.exists() or cached.exists())
-            and picture_cache.prepare(source, settings) != cached
-        ):
-            raise Refusal(f"{source} differs between the nodes.", "Give every node the same files.")
+        if not (local.exists() or cached.exists()) and _prepare(settings)[1] != name:
+            raise _differs_between_nodes(settings)
         stage(cached, local)
 
     world.on_each_node(provide)
-    return _load(local if local.exists() else cached, settings)
+    folder = local if local.exists() else cached
+    with cache.reading(folder):
+        return Pictures(np.load(folder / PIXELS, mmap_mode="r"), inventory, settings)
 
 
-def _load(folder: Path, settings: PictureSettings) -> Pictures:
-    try:
-        survey = Survey.model_validate_json((folder / "survey.json").read_bytes())
-        pixels, labels = (
-            np.load(folder / "images.npy", mmap_mode="r"),
-            np.load(folder / "labels.npy"),
-        )
-    except (OSError, ValueError, EOFError) as error:
+def _prepare(settings: PictureSettings) -> tuple[Inventory, str]:
+    source = open_source(Path(str(settings.path)), settings)
+    if not (settings.cache or source.reads_in_any_order):
         raise Refusal(
-            f"The decoded pictures in {folder} cannot be read: {error}",
-            "Delete that folder, and they will be decoded again.",
-        ) from None
-    return Pictures(pixels, labels, survey, str(settings.path), settings.mirror)
+            f"{source.path} can only be read from front to back, so it needs the cache.",
+            "Leave data.cache on, or store the pictures as .npy, HDF5 or zip.",
+        )
+    inventory, folder = take_inventory(source)
+    skip = settings.skip_unreadable
+    inventory.require_readable(source.path, skip, "--set data.skip_unreadable=true")
+    return inventory, folder.name
 
 
-def _bundled(settings: PictureSettings) -> Pictures:
-    with np.load(_BUNDLED) as arrays:
-        images, labels = arrays["images"], arrays["labels"].astype(np.int64)
-    fingerprint = hashlib.sha256(images.tobytes() + labels.astype("<i8").tobytes()).hexdigest()
-    pixels = np.pad(images, ((0, 0), (2, 2), (2, 2)))[:, None]
-    if settings.resolution != pixels.shape[-1]:
-        pixels = np.stack([fit(Image.fromarray(p[0]), settings.resolution, 1) for p in pixels])
-    if settings.channels == 3:
-        pixels = pixels.repeat(3, axis=1)
-    survey = Survey(fingerprint=fingerprint, all_grey=True, class_names=_BUNDLED_CLASSES)
-    return Pictures(pixels, labels, survey, "bundled Fashion-MNIST", settings.mirror)
+def _differs_between_nodes(settings: PictureSettings) -> Refusal:
+    return Refusal(f"{settings.path} differs between the nodes.", "Give every node the same files.")

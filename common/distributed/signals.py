@@ -3,9 +3,14 @@
 import os
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 from common.errors import ExitStatus, Interrupted
+
+STOP_COMMAND = "anyrank stop"
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # Launchers deliver one signal twice in quick succession; a person who insists is slower.
@@ -17,6 +22,7 @@ class StopRequest:
         self._reason: str | None = None
         self._launcher: int | None = None
         self._first_interrupt: float | None = None
+        self._file: Path | None = None
 
     def listen(self) -> None:
         for number in _STOP_SIGNALS:
@@ -26,12 +32,23 @@ class StopRequest:
         if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ:
             self._launcher = os.getppid()
 
+    @contextmanager
+    def watching(self, file: Path | None) -> Iterator[None]:
+        """Meanwhile, `file` appearing is a request too."""
+        self._file = file
+        try:
+            yield
+        finally:
+            self._file = None
+
     @property
     def orphaned(self) -> bool:
         return self._launcher is not None and os.getppid() != self._launcher
 
     @property
     def reason(self) -> str | None:
+        if (file := self._file) and file.exists():
+            return STOP_COMMAND
         return self._reason or ("the launcher died" if self.orphaned else None)
 
     def raise_if_requested(self) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,17 +14,21 @@ from common.errors import Refusal
 _REMEDY = "Name a .safetensors file, or a state dict of plain tensors written by torch.save."
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """The tensors of a state dict, without the prefix that DistributedDataParallel adds."""
+def load_plain(path: Path) -> Any:
+    """Tensors, numbers and containers of them."""
     try:
         if path.suffix == ".safetensors":
-            weights = load_file(path, device="cpu")
-        else:
-            weights = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+            return load_file(path, device="cpu")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, LookupError, UnicodeError):
         raise Refusal(f"{path} is damaged, or holds more than plain tensors.", _REMEDY) from None
     except (OSError, EOFError, RuntimeError, SafetensorError) as error:
         raise Refusal(f"Cannot read weights from {path}: {error}", _REMEDY) from None
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The tensors of a state dict, without the prefix that DistributedDataParallel adds."""
+    weights = load_plain(path)
     if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
         raise Refusal(f"{path} is not a state dict.", _REMEDY)
     if all(name.startswith("module.") for name in weights):

@@ -68,7 +68,9 @@ class Embedding(SpectralLayer):
         super().__init__((count, width), False, norm)
 
     def forward(self, labels: Tensor) -> Tensor:
-        return F.embedding(labels, self.shared_weight())
+        """`labels` are numbers, or rows of weights with which to mix the embeddings."""
+        weight = self.shared_weight()
+        return labels @ weight if labels.is_floating_point() else F.embedding(labels, weight)
 
 
 class Conv(SpectralLayer):

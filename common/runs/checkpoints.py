@@ -9,6 +9,7 @@ from common.errors import Refusal
 from common.files import remove_atomically
 from common.runs import manifest
 from common.runs.manifest import Damaged, Manifest
+from common.runs.scores import ScoreHistory
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,20 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
+    def best_steps(self) -> list[int]:
+        """One for each method of scoring that the run has used; the current one comes last."""
+        return ScoreHistory(self.folder.parent).best_steps(self.steps())
+
     def choose(self, which: str = "latest", *, verify_files: bool = True) -> Checkpoint | None:
         """None only if the latest was asked for and nothing was ever saved."""
         if which == "latest":
             return self._latest(verify_files)
         if which == "best":
+            if best := self.best_steps():
+                return _named(self.path(best[-1]), verify_files)
             raise Refusal(
                 "No checkpoint of this run has a score, so none is the best.",
-                f"Use --checkpoint latest, or a step. {self._listing()}",
+                f"Train with scores.every, or use --checkpoint latest or a step. {self._listing()}",
             )
         number = which.removeprefix("step-")
         if not number.isdecimal():
@@ -60,7 +67,7 @@ class Checkpoints:
         return aside
 
     def prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep]:
+        for step in sorted(set(self.steps()[:-keep]) - set(self.best_steps())):
             remove_atomically(self.path(step))
 
     def _latest(self, verify_files: bool) -> Checkpoint | None:

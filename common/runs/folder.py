@@ -12,6 +12,7 @@ from common.errors import Refusal
 from common.files import write_atomically
 from common.runs.checkpoints import Checkpoints
 from common.runs.lines import JsonLines
+from common.runs.scores import ScoreHistory
 
 
 class Status(BaseModel):
@@ -35,6 +36,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.status = path / "status.json"
         self.metrics = JsonLines(path / "metrics.jsonl")
+        self.scores = ScoreHistory(path)
         self.attempts = JsonLines(path / "attempts.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.samples = path / "samples"
@@ -65,7 +67,7 @@ class RunFolder:
             raise Refusal(f"{self.path} is a file.", "Give --run-dir a folder.")
         if self.lease.exists() or self.checkpoints.steps():
             return
-        for path in (self.config, self.status, self.metrics.path):
+        for path in (self.config, self.status, self.metrics.path, self.scores.path):
             if path.exists():
                 raise Refusal(
                     f"{self.path} is not a run, and a run would overwrite its {path.name}.",

@@ -27,6 +27,8 @@ class Manifest(BaseModel):
     progress: Progress
     config: dict[str, Any]
     data: dict[str, Any]
+    # Set where the tensors come from another project, and parts of the state may be missing.
+    imported: bool = False
     checksums: dict[str, str] = {}
 
     def write(self, folder: Path) -> None:

@@ -4,7 +4,6 @@ Stock YAML reads `2e-4` as text, `no` as false, `010` as 8 and `12:00:00` as 432
 repeated key replace the first. Here only the obvious spellings are numbers or switches.
 """
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from typing import Any, ClassVar
 import yaml
 
 from common.errors import Refusal
+from common.text import decode_text
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -58,7 +58,7 @@ def parse_value(text: str) -> Any:
 
 def read_document(path: Path) -> dict[str, Any]:
     try:
-        text = _decode(path.read_bytes())
+        text = decode_text(path.read_bytes())
         # JSON may be indented with tabs, which YAML forbids.
         text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
         documents = [d for d in yaml.load_all(text, _Loader) if d is not None]
@@ -78,12 +78,3 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def dump_document(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")

@@ -2,15 +2,15 @@
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from common.errors import Refusal
-from common.settings.documents import parse_value, read_document
-from common.settings.schema import Section, settings_of
+from common.settings.documents import parse_value
+from common.settings.schema import PATH_OR_WORD, Section, settings_of
 
 Layer = dict[str, Any]
 S = TypeVar("S", bound=Section)
@@ -34,8 +34,21 @@ def flatten(schema: type[Section], values: Mapping[str, Any], source: str) -> La
     return layer
 
 
-def from_file(schema: type[Section], path: Path) -> Layer:
-    return flatten(schema, read_document(path), str(path))
+def parse(schema: type[S], values: Mapping[str, Any], source: str) -> S:
+    return validate(schema, flatten(schema, values, source))
+
+
+def with_absolute_paths(schema: type[Section], layer: Layer) -> Layer:
+    """So that a run can be resumed or scored from any folder."""
+    resolved = dict(layer)
+    for setting in settings_of(schema):
+        if setting.names_path and (value := layer.get(setting.key)):
+            path = os.path.abspath(os.path.expanduser(str(value)))
+            is_word = PATH_OR_WORD in setting.info.metadata and (
+                value in ("auto", "folders", "none") or not os.path.exists(path)
+            )
+            resolved[setting.key] = value if is_word else path
+    return resolved
 
 
 def from_assignments(schema: type[Section], assignments: Iterable[str]) -> Layer:

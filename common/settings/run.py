@@ -2,20 +2,35 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
 from common.distributed.environment import DeviceChoice
-from common.settings.schema import FIXED, Section, Span, parse_span
+from common.settings.schema import FIXED, PATH, Section, Span, parse_span
 
 
 class DataSettings(Section):
-    path: str | None = None
+    path: Annotated[str | None, PATH] = None
     """Training data; without it, the bundled set. It may move, but not change."""
     workers: PositiveInt = 1
     """Threads per rank that read ahead of training."""
     stage_to: str | None = None
     """A node-local folder to copy the decoded data to, once per node. $VARIABLES expand there."""
+
+
+class ScoreSettings(Section):
+    every: Span = 0
+    """Interval between evaluations, each of which follows a save; 0 for none."""
+    patience: NonNegativeInt = 0
+    """Finish after this many evaluations in a row without a new best score; 0 never does."""
+    stop_on_divergence: bool = False
+    """Finish when the Inception Score, or without one the distance, is twice as bad as its best."""
+
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        if (self.patience or self.stop_on_divergence) and not self.every:
+            raise ValueError("patience and stop_on_divergence need scores.every")
+        return self
 
 
 class RunSettings(Section):
@@ -43,13 +58,14 @@ class RunSettings(Section):
     save_minutes: PositiveFloat = 10
     """Longest time between checkpoints."""
     keep_checkpoints: PositiveInt = 5
-    """How many of the newest checkpoints to keep. With 1, damage leaves none to fall back on."""
+    """How many of the newest checkpoints to keep, besides the best."""
     disk_patience: Annotated[float, Field(ge=0)] = 60
     """Seconds for which the last save of an attempt is tried again when the disk is full."""
     log_every: Span = 50
     """Interval between lines of metrics.jsonl; 0 writes only the last."""
     preview_every: Span = 1000
     """Interval between previews in samples/; 0 writes only the last."""
+    scores: ScoreSettings = ScoreSettings()
     tensorboard: bool = False
     """Also write metrics and previews for TensorBoard (needs the tensorboard extra)."""
     max_skips: PositiveInt = 10

@@ -10,6 +10,10 @@ from pydantic.fields import FieldInfo
 
 FIXED = "fixed"
 """`Annotated[int, FIXED]` marks a setting, or a whole section, that a resume cannot change."""
+PATH = "path"
+"""Marks a setting that names a file or folder. It is stored as an absolute path."""
+PATH_OR_WORD = "path or word"
+"""Likewise, but a value that names nothing on disk stays as it is."""
 
 
 class Section(BaseModel):
@@ -40,6 +44,10 @@ class Setting:
     key: str
     info: FieldInfo
     fixed: bool
+
+    @property
+    def names_path(self) -> bool:
+        return PATH in self.info.metadata or PATH_OR_WORD in self.info.metadata
 
 
 def settings_of(section: type[Section], prefix: str = "", fixed: bool = False) -> Iterator[Setting]:

@@ -7,13 +7,14 @@ import torch
 from common.distributed import activity
 from common.distributed.board import Board
 from common.distributed.diagnosis import Incident
+from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.watchdog import Watchdog
 from common.distributed.world import World
 from common.errors import Failure, Interrupted, Refusal
 from common.runs.outcome import Outcome
 from common.training.console import Console
 from common.training.layout import out_of_memory_advice
-from common.training.loop import STOP_COMMAND, Loop
+from common.training.loop import Loop
 from common.training.opening import introduce
 from common.training.plan import Plan
 from common.training.setup import set_up
@@ -32,7 +33,7 @@ class Attempt:
 
     def run(self) -> Outcome | None:
         """None after a failure, which the watchdog has then reported."""
-        activity.current = activity.Activity()
+        activity.current = activity.Activity(warming_up=True)
         board = Board(self.tenancy.board)
         watchdog = Watchdog(self.world, board, self.plan.settings.hang_timeout, self)
         try:
@@ -91,11 +92,12 @@ class Attempt:
         watchdog.dump_stacks_to(self.world.together(lambda: self.console.log_to(log_path)))
         # A restart repeats the command line, but must not go back to the same step again.
         which = "latest" if restarted else self.plan.request.checkpoint
-        session = set_up(self.plan, self.world, which)
-        self.world.on_main(lambda: self.tenancy.begin(session))
-        introduce(session, self.world, folder.path)
-        self.loop = Loop(session, self.world, self.tenancy, self.console)
-        return self.loop.run()
+        with stop_request.watching(folder.stop_file if self.world.is_main else None):
+            session = set_up(self.plan, self.world, which)
+            self.world.on_main(lambda: self.tenancy.begin(session))
+            introduce(session, self.world, folder.path)
+            self.loop = Loop(session, self.world, self.tenancy, self.console)
+            return self.loop.run()
 
     def _ends_all_ranks_before_training(self, error: BaseException) -> bool:
         joint = isinstance(error, Refusal) and (error.known_to_all or self.world.size == 1)

@@ -26,6 +26,8 @@ def describe(trainer: type[AnyTrainer], request: Request) -> int:
     except Refusal as refusal:
         print(refusal.message, file=sys.stderr)
         return ExitStatus.REFUSED
+    for notice in plan.notices:
+        print(notice, file=sys.stderr)
     # One write, so that the plans of several ranks do not interleave.
     sys.stdout.write(text + "\n")
     return ExitStatus.FINISHED

@@ -21,6 +21,8 @@ def take_what_fits(state: State, source: Checkpoint) -> None:
     stored = read_parts(source)
     taken, fresh, unused = [], [], []
     for part, tensors in state.weights().items():
+        if getattr(state.parts[part], "follows_from_data", False):
+            continue
         offered = stored.get(part, {})
         unused += [f"{part}.{key}" for key in offered if key not in tensors]
         for key, tensor in tensors.items():

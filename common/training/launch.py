@@ -5,6 +5,7 @@ import os
 
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import Placement, read_placement
+from common.distributed.signals import STOP_COMMAND
 from common.errors import ExplainedError, Interrupted, Refusal
 from common.runs.outcome import Outcome
 from common.training.attempt import Attempt
@@ -33,7 +34,8 @@ def launch(trainer: type[AnyTrainer], request: Request) -> int:
             if placement.rank == 0 or not error.known_to_all:
                 console.shout(error.message)
         except Interrupted as interruption:
-            outcome = Outcome(state="stopped", reason=str(interruption), retry=True)
+            reason = str(interruption)
+            outcome = Outcome(state="stopped", reason=reason, retry=reason != STOP_COMMAND)
             log.info("Stopped before training (%s). Nothing was changed.", interruption)
     # Where a running attempt failed, the rank that reported it has published the outcome.
     return conclude(outcome) if outcome else Outcome(state="failed").exit_status

@@ -7,10 +7,12 @@ import time
 from common.data.loader import Loader
 from common.distributed import activity
 from common.distributed.activity import doing, long_work
-from common.distributed.signals import stop_request
+from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
+from common.errors import Interrupted
 from common.runs.outcome import Outcome
 from common.training.console import Console
+from common.training.judge import Judge
 from common.training.phase import StepContext
 from common.training.replicas import require_equal_replicas, require_finite_parameters
 from common.training.reporter import Reporter
@@ -19,7 +21,6 @@ from common.training.setup import Session
 from common.training.step import Step
 from common.training.tenancy import Tenancy
 
-STOP_COMMAND = "anyrank stop"
 _ABANDON_SECONDS = 120.0
 
 log = logging.getLogger("anyrank")
@@ -40,23 +41,27 @@ class Loop:
         )
         self.saver = Saver(self.folder.checkpoints, settings.keep_checkpoints, tenancy.check)
         self.reporter = Reporter(session, world, tenancy, console)
+        self.judge = Judge(session, world, tenancy)
         self._last_save = time.monotonic()
         self._save_is_due = False
 
     def run(self) -> Outcome:
         require_equal_replicas(self.session.state, self.world)
-        finished, stopping = self.session.schedule.is_finished(self.progress), False
-        while not (finished or stopping):
+        stopping = False
+        while True:
+            # First, so that a resume makes up for an evaluation that was cut short.
+            if self.judge.is_due() and (stopping or not self._evaluate()):
+                return self._conclude(finished=False)
+            finished = self._is_out_of_steps() or self.judge.reason_to_stop is not None
+            if finished or stopping:
+                return self._conclude(finished)
             self._take_step()
-            stopping, clock = self.world.any(
-                [self._stop_reason() is not None, self._clock_is_due()]
-            )
-            finished = self.session.schedule.is_finished(self.progress)
-            self.reporter.after_step(finished, self.saver.saved_step)
-            if self._should_save(clock) or finished or stopping:
+            stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
+            last, scoring = self._is_out_of_steps(), self.judge.is_due()
+            self.reporter.after_step(last, self.saver.saved_step, scores_follow=scoring)
+            if self._should_save(clock) or last or stopping or scoring:
                 self._save()
-            self.reporter.preview_if_due(finished)
-        return self._conclude(finished)
+            self.reporter.preview_if_due(last)
 
     def abandon(self) -> None:
         self.loader.close()
@@ -71,10 +76,19 @@ class Loop:
         progress.samples += self.session.schedule.samples_per_step
         doing("finishing the step")
 
-    def _stop_reason(self) -> str | None:
-        if self.world.is_main and self.folder.stop_file.exists():
-            return STOP_COMMAND
-        return stop_request.reason
+    def _is_out_of_steps(self) -> bool:
+        return self.session.schedule.is_finished(self.progress)
+
+    def _evaluate(self) -> bool:
+        """False if a request to stop came in between."""
+        try:
+            with self.reporter.off_the_clock():
+                self.reporter.log_scores(self.judge.evaluate().scores)
+        except Interrupted:
+            return False
+        if self.judge.reason_to_stop:
+            self.reporter.preview_if_due(finished=True)
+        return True
 
     def _clock_is_due(self) -> bool:
         return time.monotonic() - self._last_save > 60 * self.settings.save_minutes
@@ -98,11 +112,10 @@ class Loop:
 
     def _conclude(self, finished: bool) -> Outcome:
         self.loader.close()
-        reason = (
-            None
-            if finished
-            else next(filter(None, self.world.gather_objects(self._stop_reason())), STOP_COMMAND)
-        )
+        reason = self.judge.reason_to_stop
+        if not finished:
+            reasons = self.world.gather_objects(stop_request.reason)
+            reason = next(filter(None, reasons), STOP_COMMAND)
         outcome = Outcome(
             state="finished" if finished else "stopped",
             reason=reason,
@@ -127,9 +140,8 @@ class Loop:
             )
             return
         verb = "Already finished" if step == self.first_step else "Finished"
-        log.info(
-            "%s at step %d. Next: `anyrank sample %s`, or raise --steps to go on.",
-            verb,
-            step,
-            folder,
-        )
+        why = f" ({outcome.reason})" if outcome.reason else ""
+        best = " --checkpoint best" if self.folder.checkpoints.best_steps() else ""
+        onward = "relax that rule in `scores`" if outcome.reason else "raise --steps"
+        advice = f"Next: `anyrank sample {folder}{best}`, or {onward} to go on."
+        log.info("%s at step %d%s. %s", verb, step, why, advice)

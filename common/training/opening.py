@@ -29,6 +29,7 @@ def introduce(session: Session, world: World, folder: Path) -> None:
         "Devices": f"{_devices(world)}; {torch.get_num_threads()} thread(s) each",
         "Batch": f"{describe_layout(settings, world.size)}; {settings.precision}{mode}",
         "Data": session.trainer.data.summary,
+        **session.trainer.data.details,
         "Parameters": _parameter_counts(session),
         "Run folder": f"{folder} ({start})",
     }

@@ -10,6 +10,7 @@ from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint
 from common.runs.folder import RunFolder
 from common.settings import layers
+from common.settings.documents import read_document
 from common.settings.layers import Layer, show
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
@@ -33,6 +34,7 @@ class Plan:
         self.trainer = trainer
         self.request = request
         self.presets = trainer.presets()
+        self.notices: list[str] = []
         self.overrides = self._overrides()
         self.folder = RunFolder(request.run_dir or self._default_run_dir())
         self.folder.require_run_or_new()
@@ -66,11 +68,12 @@ class Plan:
 
     def _overrides(self) -> Layer:
         schema, request = self.trainer.schema, self.request
-        overrides = layers.from_file(schema, request.config) if request.config else {}
+        overrides: Layer = {}
+        if request.config:
+            values, self.notices = self.trainer.translate_config(read_document(request.config))
+            overrides = layers.flatten(schema, values, str(request.config))
         overrides |= layers.from_assignments(schema, request.assignments) | request.flags
-        if path := overrides.get("data.path"):
-            overrides["data.path"] = os.path.abspath(os.path.expanduser(str(path)))
-        return overrides
+        return layers.with_absolute_paths(schema, overrides)
 
     def _switched_to(self, preset: str | None, stored: Layer) -> Layer:
         defaults = layers.as_layer(layers.validate(self.trainer.schema, self.presets.layer(preset)))
@@ -118,5 +121,4 @@ class Plan:
 
 
 def stored_settings(schema: type[RunSettings], checkpoint: Checkpoint) -> RunSettings:
-    stored = layers.flatten(schema, checkpoint.manifest.config, str(checkpoint.path))
-    return layers.validate(schema, stored)
+    return layers.parse(schema, checkpoint.manifest.config, str(checkpoint.path))

@@ -8,10 +8,10 @@ from torch import Tensor
 from common.distributed.activity import waiting_for_peers
 from common.distributed.world import World
 from common.errors import Failure
+from common.text import some_of
 from common.training.state import State
 
 _COLUMNS = 251
-_MOST_NAMED = 5
 
 
 def require_equal_replicas(state: State, world: World) -> None:
@@ -28,9 +28,8 @@ def require_equal_replicas(state: State, world: World) -> None:
     def compare() -> None:
         names = [name for name in {**main, **own} if own.get(name) != main.get(name)]
         if names:
-            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
             raise Failure(
-                f"Rank {world.rank} differs from rank 0 in {', '.join(names[:_MOST_NAMED])}{more}.",
+                f"Rank {world.rank} differs from rank 0 in {some_of(names)}.",
                 "This state was not saved. A forward pass must report() what it wants changed, "
                 "nothing may be seeded by rank, and all ranks need the same kind of hardware.",
             )

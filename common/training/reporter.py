@@ -3,6 +3,8 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -42,14 +44,29 @@ class Reporter:
         self._last_status = self._last_line = float("-inf")
         self._latest: dict[str, float] = {}
 
-    def after_step(self, finished: bool, saved_step: int | None) -> None:
+    def after_step(self, finished: bool, saved_step: int | None, scores_follow: bool) -> None:
+        """Where scores follow, the step's line waits for them: no step has two lines."""
         self._time_step()
-        if finished or self.session.schedule.is_due(self.session.settings.log_every, self.progress):
+        due = self.session.schedule.is_due(self.session.settings.log_every, self.progress)
+        if (finished or due) and not scores_follow:
             self._latest = self.progress.take_means()
             if self.world.is_main:
-                self._write_metrics()
+                self._write_metrics({})
         if self.world.is_main:
             self._show_progress(finished, saved_step)
+
+    def log_scores(self, scores: dict[str, float]) -> None:
+        self._latest = self.progress.take_means()
+        if self.world.is_main and not (self._steps_taken == 0 and self._has_line()):
+            self._write_metrics(scores)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """What happens meanwhile does not count against the speed of training."""
+        began = time.monotonic()
+        yield
+        pause = time.monotonic() - began
+        self._step_ends = deque((end + pause for end in self._step_ends), self._step_ends.maxlen)
 
     def preview_if_due(self, finished: bool) -> None:
         settings, step = self.session.settings, self.progress.step
@@ -76,6 +93,7 @@ class Reporter:
     def close(self, outcome: Outcome) -> None:
         self.console.hide_progress()
         self.folder.metrics.flush()
+        self.folder.scores.flush()
         if self.tensorboard:
             self.tensorboard.close()
         step = self.progress.step
@@ -97,14 +115,19 @@ class Reporter:
         if self._steps_taken == 2:
             self._step_ends.popleft()  # The first step includes warming up.
 
-    def _write_metrics(self) -> None:
+    def _has_line(self) -> bool:
+        return any(line.get("step") == self.progress.step for line in self.folder.metrics.read())
+
+    def _write_metrics(self, scores: dict[str, float]) -> None:
         progress = self.progress
         values = {
             "kimg": progress.samples / 1000,
             **self._latest,
+            **scores,
             "skipped_updates": progress.skipped_updates,
-            "samples_per_second": self._rate,
         }
+        if self._steps_taken:
+            values["samples_per_second"] = self._rate
         if self.session.settings.precision == "fp16":
             values["loss_scale"] = progress.loss_scale.value
         self.tenancy.check()

@@ -25,6 +25,11 @@ def reseed(device: torch.device, *position: int | str) -> None:
     random.seed(seed)
 
 
+def numpy_generator() -> np.random.Generator:
+    """One that follows from torch's default generator, and so from the position in the run."""
+    return np.random.default_rng(int(torch.randint(2**62, ())))
+
+
 @contextmanager
 def seeded(device: torch.device, *position: int | str) -> Iterator[None]:
     """Like `reseed`, but the generators continue afterwards as if nothing had been drawn."""

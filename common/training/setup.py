@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.manifest import Manifest
 from common.runs.progress import Progress
+from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_parts
 from common.settings.layers import show
 from common.settings.run import RunSettings
@@ -39,6 +41,7 @@ class Session:
     state: State
     progress: Progress
     schedule: Schedule
+    score: Callable[[], Evaluation] | None = None
 
     def manifest(self) -> Manifest:
         return Manifest(
@@ -65,11 +68,23 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
             source = world.on_main(
                 lambda: find_checkpoint(Path(str(settings.init_from)).expanduser())
             )
-    configure_kernels(settings, world)
+    for notice in plan.notices:
+        log.info("%s", notice)
+    # Deterministic mode imports torch's compiler, which takes a while on a busy file system.
+    with long_work("choosing kernels"):
+        configure_kernels(settings, world)
+    if settings.scores.every:
+        # Before the data, whose preparation may take hours.
+        with long_work("looking for what scoring needs"):
+            world.on_main(lambda: plan.trainer.check_scoring(settings))
     with long_work("preparing data"):
         data = world.together(lambda: plan.trainer.open_data(settings, world))
     with long_work("building and loading the networks"):
-        return world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))
+        session = world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))
+    if settings.scores.every:
+        with long_work("preparing to score"):
+            session.score = world.together(lambda: session.trainer.scorer(world))
+    return session
 
 
 def _validated(plan: Plan, checkpoint: Checkpoint | None, world: World) -> Resolved:
@@ -113,7 +128,8 @@ def _build(
     trainer = plan.trainer(settings, data, world.device)
     state = State(trainer, trainer.state())
     if checkpoint:
-        state.restore(read_parts(checkpoint))
+        missing = state.tensors() if checkpoint.manifest.imported else {}
+        state.restore(missing | read_parts(checkpoint))
     elif source:
         take_what_fits(state, source)
     progress = checkpoint.manifest.progress if checkpoint else Progress()

@@ -124,13 +124,15 @@ class Tenancy:
             remove_partials(littered, only_abandoned=False)
         if aside := folder.checkpoints.set_aside_after(step):
             log.warning("Checkpoints after step %d were moved to %s.", step, aside)
-            with suppress(FileNotFoundError):
-                shutil.copy(folder.metrics.path, aside)
+            for lines in (folder.metrics, folder.scores):
+                with suppress(FileNotFoundError):
+                    shutil.copy(lines.path, aside)
         if step == 0 and self.status.step:
             log.warning(
                 "This run reached step %d, but has no checkpoint: starting again.", self.status.step
             )
         folder.metrics.truncate(after_step=step)
+        folder.scores.truncate(after_step=step)
         folder.attempts.truncate()
 
     def _record(self, session: Session) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,7 +13,10 @@ from torch.optim import Optimizer
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.errors import Refusal
-from common.runs.checkpoints import Checkpoint
+from common.foreign.imported import Imported, ImportRequest
+from common.runs.scores import Evaluation
+from common.runs.stored import StoredModel
+from common.sampling.request import SampleRequest
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
 from common.training.state import Stateful
@@ -21,17 +24,6 @@ from common.training.step import Step
 
 S = TypeVar("S", bound=RunSettings)
 D = TypeVar("D", bound=Dataset)
-
-
-@dataclass(frozen=True)
-class SampleRequest:
-    out: Path
-    count: int
-    seed: int
-    device: torch.device
-    truncation: float = 1.0
-    classes: tuple[str, ...] = ()
-    grid: Path | None = None
 
 
 class Trainer(ABC, Generic[S, D]):
@@ -75,13 +67,48 @@ class Trainer(ABC, Generic[S, D]):
         return None
 
     @classmethod
-    def sample(cls, settings: S, checkpoint: Checkpoint, request: SampleRequest) -> None:
+    def check_scoring(cls, settings: S) -> None:
+        """On rank 0, before the data is prepared: refuse if scoring would fail later."""
+        return
+
+    def scorer(self, world: World) -> Callable[[], Evaluation]:
+        """Called on every rank, and so is its result, which must change no state."""
+        raise self._lacking("score", "scorer")
+
+    @classmethod
+    def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
+        """Serve `anyrank evaluate`, on every rank."""
+        raise cls._lacking("score", "evaluate")
+
+    @classmethod
+    def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
         """Serve `anyrank sample`, without needing the training data."""
-        raise Refusal(f"The trainer {cls.name} cannot sample.", "Give it a sample() method.")
+        raise cls._lacking("sample", "sample")
+
+    @classmethod
+    def exported(
+        cls, settings: S, model: StoredModel, device: torch.device
+    ) -> dict[str, nn.Module]:
+        """What sampling needs, by name and ready to run. The chief part is called `generator`."""
+        raise cls._lacking("export", "exported")
+
+    @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The settings that a --config file means, and notices about it."""
+        return values, []
+
+    @classmethod
+    def import_original(cls, request: ImportRequest) -> Imported | None:
+        """Serve `anyrank import`. None if the files are not of this trainer's original."""
+        return None
 
     @classmethod
     def presets(cls) -> Presets:
         return Presets(Path(inspect.getfile(cls)).parent / "presets", cls.schema)
+
+    @classmethod
+    def _lacking(cls, verb: str, method: str) -> Refusal:
+        return Refusal(f"The trainer {cls.name} cannot {verb}.", f"Give it a {method}() method.")
 
 
 AnyTrainer = Trainer[Any, Any]

@@ -1,6 +1,10 @@
 import numpy as np
 from PIL import Image
 
+from common.data.picture_settings import PictureSettings
+from common.data.pictures import open_pictures
+from common.distributed.world import World
+
 
 def write_classes(folder, names, seed=0):
     """Three random colour pictures in a subfolder for each name."""
@@ -11,3 +15,13 @@ def write_classes(folder, names, seed=0):
             pixels = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{index}.png")
     return folder
+
+
+def load(path, **settings):
+    return open_pictures(PictureSettings(path=path and str(path), **settings), World())
+
+
+def pictures_in(folder):
+    return {
+        str(f.relative_to(folder)): np.array(Image.open(f)) for f in sorted(folder.rglob("*.png"))
+    }

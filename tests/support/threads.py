@@ -11,7 +11,7 @@ from common.distributed.world import World
 
 class ThreadWorld(World):
     def __init__(self, rank, slots, meeting):
-        super().__init__(Placement(rank=rank, world_size=len(slots)))
+        super().__init__(Placement(rank=rank, world_size=len(slots), local_rank=rank))
         self.slots = slots
         self.meeting = meeting
 
@@ -21,6 +21,12 @@ class ThreadWorld(World):
         values = list(self.slots)
         self.meeting.wait()
         return values
+
+    def any(self, flags):
+        return [any(votes) for votes in zip(*self.gather_objects(flags), strict=True)]
+
+    def on_main(self, work):
+        return self.gather_objects(self.together(work if self.is_main else lambda: None))[0]
 
     def gather(self, tensor):
         return torch.stack(self.gather_objects(tensor.clone()))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.nn.spectral import Conv, Embedding, Linear
-from trainers.biggan.layers import Attention, Shapes, initialize
+from trainers.biggan.layers import Attention, Shapes
 from trainers.biggan.settings import DiscriminatorSettings
 
 
@@ -44,7 +44,6 @@ class Discriminator(nn.Module):
         part = inputs // 2 if shapes.classes and shapes.features else inputs
         self.embed = Embedding(shapes.classes, part, norm) if shapes.classes else None
         self.linear_feat = Linear(shapes.features, part, norm) if shapes.features else None
-        initialize(self, settings.init)
 
     def forward(
         self, images: Tensor, labels: Tensor | None, features: Tensor | None = None

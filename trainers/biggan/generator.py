@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from common.nn.batch_norm import BatchNorm, BatchStatistics
 from common.nn.spectral import Conv, Embedding, Linear
-from trainers.biggan.layers import Attention, Shapes, initialize
+from trainers.biggan.layers import Attention, Shapes
 from trainers.biggan.settings import GeneratorSettings
 
 # Makes a map from a block's condition to one value per channel.
@@ -55,6 +55,7 @@ class Generator(nn.Module):
     def __init__(self, settings: GeneratorSettings, shapes: Shapes) -> None:
         super().__init__()
         norm, widths = settings.norm_of_weights, settings.widths(shapes.resolution)
+        self.shapes = shapes
         self.chunks = len(widths) if settings.hierarchical else 1
         chunk = settings.latent // self.chunks
         self.latent = chunk * self.chunks
@@ -88,10 +89,9 @@ class Generator(nn.Module):
             nn.ReLU(inplace=True),
             Conv(widths[-1], shapes.channels, 3, norm),
         )
-        initialize(self, settings.init)
 
     def forward(self, z: Tensor, labels: Tensor | None, features: Tensor | None = None) -> Tensor:
-        """Pictures in [-1, 1]."""
+        """Pictures in [-1, 1]. `labels` are class numbers, or rows of weights for the classes."""
         embedded = [self.shared(labels)] if self.shared else []
         if self.shared_feat:
             embedded.append(self.shared_feat(features))

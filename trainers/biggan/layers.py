@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.averaging import Network
 from common.nn.spectral import Conv, SpectralLayer, SpectralNorm
 
 
@@ -37,7 +38,7 @@ class Attention(nn.Module):
         return x + self.gamma * update
 
 
-def initialize(network: nn.Module, style: str) -> None:
+def initialize(network: Network, style: str) -> Network:
     for layer in network.modules():
         if isinstance(layer, SpectralLayer):
             if style == "ortho":
@@ -46,6 +47,7 @@ def initialize(network: nn.Module, style: str) -> None:
                 nn.init.xavier_uniform_(layer.weight)
             else:
                 nn.init.normal_(layer.weight, std=0.02)
+    return network
 
 
 def add_ortho_gradient(network: nn.Module, strength: float) -> None:

@@ -12,11 +12,11 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from common.data.picture_settings import PictureSettings
+from common.data.balance import ClassSettings
 from common.nn.diffaugment import Policy
 from common.nn.spectral import SpectralNorm
-from common.settings.run import RunSettings
 from common.settings.schema import FIXED, Section
+from common.training.picture_trainer import PictureRunSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -121,8 +121,7 @@ class AverageSettings(Section):
     """Before this step the average is a plain copy."""
 
 
-class BigGANSettings(RunSettings):
-    data: PictureSettings = PictureSettings()
+class BigGANSettings(PictureRunSettings):
     conditional: Annotated[bool, FIXED] = True
     """Condition on the data's classes, if it has any."""
     generator: Annotated[GeneratorSettings, FIXED] = GeneratorSettings()
@@ -133,8 +132,7 @@ class BigGANSettings(RunSettings):
     """Discriminator updates per step, each on a new batch."""
     augment: tuple[Policy, ...] = ()
     """DiffAugment policies for every input of D, in order: color, translation, cutout."""
-    fake_labels: Literal["uniform", "data"] = "uniform"
-    """Classes of generated pictures in training: equally likely, or as frequent as in the data."""
+    classes: ClassSettings = ClassSettings()
     ema: AverageSettings = AverageSettings()
     standing_batches: NonNegativeInt = 0
     """Micro-batches over which sampling measures batch-norm statistics; 0 uses running ones."""

@@ -1,44 +1,66 @@
 """BigGAN's training step."""
 
-from pathlib import Path
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
-from common.data.pictures import Pictures, open_pictures
+from common.data.balance import Drawing
+from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
+from common.foreign.imported import Imported, ImportRequest
 from common.nn.averaging import frozen_copy, update_average
 from common.nn.diffaugment import diff_augment
-from common.runs.checkpoints import Checkpoint
-from common.runs.tensor_files import read_part
+from common.runs.stored import GENERATOR, PartReader
+from common.settings import layers
 from common.training.phase import MicroBatch
+from common.training.picture_trainer import PictureTrainer
+from common.training.seeds import numpy_generator
 from common.training.step import Step
-from common.training.trainer import SampleRequest, Trainer
+from trainers.biggan import original_config
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
-from trainers.biggan.layers import add_ortho_gradient
-from trainers.biggan.sampling import Sampler, shapes_of
+from trainers.biggan.layers import Shapes, add_ortho_gradient, initialize
+from trainers.biggan.original_checkpoint import OriginalCheckpoint
+from trainers.biggan.sampling import BigGANSampler, class_names
 from trainers.biggan.settings import BigGANSettings, OptimizerSettings
 
+S = TypeVar("S", bound=BigGANSettings, default=BigGANSettings)
 
-class BigGAN(Trainer[BigGANSettings, Pictures]):
+
+class BigGAN(PictureTrainer[S]):
     """Train BigGAN on pictures, with or without classes."""
 
     name = "biggan"
     schema = BigGANSettings
+    has_instances = False
 
-    def __init__(self, settings: BigGANSettings, data: Pictures, device: torch.device) -> None:
+    def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:
         super().__init__(settings, data, device)
-        self.shapes = shapes_of(settings, data.facts)
-        self.G = Generator(settings.generator, self.shapes).to(device)
-        self.D = Discriminator(settings.discriminator, self.shapes).to(device)
-        self.G_ema = frozen_copy(self.G)
-        self.G_optimizer = _adam(self.G, settings.g_optimizer)
-        self.D_optimizer = _adam(self.D, settings.d_optimizer)
+        shapes = self.shapes(settings, data.facts)
+        self.G = initialize(Generator(settings.generator, shapes), settings.generator.init)
+        self.D = initialize(
+            Discriminator(settings.discriminator, shapes), settings.discriminator.init
+        )
+        self.G_ema = frozen_copy(self.G).to(device)
+        self.G_optimizer = _adam(self.G.to(device), settings.g_optimizer)
+        self.D_optimizer = _adam(self.D.to(device), settings.d_optimizer)
 
     @classmethod
-    def open_data(cls, settings: BigGANSettings, world: World) -> Pictures:
-        return open_pictures(settings.data, world)
+    def shapes(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
+        """An unconditional model has a single class that every picture belongs to."""
+        classes = len(class_names(settings, facts)) or 1
+        return Shapes(settings.data.resolution, facts["channels"], classes)
+
+    @classmethod
+    def open_data(cls, settings: S, world: World) -> Pictures:
+        data = super().open_data(settings, world)
+        if settings.classes.real != "data":
+            data.drawing = Drawing(data.labels, settings.classes.real, settings.classes.temperature)
+        return data
 
     @property
     def batches_per_step(self) -> int:
@@ -55,18 +77,15 @@ class BigGAN(Trainer[BigGANSettings, Pictures]):
 
     def d_loss(self, micro: MicroBatch) -> dict[str, Tensor]:
         with torch.no_grad():
-            z, fake_labels = self.draw(micro.size)
-            fakes = self.G(z, fake_labels)
-        real_labels = (
-            micro.data.labels if self.settings.conditional else torch.zeros_like(fake_labels)
-        )
-        images = torch.cat([fakes, micro.data.images])
-        fake, real = self.score(images, torch.cat([fake_labels, real_labels])).chunk(2)
+            z, *conditions = self.draw(micro.size)
+            fakes = self.G(z, *conditions)
+        pairs = zip((fakes, *conditions), self.real_inputs(micro.data), strict=True)
+        fake, real = self.score(*map(torch.cat, pairs)).chunk(2)
         return {"fake": (1 + fake).relu().mean(), "real": (1 - real).relu().mean()}
 
     def g_loss(self, micro: MicroBatch) -> Tensor:
-        z, labels = self.draw(micro.size)
-        return -self.score(self.G(z, labels), labels).mean()
+        z, *conditions = self.draw(micro.size)
+        return -self.score(self.G(z, *conditions), *conditions).mean()
 
     def d_ortho(self) -> None:
         add_ortho_gradient(self.D, self.settings.d_optimizer.ortho)
@@ -74,30 +93,53 @@ class BigGAN(Trainer[BigGANSettings, Pictures]):
     def g_ortho(self) -> None:
         add_ortho_gradient(self.G, self.settings.g_optimizer.ortho)
 
-    def score(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.D(diff_augment(images, self.settings.augment), labels)
+    def score(self, images: Tensor, *conditions: Tensor) -> Tensor:
+        return self.D(diff_augment(images, self.settings.augment), *conditions)
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Latents and labels for generated pictures."""
-        if self.settings.fake_labels == "data" and self.settings.conditional:
-            picks = torch.randint(len(self.data), (count,)).numpy()
-            labels = torch.from_numpy(self.data.labels[picks]).to(self.device, non_blocking=True)
-        else:
-            labels = torch.randint(self.shapes.classes, (count,), device=self.device)
-        return torch.randn(count, self.G.latent, device=self.device), labels
+    def real_inputs(self, batch: PictureBatch) -> tuple[Tensor, ...]:
+        return batch.images, batch.labels * self.settings.conditional
 
-    def preview(self, stem: Path) -> Path:
-        sampler = Sampler(frozen_copy(self.G_ema), self.settings, self.data.facts, self.device)
-        return sampler.write_preview(stem.with_suffix(".png"))
+    def draw(self, count: int) -> tuple[Tensor, ...]:
+        """Latents and conditions for generated pictures."""
+        conditions = (c.to(self.device, non_blocking=True) for c in self.draw_conditions(count))
+        return torch.randn(count, self.G.latent, device=self.device), *conditions
+
+    def draw_conditions(self, count: int) -> tuple[Tensor, ...]:
+        labels = self.data.labels[self.fake_drawing.draw(count, numpy_generator())]
+        return (torch.from_numpy(labels) * self.settings.conditional,)
+
+    @cached_property
+    def fake_drawing(self) -> Drawing:
+        classes = self.settings.classes
+        return Drawing(self.data.labels, classes.fake, classes.temperature)
 
     @classmethod
-    def sample(
-        cls, settings: BigGANSettings, checkpoint: Checkpoint, request: SampleRequest
-    ) -> None:
-        facts = checkpoint.manifest.data
-        generator = Generator(settings.generator, shapes_of(settings, facts))
-        generator.load_state_dict(read_part(checkpoint, "G_ema"))
-        Sampler(generator, settings, facts, request.device, request.truncation).write_files(request)
+    def sampler(
+        cls,
+        settings: S,
+        facts: Mapping[str, Any],
+        read: PartReader,
+        device: torch.device,
+        truncation: float,
+    ) -> BigGANSampler:
+        shapes, names = cls.shapes(settings, facts), class_names(settings, facts)
+        return BigGANSampler(settings, shapes, names, read(GENERATOR), device, truncation)
+
+    @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        return original_config.translate(values)
+
+    @classmethod
+    def import_original(cls, request: ImportRequest) -> Imported | None:
+        original = OriginalCheckpoint.find(request)
+        if original is None or original.has_instances != cls.has_instances:
+            return None
+        values, notices = cls.translate_config(original.config)
+        settings: Any = layers.parse(cls.schema, values | original.evident_settings, "its config")
+        facts = original.facts(settings)
+        tensors = original.tensors(settings, cls.shapes(settings, facts), notices)
+        samples = original.step * settings.batch * settings.d_steps
+        return Imported(settings, facts, tensors, original.step, samples, notices)
 
 
 def _adam(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Adam:

@@ -5,4 +5,4 @@ micro_batch: 128
 g_optimizer: {lr: 1e-5}
 d_optimizer: {lr: 1e-3}
 augment: [translation]
-fake_labels: data
+classes: {fake: data}

@@ -13,13 +13,37 @@ data:
   stage_to: null
   resolution: 32
   channels: auto
+  fit: crop
+  background: white
   mirror: true
+  labels: auto
+  label_column: null
+  skip_unreadable: false
+  cache: true
+  max_megapixels: 200.0
+  max_expansion: 100.0
 save_every: 5000
 save_minutes: 10.0
 keep_checkpoints: 5
 disk_patience: 60.0
 log_every: 1
 preview_every: 0
+scores:
+  every: 0
+  patience: 0
+  stop_on_divergence: false
+  extractor: auto
+  weights: null
+  size: null
+  measures: []
+  best_by: fd
+  count: 50000
+  reference: null
+  reference_count: null
+  by_shots: false
+  truncation: 1.0
+  seed: 0
+  batch: 32
 tensorboard: false
 max_skips: 10
 hang_timeout: 300.0
@@ -76,7 +100,10 @@ augment:
 - color
 - translation
 - cutout
-fake_labels: uniform
+classes:
+  real: data
+  fake: balanced
+  temperature: 2.0
 ema:
   decay: 0.9
   start: 3

@@ -1,0 +1,131 @@
+"""The cache: what is slow to derive from data, under names that follow from its contents."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import Refusal
+from common.files import building, remove_partials, sha256_of, write_atomically
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("ANYRANK_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "anyrank"
+
+
+def key_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def entry(kind: str, *facts: object) -> Path:
+    """The folder for what follows from `facts`. If it exists, it is complete."""
+    return cache_root() / kind / key_of(*facts)
+
+
+@contextmanager
+def filling(target: Path) -> Iterator[Path]:
+    """A folder that becomes the entry `target`, unless another process has been quicker."""
+    with _explaining_a_full_disk():
+        remove_partials(target.parent, only_abandoned=True)
+        with suppress(FileExistsError), building(target) as folder:
+            yield folder
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError) as error:
+        raise Refusal(
+            f"The cached data in {folder} cannot be read: {error}",
+            "Delete that folder, and it will be made again.",
+        ) from None
+
+
+def remembered(stamp: object, compute: Callable[[], Any]) -> Any:
+    """A JSON value that holds as long as `stamp` does. None is not remembered."""
+    memo = cache_root() / "memos" / f"{key_of(stamp)}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(memo.read_bytes())
+    if (value := compute()) is not None:
+        with _explaining_a_full_disk():
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(memo, json.dumps(value))
+    return value
+
+
+def stamp_of(path: Path) -> list[object]:
+    """Changes whenever the file's contents may have."""
+    stat = path.stat()
+    return [str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def digest_of(path: Path) -> str:
+    try:
+        return remembered(["sha256", stamp_of(path)], lambda: sha256_of(path))
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+
+
+def digest_of_array(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def entry_of(rows: np.memmap) -> str:
+    """The name of the entry that holds `rows`, for the keys of what is derived from them."""
+    return Path(str(rows.filename)).parent.name
+
+
+class RowWriter:
+    """Streams rows into an .npy file. A memory map would meet a full disk with SIGBUS."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._header: dict[str, Any] = {}
+        self._count = 0
+
+    def append(self, rows: np.ndarray) -> None:
+        self._count += len(rows)
+        is_first = not self._header
+        shape = (self._count, *rows.shape[1:])
+        self._header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
+        if is_first:
+            np.lib.format.write_array_header_1_0(self._file, self._header)
+        self._file.write(rows.tobytes())
+
+    def __enter__(self) -> "RowWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            if self._header:
+                # NumPy pads its header so that the number of rows can change in place.
+                self._file.seek(0)
+                np.lib.format.write_array_header_1_0(self._file, self._header)
+
+
+def take_rows(array: Any, rows: np.ndarray | slice) -> np.ndarray:
+    """A copy of some rows, after which a memory map counts for nothing in this process's size."""
+    taken = np.array(array[rows])
+    if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+        array.base.madvise(mmap.MADV_DONTNEED)
+    return taken
+
+
+@contextmanager
+def _explaining_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write to the cache in {cache_root()}: {error.strerror or error}.",
+            "Free some space there, or set ANYRANK_CACHE to another folder.",
+        ) from None

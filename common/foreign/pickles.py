@@ -1,0 +1,117 @@
+"""Reading pickled data without running anything that the pickle names."""
+
+import codecs
+import collections
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from common.errors import Refusal
+
+# Layers such as the ReLU in BigGAN's config, and what old releases of torch kept inside them.
+_INERT_MODULES = re.compile(r"torch\.nn\.(modules|backends)\.[a-z_.]+")
+_LEGACY_HEADERS = 3
+
+
+class Inert:
+    """Stands in for an object, and keeps what it was to be built from."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _DType(Inert):
+    def build(self) -> np.dtype[Any]:
+        if not re.fullmatch(r"[biufO]\d+", str(self.arguments[0])):
+            raise ValueError(f"it holds an array of type {self.arguments[0]}")
+        return np.dtype(self.arguments[0]).newbyteorder(self.state[1])
+
+
+class PickledArray(Inert):
+    def build(self) -> Any:
+        """An array of numbers, or the list of objects that an array held."""
+        _, shape, dtype, by_columns, raw = self.state
+        if isinstance(raw, list):
+            return raw
+        return np.frombuffer(raw, dtype.build()).reshape(shape, order="F" if by_columns else "C")
+
+
+def _scalar(dtype: _DType, raw: bytes) -> Any:
+    return np.frombuffer(raw, dtype.build())[0].item()
+
+
+def _latin1(text: str, _encoding: str) -> bytes:
+    return codecs.encode(text, "latin1")
+
+
+_ALLOWED: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "builtins.set": set,
+    "__builtin__.set": set,
+    "_codecs.encode": _latin1,
+    "numpy.dtype": _DType,
+    "numpy.ndarray": Inert,
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.multiarray._reconstruct": PickledArray,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        path = f"{module}.{name}".replace("numpy._core", "numpy.core")
+        if _INERT_MODULES.fullmatch(module):
+            return Inert
+        if path not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
+        return _ALLOWED[path]
+
+    def persistent_load(self, _identity: Any) -> Any:
+        # Before 1.6, torch stored each layer's class this way, together with its source.
+        return Inert
+
+
+def read_torch_pickle(path: Path) -> Any:
+    """What torch.save wrote, in either of its formats, provided that it holds no tensors."""
+    with _explaining(path):
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                return _load(archive.open(name))
+        with path.open("rb") as file:
+            return [_load(file) for _ in range(_LEGACY_HEADERS + 1)][-1]
+
+
+def read_pickled_npy(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a dictionary that was given to numpy.save."""
+    with _explaining(path), path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        (fields,) = _load(file).build()
+        return {key: v.build() for key, v in fields.items() if isinstance(v, PickledArray)}
+
+
+def _load(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise Refusal(
+            f"Cannot read {path}: {str(error) or type(error).__name__}.",
+            "Nothing in it was run. Check that it is whole, and is the file that you meant.",
+        ) from None

@@ -1,0 +1,1 @@
+"""Feature extractors, and the scores that are computed from their features."""

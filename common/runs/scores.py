@@ -1,0 +1,81 @@
+"""scores.jsonl. Which checkpoint is best and when to stop follow from it, and from nothing else."""
+
+import itertools
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from common.runs.lines import JsonLines
+
+FILE_NAME = "scores.jsonl"
+_DIVERGENCE_FACTOR = 2
+
+
+class Goal(BaseModel):
+    score: str
+    higher_is_better: bool = False
+
+    def best_of(self, evaluations: list["Evaluation"]) -> "Evaluation":
+        """The earliest, among equals."""
+        choose = max if self.higher_is_better else min
+        return choose(evaluations, key=lambda evaluation: evaluation.scores[self.score])
+
+
+class Evaluation(BaseModel):
+    """`ranking` decides the best checkpoint and patience; `health` is watched for divergence."""
+
+    step: int | None = None
+    scores: dict[str, float]
+    method: dict[str, Any]
+    warnings: list[str] = []
+    ranking: Goal
+    health: Goal
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {value:.5g}" for name, value in self.scores.items())
+
+
+class ScoreHistory(JsonLines):
+    def __init__(self, run: Path) -> None:
+        super().__init__(run / FILE_NAME)
+
+    def series(self) -> list[list[Evaluation]]:
+        """Oldest first. Where the method changed, scores do not compare and a new series begins."""
+        evaluations = []
+        for record in self.read():
+            with suppress(ValidationError):
+                evaluations.append(Evaluation.model_validate(record))
+        groups = itertools.groupby(evaluations, lambda e: (e.method, e.ranking, e.health))
+        return [list(group) for _, group in groups]
+
+    def at(self, step: int) -> Evaluation | None:
+        return next((e for series in self.series() for e in series if e.step == step), None)
+
+    def best_steps(self, saved: Collection[int]) -> list[int]:
+        """The best of the `saved` steps in each series."""
+        kept = ([e for e in series if e.step in saved] for series in self.series())
+        return [s[0].ranking.best_of(s).step or 0 for s in kept if s]
+
+    def reason_to_stop(self, patience: int, on_divergence: bool) -> str | None:
+        *_, series = [[], *self.series()]
+        if not series:
+            return None
+        last = series[-1]
+        if on_divergence:
+            name, peak = last.health.score, last.health.best_of(series)
+            smaller, larger = sorted([last.scores[name], peak.scores[name]])
+            if larger > _DIVERGENCE_FACTOR * smaller:
+                return (
+                    f"diverged: {name} is {last.scores[name]:.4g}, "
+                    f"after {peak.scores[name]:.4g} at step {peak.step}"
+                )
+        best = last.ranking.best_of(series)
+        if 0 < patience <= (waited := len(series) - 1 - series.index(best)):
+            return (
+                f"early stop: {last.ranking.score} has not improved in {waited} evaluation(s) "
+                f"since step {best.step}"
+            )
+        return None

@@ -1,0 +1,86 @@
+"""Writing generated pictures: as files in folders, as grids and as animations."""
+
+import itertools
+import math
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common.data.conversion import encode_png
+from common.files import replacing, write_atomically
+from common.sampling.request import SampleRequest
+from common.sampling.sampler import Inputs, Sampler, Subject
+
+_PREVIEW_SIDE = 10
+_MOST_IN_GRID = 400
+_MOST_COLUMNS = 20
+_MOST_STOPS = 10
+_MILLISECONDS_PER_FRAME = 60
+
+
+def write_preview(sampler: Sampler, seed: int, path: Path) -> Path:
+    """One row for each of up to ten classes, with the same latents every time."""
+    classes = sampler.classes()
+    rows = [classes[row * len(classes) // _PREVIEW_SIDE] for row in range(_PREVIEW_SIDE)]
+    inputs = [sampler.inputs(seed, n, rows[n // _PREVIEW_SIDE]) for n in range(_PREVIEW_SIDE**2)]
+    save_grid(list(sampler.generate(inputs)), _PREVIEW_SIDE, path)
+    return path
+
+
+def write_samples(sampler: Sampler, request: SampleRequest) -> None:
+    subjects = sampler.subjects(request)
+
+    def inputs_of(index: int) -> Inputs:
+        return sampler.inputs(request.seed, index, subjects[index % len(subjects)])
+
+    for_grid = []
+    for index, pixels in enumerate(sampler.generate(map(inputs_of, range(request.count)))):
+        folder = request.out / subjects[index % len(subjects)].folder
+        save_picture(pixels, folder / f"seed{request.seed}-{index:06d}.png")
+        if request.grid and index < _MOST_IN_GRID:
+            for_grid.append(pixels)
+    if request.grid:
+        _write_grid(for_grid, subjects, request.grid)
+    if request.interpolation:
+        stops = [inputs_of(index) for index in range(max(2, min(request.count, _MOST_STOPS)))]
+        _write_interpolation(sampler, stops, request.frames, request.interpolation)
+
+
+def save_picture(pixels: Tensor, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, encode_png(pixels.numpy()))
+
+
+def save_grid(pictures: list[Tensor], columns: int, path: Path) -> None:
+    cells = torch.stack(pictures + [torch.zeros_like(pictures[0])] * (-len(pictures) % columns))
+    sheet = cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4)
+    save_picture(sheet.flatten(3, 4).flatten(1, 2), path)
+
+
+def _write_grid(pictures: list[Tensor], subjects: list[Subject], path: Path) -> None:
+    """A column for each subject where they are few, under its example if it has one."""
+    examples = [subject.example for subject in subjects if subject.example is not None]
+    if 1 < len(subjects) <= _MOST_COLUMNS:
+        heading = examples if len(examples) == len(subjects) else []
+        save_grid(heading + pictures, len(subjects), path)
+    else:
+        cells = (examples if len(subjects) == 1 else []) + pictures
+        save_grid(cells, math.ceil(len(cells) ** 0.5), path)
+
+
+def _write_interpolation(sampler: Sampler, stops: list[Inputs], frames: int, path: Path) -> None:
+    """A PNG has a row from each stop to the next. An animation goes round them all."""
+    still = path.suffix.lower() == ".png"
+    shares = [frame / (frames - still) for frame in range(frames)]
+    legs = itertools.pairwise(stops if still else [*stops, stops[0]])
+    pictures = list(sampler.generate(sampler.blend(a, b, s) for a, b in legs for s in shares))
+    if still:
+        save_grid(pictures, frames, path)
+        return
+    first, *rest = (Image.fromarray(p.permute(1, 2, 0).squeeze(2).numpy()) for p in pictures)
+    options = {"duration": _MILLISECONDS_PER_FRAME, "loop": 0, "lossless": True}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as aside:
+        first.save(aside, path.suffix[1:], save_all=True, append_images=rest, **options)

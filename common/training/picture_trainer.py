@@ -1,0 +1,110 @@
+"""Previews, samples, scores and exports for any trainer whose result is a generator of pictures."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from common.data.picture_settings import PictureSettings
+from common.data.pictures import Pictures, open_pictures
+from common.distributed.world import World
+from common.errors import Refusal
+from common.metrics.scorer import PictureScorer, choice_of
+from common.metrics.settings import PictureScoreSettings
+from common.runs.scores import Evaluation
+from common.runs.stored import GENERATOR, PartReader, StoredModel
+from common.sampling.output import write_preview, write_samples
+from common.sampling.request import SampleRequest
+from common.sampling.sampler import Sampler
+from common.settings.run import RunSettings
+from common.training.trainer import Trainer
+
+
+class PictureRunSettings(RunSettings):
+    data: PictureSettings = PictureSettings()
+    scores: PictureScoreSettings = PictureScoreSettings()
+
+
+S = TypeVar("S", bound=PictureRunSettings)
+
+
+class PictureTrainer(Trainer[S, Pictures]):
+    """The live model and a stored one go the same way, and so get the same scores."""
+
+    averaged_generator: ClassVar[str] = "G_ema"
+
+    @classmethod
+    @abstractmethod
+    def sampler(
+        cls,
+        settings: S,
+        facts: Mapping[str, Any],
+        read: PartReader,
+        device: torch.device,
+        truncation: float,
+    ) -> Sampler:
+        """Built from copies of the parts that `read` gives; the averaged one is `generator`."""
+
+    @classmethod
+    def open_data(cls, settings: S, world: World) -> Pictures:
+        return open_pictures(settings.data, world)
+
+    def preview(self, stem: Path) -> Path:
+        return write_preview(self._live(1.0), self.settings.seed, stem.with_suffix(".png"))
+
+    @classmethod
+    def check_scoring(cls, settings: S) -> None:
+        choice_of(settings.scores).find_weights()
+
+    def scorer(self, world: World) -> Callable[[], Evaluation]:
+        scores, data = self.settings.scores, self.data
+        scorer = PictureScorer(scores, self.settings.data, data.facts, lambda: data, world)
+        scorer.require_suits(self._live(scores.truncation))
+        return lambda: scorer.score_model(self._live(scores.truncation))
+
+    @classmethod
+    def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
+        def training_data() -> Pictures:
+            remedy = "Name real pictures, or a file of their moments, with --data."
+            if not (settings.data.path or model.facts["bundled"]):
+                raise Refusal(f"{model.path} does not say where its data is.", remedy)
+            data = open_pictures(settings.data, world)
+            if data.facts["fingerprint"] != model.facts.get("fingerprint"):
+                raise Refusal(f"{data.origin} is not what the model was trained on.", remedy)
+            return data
+
+        sampler = cls._stored(settings, model, world.device, settings.scores.truncation)
+        scorer = PictureScorer(settings.scores, settings.data, model.facts, training_data, world)
+        scorer.require_suits(sampler)
+        return scorer.score_model(sampler)
+
+    @classmethod
+    def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
+        write_samples(cls._stored(settings, model, request.device, request.truncation), request)
+
+    @classmethod
+    def exported(
+        cls, settings: S, model: StoredModel, device: torch.device
+    ) -> dict[str, nn.Module]:
+        return cls._stored(settings, model, device, 1.0).parts()
+
+    def _live(self, truncation: float) -> Sampler:
+        def read(part: str) -> dict[str, Tensor]:
+            return getattr(
+                self, self.averaged_generator if part == GENERATOR else part
+            ).state_dict()
+
+        return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
+
+    @classmethod
+    def _stored(
+        cls, settings: S, model: StoredModel, device: torch.device, truncation: float
+    ) -> Sampler:
+        def read(part: str) -> dict[str, Tensor]:
+            is_in_run = part == GENERATOR and part not in model.parts
+            return model.read(cls.averaged_generator if is_in_run else part)
+
+        return cls.sampler(settings, model.facts, read, device, truncation)

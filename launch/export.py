@@ -1,0 +1,31 @@
+"""anyrank export"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from common.errors import Refusal
+from launch.models import Assignments, Which, open_model, require_unused
+
+
+def export(
+    run: Annotated[Path, Argument(help="A run folder, or one of its checkpoints.")],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    checkpoint: Which = "latest",
+    assignments: Assignments = None,
+) -> None:
+    """Write the averaged generator as plain safetensors and JSON."""
+    require_unused(out)
+    trainer, settings, model = open_model(run, checkpoint, assignments)
+
+    import torch
+
+    from common.foreign.export import write_export
+
+    parts = trainer.exported(settings, model, torch.device("cpu"))
+    try:
+        write_export(model, settings, parts, out.resolve())
+    except OSError as error:
+        raise Refusal(f"Cannot write {out}: {error}.", "Choose another --out.") from None
+    print(f"Exported step {model.step} to {out}. In Python: trainers.load_generator({str(out)!r})")

@@ -1,0 +1,62 @@
+"""What the commands that use a trained model have in common."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from common.errors import Refusal
+from common.runs.stored import StoredModel, find_model
+from common.settings import layers
+from common.settings.run import RunSettings
+from common.settings.schema import Section, settings_of
+from trainers import trainer_of
+
+if TYPE_CHECKING:
+    from common.training.trainer import AnyTrainer
+
+MODEL_HELP = "A run folder, one of its checkpoints, or an export."
+Which = Annotated[str, Option(metavar="latest|best|STEP")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")
+]
+
+
+def open_model(
+    path: Path,
+    which: str,
+    assignments: Sequence[str] | None = None,
+    flags: layers.Layer | None = None,
+) -> tuple["type[AnyTrainer]", RunSettings, StoredModel]:
+    model = find_model(path.expanduser(), which)
+    for warning in model.warnings:
+        print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
+    trainer = trainer_of(model)
+    stored = layers.flatten(trainer.schema, model.config, str(model.path))
+    changes = changes_from(trainer.schema, assignments, flags)
+    if fixed := [s.key for s in settings_of(trainer.schema) if s.fixed and s.key in changes]:
+        raise Refusal(f"A trained model cannot change its {', '.join(fixed)}.", "Leave that out.")
+    # Another extractor has other weights, sizes and measures.
+    if changes.get("scores.extractor", stored.get("scores.extractor")) != stored.get(
+        "scores.extractor"
+    ):
+        for key in ("weights", "size", "measures", "best_by"):
+            stored.pop(f"scores.{key}", None)
+    return trainer, layers.validate(trainer.schema, stored | changes), model
+
+
+def changes_from(
+    schema: type[Section], assignments: Sequence[str] | None, flags: layers.Layer | None
+) -> layers.Layer:
+    given = {key: value for key, value in (flags or {}).items() if value is not None}
+    layer = layers.from_assignments(schema, assignments or ()) | layers.flatten(
+        schema, given, "the flags"
+    )
+    return layers.with_absolute_paths(schema, layer)
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Refusal(f"{folder} exists, and is not an empty folder.", "Choose another --out.")

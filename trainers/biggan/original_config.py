@@ -1,0 +1,176 @@
+"""The flat JSON configs of BigGAN-PyTorch and IC-GAN, as our settings."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from common.errors import Refusal
+from common.settings.layers import Layer, show
+
+_HALLMARKS = re.compile(r"[GD]_(ch|lr|attn)|dim_z|num_D_steps|(class|instance)_cond|hier")
+_NORMS = {"bn": "batch", "in": "instance", "gn": "group", "nonorm": "none"}
+_INITS = {"ortho": "ortho", "N02": "N02", "xavier": "xavier", "glorot": "xavier"}
+_RELUS = ("relu", "inplace_relu", "ir")
+_HINTS = {
+    "data_root": "use --data",
+    "dataset": "use --data",
+    "which_dataset": "use --data",
+    "experiment_name": "use --run-dir",
+    "weights_root": "use --run-dir",
+    "load_weights": "use `anyrank import`",
+    "split_D": "D always sees fakes and reals in one pass",
+    "cross_replica": "it did nothing there either; see sync_batch_norm",
+    "deterministic_run": "see --deterministic",
+    "G_fp16": "see precision",
+    "D_fp16": "see precision",
+}
+
+
+class Original:
+    """Notes which keys were asked for. A switch that is absent is off."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.used: set[str] = set()
+        self.notices: list[str] = []
+
+    def __call__(self, key: str, default: Any = False) -> Any:
+        self.used.add(key)
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if isinstance(default, int | float) and not isinstance(value, int | float):
+            kind = "true or false" if isinstance(default, bool) else "a number"
+            raise Refusal(f"{key} is {show(value)}.", f"Make it {kind}.")
+        return value
+
+    def choice(self, key: str, options: dict[str, Any]) -> Any:
+        """The first option is the default."""
+        value = str(self(key, next(iter(options))))
+        if value not in options:
+            raise Refusal(
+                f"{key} is '{value}', which anyrank lacks.", f"It has {', '.join(options)}."
+            )
+        return options[value]
+
+    @property
+    def is_brocks(self) -> bool:
+        """BigGAN-PyTorch always has classes, names its data set, and counts intervals in steps."""
+        return "dataset" in self.values and "class_cond" not in self.values
+
+
+def translate(
+    values: dict[str, Any], instances: Callable[[Original], Layer] | None = None
+) -> tuple[Layer, list[str]]:
+    """Absent keys take the original's defaults, so nothing of a preset shows through.
+
+    A config of our own comes back as it is.
+    """
+    if not any(_HALLMARKS.fullmatch(str(key)) for key in values):
+        return values, []
+    get = Original(values)
+    if get("instance_cond") != (instances is not None):
+        trainer = "icgan" if get("instance_cond") else "biggan"
+        raise Refusal(
+            f"By its instance_cond, this config is for {trainer}.", f"Use trainers.{trainer}."
+        )
+    get.choice("model", {"BigGAN": None})
+    layer = _networks(get) | _training(get) | _classes(get) | _schedule(get)
+    layer |= instances(get) if instances else {}
+    for key in sorted(map(str, values.keys() - get.used)):
+        hint = f": {_HINTS[key]}" if key in _HINTS else ""
+        get.notices.append(f"Notice: {key} has no meaning here{hint}.")
+    return layer, get.notices
+
+
+def _networks(get: Original) -> Layer:
+    digits = re.match(r"I(\d+)", str(get.values.get("dataset")))
+    resolution = get("resolution", (int(digits[1]) if digits else 32) if get.is_brocks else 64)
+    latent, shared = get("dim_z", 128 if get.is_brocks else 120), get("G_shared", not get.is_brocks)
+    layer = {
+        "data.resolution": resolution,
+        "data.channels": 3,
+        "generator.latent": latent,
+        "generator.hierarchical": get("hier"),
+        "generator.shared_embedding": shared,
+        "generator.embedding": get("shared_dim", 0) or latent,
+        "generator.norm": get.choice("norm_style", _NORMS),
+        "generator.norm_eps": get("BN_eps", 1e-5),
+        "discriminator.wide": get("D_wide", True),
+        "discriminator.pooling_blocks": None,
+    }
+    tags = {"G": range(8, resolution + 1), "D": [16] if resolution == 32 else range(4, resolution)}
+    for net, section in (("G", "generator"), ("D", "discriminator")):
+        get.choice(f"{net}_nl", dict.fromkeys(_RELUS))
+        attention = map(int, re.findall(r"\d+", str(get(f"{net}_attn", "64"))))
+        layer |= {
+            f"{section}.width": get(f"{net}_ch", 64),
+            f"{section}.multipliers": [],
+            f"{section}.attention": [tag for tag in attention if tag in tags[net]],
+            f"{section}.spectral_norm": get(f"{net}_param", "SN") == "SN",
+            f"{section}.spectral_iterations": get(f"num_{net}_SV_itrs", 1),
+            f"{section}.spectral_eps": get("SN_eps", 1e-8 if get.is_brocks else 1e-6),
+            f"{section}.init": get.choice(f"{net}_init", _INITS),
+        }
+    return layer
+
+
+def _training(get: Original) -> Layer:
+    micro_batch, accumulations = get("batch_size", 64), get("num_D_accumulations", 1)
+    if get("num_G_accumulations", 1) != accumulations:
+        get.notices.append(
+            "Notice: G takes the same batch as D, whatever num_G_accumulations says."
+        )
+    policies = get("DiffAugment", "")
+    standing = get("num_standing_accumulations", 16)
+    decay = get("ema_decay", 0.9999)
+    layer = {
+        "batch": micro_batch * accumulations * get("n_nodes", 1) * get("n_gpus_per_node", 1),
+        "micro_batch": micro_batch,
+        "seed": get("seed", 0),
+        "d_steps": get("num_D_steps", 2),
+        "data.mirror": get("hflips"),
+        "augment": policies if get("DA") else [],
+        "ema.decay": decay if get("ema") else 0,
+        "ema.start": get("ema_start", 0 if get.is_brocks else 20000),
+        "standing_batches": standing if get("accumulate_stats") else 0,
+    }
+    for net, rate in (("G", 5e-5), ("D", 2e-4)):
+        layer[f"{net.lower()}_optimizer"] = {
+            "lr": get(f"{net}_lr", rate),
+            "beta1": get(f"{net}_B1", 0.0),
+            "beta2": get(f"{net}_B2", 0.999),
+            "eps": get("adam_eps", 1e-8 if get.is_brocks else 1e-6),
+            "ortho": get(f"{net}_ortho", 0.0),
+        }
+    return layer
+
+
+def _classes(get: Original) -> Layer:
+    tempered, as_data, constant = map(
+        get, ("custom_distrib_gen", "longtail_gen", "constant_conditioning")
+    )
+    return {
+        "conditional": get("class_cond", get.is_brocks) and not constant,
+        "classes.real": ("tempered" if tempered else "balanced")
+        if get("use_balanced_sampler")
+        else "data",
+        "classes.fake": "data" if as_data else "tempered" if tempered else "balanced",
+        "classes.temperature": get("longtail_temperature", 1.0),
+    }
+
+
+def _schedule(get: Original) -> Layer:
+    unit = "steps" if get.is_brocks else "epochs"
+    layer = {
+        "steps": f"{get('num_epochs', 100)} epochs",
+        "save_every": f"{get('save_every', 2000)} {unit}",
+        "preview_every": 1000,
+        "scores.count": get("num_inception_images", 50000),
+    }
+    if "test_every" in get.values:
+        layer["scores.every"] = f"{get('test_every', 5000)} {unit}"
+        layer["scores.patience"] = get("es_patience", 0 if get.is_brocks else 50)
+        layer["scores.stop_on_divergence"] = get("stop_when_diverge")
+        layer["scores.best_by"] = get.choice("which_best", {"FID": "fd", "IS": "is"})
+    return layer

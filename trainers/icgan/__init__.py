@@ -1,0 +1,1 @@
+"""IC-GAN: BigGAN conditioned on the features of a real picture, and optionally on a class."""

@@ -1,0 +1,118 @@
+"""Pictures with their features and neighbourhoods."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.data import cache
+from common.data.balance import Drawing, Frequencies
+from common.data.pictures import PictureBatch, Pictures
+from common.data.shared_rows import shared_rows
+from common.distributed.chunks import in_chunks
+from common.distributed.world import World
+from common.errors import Refusal
+from common.metrics.extraction import arithmetic_of, features_of
+from common.metrics.extractors import load_extractor
+from common.metrics.reference import evenly_chosen
+from trainers.icgan import files, geometry
+from trainers.icgan.settings import ICGANSettings
+
+
+class Instances(Pictures):
+    """Built on every rank. `kept` indexes the instances that checkpoints hold."""
+
+    def __init__(self, pictures: Pictures, settings: ICGANSettings, world: World) -> None:
+        super().__init__(pictures.pixels, pictures.inventory, pictures.settings)
+        self.rules = rules = settings.instances
+        self.temperature = settings.classes.temperature
+        if rules.neighbours >= len(self):
+            raise Refusal(
+                f"{len(self)} picture(s) cannot each have {rules.neighbours} neighbours.",
+                "Lower instances.neighbours, or add pictures.",
+            )
+        self.source, self.views = _features(pictures, settings, world)
+        self.neighbours = self._find_neighbours(world)
+        self.kept = self._select(world)
+        if settings.classes.real != "data" or rules.train_on_kept:
+            self.drawing = self.drawing_for(settings.classes.real)
+
+    @property
+    def features(self) -> np.memmap:
+        return self.views[0]
+
+    def drawing_for(self, frequencies: Frequencies) -> Drawing:
+        among = self.kept if self.rules.train_on_kept else None
+        return Drawing(self.labels, frequencies, self.temperature, among)
+
+    def pair(self, drawn: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Tensor]:
+        """Which pictures to show, and the features to condition them on."""
+        near = self.neighbours[drawn, rng.integers(self.neighbours.shape[1], size=len(drawn))]
+        shown, described = (near, drawn) if self.rules.strategy == "instance" else (drawn, near)
+        views = torch.stack([geometry.unit_rows(view, described) for view in self.views])
+        return shown, views[rng.integers(len(views), size=len(drawn)), np.arange(len(drawn))]
+
+    def batch(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
+        shown, features = self.pair(indices, rng)
+        return super().batch(shown, rng)._replace(features=features)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        own = {"feature_size": self.features.shape[1], "feature_source": self.source}
+        return super().facts | own
+
+    @property
+    def details(self) -> dict[str, str]:
+        size, neighbours = self.features.shape[1], self.rules.neighbours
+        text = f"{size} {self.source['extractor']} features, {neighbours} neighbours"
+        return super().details | {"Instances": f"{text}; {len(self.kept):,} kept for sampling"}
+
+    def _find_neighbours(self, world: World) -> np.ndarray:
+        count, path = self.rules.neighbours, self.rules.neighbours_path
+        if path:
+            return world.together(lambda: files.read_neighbours(Path(path), len(self), count))
+
+        def search(rows: range) -> np.ndarray:
+            return geometry.neighbours_of(rows, self.features, count, world.device)
+
+        def search_all() -> Iterator[np.ndarray]:
+            return in_chunks(world, "finding neighbours", len(self), geometry.QUERY_BLOCK, search)
+
+        return shared_rows(world, self._entry("neighbours", count, world), search_all)
+
+    def _select(self, world: World) -> np.ndarray:
+        count, path = self.rules.keep, self.rules.selection_path
+        if path:
+            return world.together(lambda: files.read_selection(Path(path), len(self), count))
+        if self.rules.selection == "random" or count >= len(self):
+            return evenly_chosen(len(self), count)
+
+        def choose() -> list[np.ndarray]:
+            return [
+                world.on_main(lambda: geometry.kmeans_instances(self.features, count, world.device))
+            ]
+
+        return np.array(shared_rows(world, self._entry("kmeans", count, world), choose))
+
+    def _entry(self, kind: str, count: int, world: World) -> Path:
+        return cache.entry(kind, cache.entry_of(self.features), count, arithmetic_of(world))
+
+
+def _features(
+    pictures: Pictures, settings: ICGANSettings, world: World
+) -> tuple[dict[str, Any], list[np.memmap]]:
+    """Where they come from; then those of the pictures, and perhaps of their mirror images."""
+    own = settings.features
+    mirrorings = [False, True] if own.mirror else [False]
+    if own.extractor != "file":
+        extractor = load_extractor(own.choice, world)
+        views = [features_of(pictures, extractor, world, own.batch, mirrored=m) for m in mirrorings]
+        return extractor.method, views
+    if not own.path:
+        raise Refusal("This model's features come from a file.", "Name it with features.path.")
+    path = Path(own.path)
+    views = [files.cached_features(path, len(pictures), m, world) for m in mirrorings]
+    return {"extractor": "file", "sha256": world.on_main(lambda: cache.digest_of(path))}, views
