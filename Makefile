@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-quick chaos bench-recovery format
+.PHONY: install smoke-cpu lint test test-quick test-inception chaos bench-recovery bench-data format
 
 install: $(INSTALLED)
 
@@ -28,6 +28,16 @@ test: lint
 test-quick: lint
 	$(BIN)/pytest -m 'not ranks'
 
+# torchvision does not work beside the torch of .venv, so Inception gets an environment of its own.
+.venv-inception/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-inception
+	.venv-inception/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		torch-fidelity==0.4.0 pytest --editable '.[fid]'
+	touch $@
+
+test-inception: .venv-inception/.installed
+	.venv-inception/bin/python -m pytest tests/inception
+
 FAULTS ?= 100
 SEED ?= 0
 chaos: install
@@ -37,6 +47,9 @@ bench-recovery: install
 	$(BIN)/python -m benchmarks.restart_time
 	$(BIN)/python -m benchmarks.save_stall
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.save_stall
+
+bench-data: install
+	$(BIN)/python -m benchmarks.data_memory
 
 format: install
 	$(BIN)/ruff check --fix-only .

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 
 import pytest
@@ -27,6 +28,17 @@ def test_imports_run_downward(package, forbidden):
     imports = list(imports_of(package))
     assert imports
     assert not [(file, name) for file, name in imports if f"{name}.".startswith(forbidden)]
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in slugs, (page, anchor)
 
 
 def test_the_command_starts_without_torch():

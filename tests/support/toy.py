@@ -17,8 +17,10 @@ from torch import nn
 
 from common.data.dataset import Dataset
 from common.distributed.activity import long_work
+from common.distributed.chunks import in_chunks
 from common.nn.batch_norm import BatchNorm
 from common.nn.spectral import Linear, SpectralNorm
+from common.runs.scores import Evaluation, Goal
 from common.settings.run import RunSettings
 from common.settings.schema import Span
 from common.training.command import main
@@ -37,6 +39,8 @@ class ToySettings(RunSettings):
     fault_rank: int = 1
     fault_steps: tuple[int, ...] = (3,)
     fault_seconds: float = 3600
+    # The score after each step.
+    errors: tuple[float, ...] = ()
 
 
 class Sequences(Dataset):
@@ -99,6 +103,17 @@ class Toy(Trainer):
         if step.index % 2 == 0:
             step.optimize("penalty", self.penalty, self.body_optimizer, weight=2)
         step.log("draw", torch.rand(()))
+
+    def scorer(self, world):
+        def score():
+            # Like a real score, it is a function of the state: this counts the steps taken.
+            step = int(self.body_optimizer.state[self.body.first.bias]["step"]) * 2 // 3
+            (error,) = in_chunks(world, "scoring", 1, 1, lambda _: self.settings.errors[step - 1])
+            goal = Goal(score="error")
+            method = {"lr": self.settings.lr}
+            return Evaluation(scores={"error": error}, method=method, ranking=goal, health=goal)
+
+        return score
 
     def encode(self, frames):
         h = self.body.norm(self.body.first(frames)[..., None, None]).flatten(1).tanh()
