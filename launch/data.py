@@ -11,6 +11,7 @@ from common.data.picture_settings import Fit, PictureSettings
 from common.errors import Refusal
 from common.settings import layers
 from common.settings.schema import Section
+from common.text import some_of
 from launch.models import Assignments, changes_from
 from launch.talking import talking
 
@@ -93,7 +94,7 @@ def _tell(inventory: "Inventory", headline: str) -> None:
     for topic, line in inventory.describe().items():
         print(f"{topic:11} {line}")
     if inventory.unreadable:
-        print(f"{'Unreadable':11} {', '.join(name for name, _ in inventory.unreadable)}")
+        print(f"{'Unreadable':11} {some_of([name for name, _ in inventory.unreadable])}")
     for warning in inventory.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
 
@@ -104,6 +105,7 @@ def _as_object(inventory: "Inventory") -> dict[str, Any]:
         "count": inventory.count,
         "channels": inventory.survey.channels,
         "classes": labels.names,
+        "label_file": labels.file,
         "class_counts": dict(zip(labels.names, labels.counts.tolist(), strict=False)),
         "converted": inventory.survey.conversions,
         "ignored": inventory.ignored,

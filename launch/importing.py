@@ -41,7 +41,8 @@ def import_checkpoint(
             return
     raise Refusal(
         f"{path} is no checkpoint that anyrank knows.",
-        "Name a folder that holds G.pth or G_ema.pth, perhaps with an ending such as _best0.",
+        "Name a folder that holds G.pth or G_ema.pth, perhaps with an ending such as _best0. "
+        "anyrank's own runs and exports need no importing.",
     )
 
 

@@ -1,6 +1,8 @@
 """anyrank sample"""
 
+import itertools
 import math
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -49,18 +51,27 @@ def sample(
     _require_ending("--interpolation", interpolation, ".png", ".gif", ".webp")
     trainer, settings, model = open_model(run, checkpoint, assignments)
 
+    out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
+    inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
+    _require_apart([path for path in (out, grid, interpolation) if path], inputs)
+    if any(out.rglob("seed*.png")):
+        print(
+            f"Warning: {out} holds samples already. Those of this seed are replaced.",
+            file=sys.stderr,
+        )
+
     import torch
 
     from common.sampling.request import SampleRequest
 
     request = SampleRequest(
-        out or Path("samples", model.name),
+        out,
         count,
         seed,
         torch.device(choose_device(Placement(), device, torch.cuda.device_count())),
         truncation,
         tuple(classes or ()),
-        (*(like or ()), *(more_like or ())),
+        photos,
         grid,
         interpolation,
         frames,
@@ -76,3 +87,11 @@ def sample(
 def _require_ending(flag: str, path: Path | None, *endings: str) -> None:
     if path and path.suffix.lower() not in endings:
         raise Refusal(f"{flag} is {path}.", f"End it in {' or '.join(endings)}.")
+
+
+def _require_apart(outputs: list[Path], inputs: list[Path]) -> None:
+    for output, source in itertools.product(outputs, inputs):
+        if output.resolve().is_relative_to(source.resolve()):
+            raise Refusal(
+                f"Writing {output} would change your pictures in {source}.", "Choose another place."
+            )

@@ -48,7 +48,7 @@ def submit(
     module, flags = split_trainer([trainer, *context.args])
     script = render(cluster, sys.executable, [module, *flags])
     if dry_run:
-        print(script, end="")
+        typer.echo(script.encode(errors="surrogateescape"), nl=False)
         return
     if not shutil.which("sbatch"):
         raise Refusal("sbatch is not on PATH.", "Run this on a login node, or add --dry-run.")
@@ -56,7 +56,9 @@ def submit(
         _check_flags(module, flags)
     if cluster.output:
         _make_log_folder(Path(cluster.output).parent)
-    submitted = subprocess.run(["sbatch"], input=script, text=True, capture_output=True)
+    submitted = subprocess.run(
+        ["sbatch"], input=script, encoding="utf-8", errors="surrogateescape", capture_output=True
+    )
     if submitted.returncode:
         raise Refusal(
             submitted.stderr.strip(), "Correct the resources; --dry-run shows the script."

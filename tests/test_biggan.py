@@ -160,6 +160,16 @@ def test_samples_are_filed_by_class_and_follow_the_seed(smoke, run_dir, tmp_path
     assert "does not exist" in sample(tmp_path / "nothing", status=2)
 
 
+def test_sampling_spares_ones_pictures_and_tells_numbered_classes_apart(smoke, run_dir, tmp_path):
+    smoke("--data", data := write_classes(tmp_path / "data", "123"))
+    assert "would change your pictures" in sample(run_dir, "--out", data / "new", status=2)
+    flags = [run_dir, "--out", tmp_path / "out", "--count", 1, "--class"]
+    assert "no class '0'" in sample(*flags, 0, status=2)
+    assert "Warning" not in sample(*flags, 1)
+    assert "holds samples already" in sample(*flags, 1)
+    assert list(pictures_in(tmp_path / "out")) == ["0-1/seed0-000000.png"]
+
+
 def test_tensorboard_gets_metrics_and_previews(smoke, run_dir):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

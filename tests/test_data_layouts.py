@@ -30,7 +30,7 @@ def flat(tmp_path):
 
 def table(row="{file},{label}", head="file,label\n", end="\n", encoding="utf-8"):
     lines = (
-        row.format(file=f, label=c, number=n, stem=f[:-4], id=n + 1)
+        row.format(file=f, label=c, number=n, stem=f[:-4], id=n + 1, other=4 - n)
         for n, (f, c) in enumerate(ROWS)
     )
     return (head + "\n".join(reversed(list(lines))) + "\n").replace("\n", end).encode(encoding)
@@ -55,6 +55,8 @@ def assert_is_the_set(data, names=("0", "1"), channels=slice(None)):
         {"row": "{label},{file}", "head": "class,file\n"},
         {"row": "{number},{file},x,{label}", "head": ",file,owner,Category\n"},
         {"row": "{stem},{label}"},
+        {"row": "{other},{id},{label}", "head": "index,image_id,label\n"},
+        {"row": '"{other}",{id},{label}', "head": '"","id","kind"\n'},
         {"row": "{id},{label}"},
         {"row": "images\\{file},{label}"},
         {"row": "C:\\Users\\me\\set\\images\\{stem}.PNG,{label}"},
@@ -93,6 +95,10 @@ def test_numbers_as_classes_are_sorted_as_numbers(flat):
         (table() + b"002.png,dog\n", "002.png two classes"),
         (table().replace(b"001.png,dog", b"001.png,Dog"), "differ only in capitals"),
         (table("{file},{label},x", "file,kind,owner\n"), "(?s)Which column.*kind, owner"),
+        (table("{other},{id},{label}", "a,b,label\n"), "could both name the pictures"),
+        (table().replace(b"001.png,dog", b"001.png,#N/A"), "no class for 1 picture"),
+        (b"001.png,1\n002.png,NA\n003.png,0\n004.png,0\n", "no class for 1 picture"),
+        (table("{number},{file}", ",file\n"), "beside one of classes"),
         (b"a.jpg,dog\n", "no column that names these pictures"),
         (b"", "no column that names these pictures"),
     ],
@@ -119,11 +125,28 @@ def test_a_row_never_labels_a_namesake_in_another_folder(tmp_path):
         load(tmp_path)
 
 
+def test_only_a_table_of_classes_takes_the_place_of_folders(tmp_path):
+    rows = "".join(f"{folder}/{n}.png,{'xy'[n % 2]}\n" for folder in "ab" for n in range(3))
+    (write_classes(tmp_path, "ab") / "extra.csv").write_text("file,photographer\n" + rows)
+    assert load(tmp_path).class_names == ["a", "b"]
+    (tmp_path / "extra.csv").write_text("file,class\n" + rows)
+    assert (load(tmp_path).class_names, load(tmp_path).details["Label file"]) == (
+        ["x", "y"],
+        "extra.csv",
+    )
+
+
+def test_a_table_describes_the_folder_of_its_name(flat):
+    shutil.copytree((flat / "images").rename(flat / "train"), flat / "test")
+    (flat / "train.csv").write_bytes(table())
+    assert_is_the_set(load(flat / "train.csv"), ["café", "dog"])
+
+
 def test_splits_are_not_taken_for_classes(tmp_path):
-    write_classes(tmp_path, ["train/cat", "val/cat"])
+    write_classes(tmp_path, ["seg_train/cat", "val2017/cat"])
     with pytest.raises(Refusal, match="look like splits"):
         load(tmp_path)
-    assert load(tmp_path, labels="folders").class_names == ["train", "val"]
+    assert load(tmp_path, labels="folders").class_names == ["seg_train", "val2017"]
 
 
 @pytest.mark.parametrize(

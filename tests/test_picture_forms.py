@@ -94,6 +94,14 @@ def test_grey_forms(raw, tmp_path):
     assert load(tmp_path).facts["channels"] == 1
 
 
+def test_deep_pictures_that_come_out_black_or_have_no_white_are_reported(tmp_path):
+    (tmp_path / "twelve-bits.png").write_bytes(saved(GREY.astype(np.uint16) * 16))
+    assert "1 pictures are nearly black" in load(tmp_path).inventory.warnings[0]
+    (tmp_path / "scan.tif").write_bytes(saved(GREY.astype(np.float32) * 12 - 1000, "TIFF"))
+    with pytest.raises(Refusal, match="what is white is unclear"):
+        load(tmp_path)
+
+
 def test_a_scanners_black_and_white():
     fax = saved(Image.fromarray(GREY > 127), "TIFF", compression="group4")
     assert (pixels(fax) == pixels(saved((GREY > 127).astype(np.uint8) * 255))).all()

@@ -158,6 +158,8 @@ def _reduced(picture: Image.Image) -> Image.Image:
     if picture.mode == "F":
         peak = np.nan_to_num(values).max()
         white = 1 if peak <= 2 else 255 if peak <= 256 else 65535
+        if (lowest := np.nan_to_num(values).min()) < -peak / 10 or peak > 65535:
+            raise Unreadable(f"values from {lowest:g} to {peak:g}, so what is white is unclear")
     elif tags.get(ExifTags.Base.BitsPerSample) == (12,):
         white = 4095
     else:

@@ -3,7 +3,7 @@
 import hashlib
 import importlib.util
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +34,18 @@ class Inventory:
 
     @classmethod
     def of(cls, source: PictureSource, labels: Labels, survey: Survey) -> "Inventory":
+        warnings = list(source.warnings)
+        if survey.nearly_black > len(source) / 10:
+            warnings.append(
+                f"{survey.nearly_black:,} pictures are nearly black. If they use only the low end "
+                "of their bit depth, scale them up first."
+            )
         return cls(
-            Labels(labels.names, np.delete(labels.numbers, list(survey.unreadable))),
+            replace(labels, numbers=np.delete(labels.numbers, list(survey.unreadable))),
             survey,
             [(printable(source.name(index)), why) for index, why in survey.unreadable.items()],
             list(map(printable, source.ignored)),
-            source.warnings,
+            warnings,
         )
 
     @property
@@ -64,6 +70,7 @@ class Inventory:
         counts = zip(self.labels.names, self.labels.counts, strict=False)
         done = self.survey.conversions.items()
         lines = {
+            "Label file": printable(self.labels.file or ""),
             "Classes": some_of([f"{name} {count:,}" for name, count in counts], 20),
             "Converted": ", ".join(f"{count:,} {what}" for what, count in done),
             "Ignored": some_of(self.ignored),

@@ -21,6 +21,8 @@ from common.pacing import Pace
 T = TypeVar("T")
 Reader = Callable[[], Stored]
 
+# What is left of 12 bits that were stored as 16.
+_NEARLY_BLACK = 16
 _MOST_THREADS = 32
 _BYTES_IN_FLIGHT = 128 << 20
 
@@ -39,6 +41,7 @@ class Survey(BaseModel):
     channels: int
     conversions: dict[str, int]
     unreadable: dict[int, str]
+    nearly_black: int = 0
 
 
 def identify(source: PictureSource) -> Identity:
@@ -85,7 +88,7 @@ def decode_all(
             return digest, str(error)
 
     everything, readable = hashlib.sha256(), hashlib.sha256()
-    conversions, unreadable = Counter[str](), {}
+    conversions, unreadable, nearly_black = Counter[str](), {}, 0
     for index, (digest, result) in enumerate(_each(source, "Decoding pictures", attempt)):
         everything.update(digest or b"?")
         if isinstance(result, str):
@@ -93,6 +96,7 @@ def decode_all(
         else:
             readable.update(digest)
             conversions.update(result.conversions)
+            nearly_black += int(result.pixels.max() <= _NEARLY_BLACK)
             keep(result.pixels)
     if everything.hexdigest() != identity.contents:
         raise Refusal(f"{source.path} changed while it was read.", "Try again once it is at rest.")
@@ -101,6 +105,7 @@ def decode_all(
         channels=channels,
         conversions=dict(conversions.most_common()),
         unreadable=unreadable,
+        nearly_black=nearly_black,
     )
 
 

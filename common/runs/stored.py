@@ -54,7 +54,12 @@ PartReader = Callable[[str], dict[str, "Tensor"]]
 
 def find_model(path: Path, which: str = "latest") -> StoredModel:
     """From the path of a run, a checkpoint or an export; verified against its checksums."""
-    if (path / EXPORT_FILE).is_file() and not (path / "checkpoints").exists():
+    is_run = (path / "checkpoints").exists()
+    if which != "latest" and path.exists() and not is_run:
+        raise Refusal(
+            f"{path} is no run, so has no checkpoints to choose from.", "Leave out --checkpoint."
+        )
+    if (path / EXPORT_FILE).is_file() and not is_run:
         return _exported(path)
     found = find_checkpoint(path, which)
     manifest, run = found.manifest, found.path.resolve().parent.parent.name

@@ -14,6 +14,7 @@ from common.errors import Refusal
 from common.runs.stored import GENERATOR
 from common.sampling.request import SampleRequest
 from common.settings.layers import suggestion
+from common.text import some_of
 
 # Everything that decides one picture, as floats, so that two of them can be blended.
 Inputs = tuple[Tensor, ...]
@@ -65,12 +66,16 @@ class Sampler(ABC):
         names = self.class_names
         if wanted and not names:
             raise Refusal("This model has no classes.", "Leave out --class.")
-        known = {str(n): n for n in range(len(names))} | {name: n for n, name in enumerate(names)}
+        # Where the names are themselves numbers, positions would be ambiguous.
+        numbered = any(name.isdecimal() for name in names)
+        known = {name: n for n, name in enumerate(names)}
+        known |= {} if numbered else {str(n): n for n in range(len(names))}
         for name in wanted:
             if name not in known:
+                by_number = "" if numbered else f", or a number from 0 to {len(names) - 1}"
                 raise Refusal(
                     f"There is no class '{name}'.{suggestion(name, names)}",
-                    f"Give a name, or a number from 0 to {len(names) - 1}.",
+                    f"Give a name ({some_of(names)}){by_number}.",
                 )
         labels = [known[name] for name in wanted] or range(len(names))
         return [Subject(label, folder_name(label, names[label])) for label in labels] or [Subject()]

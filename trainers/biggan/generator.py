@@ -92,6 +92,8 @@ class Generator(nn.Module):
 
     def forward(self, z: Tensor, labels: Tensor | None, features: Tensor | None = None) -> Tensor:
         """Pictures in [-1, 1]. `labels` are class numbers, or rows of weights for the classes."""
+        if (self.shapes.classes and labels is None) or (self.shapes.features and features is None):
+            raise TypeError(f"This generator needs labels or features that suit {self.shapes}")
         embedded = [self.shared(labels)] if self.shared else []
         if self.shared_feat:
             embedded.append(self.shared_feat(features))

@@ -140,7 +140,7 @@ class OriginalCheckpoint:
         if misfits := misfits + [key for key in extra if not key.startswith(unused)]:
             raise Refusal(
                 f"{self._file(name)} does not fit its config in {some_of(misfits)}.",
-                "Add --config with the JSON file that it was trained with.",
+                "Give --config the JSON file that it was trained with.",
             )
         return fitted
 

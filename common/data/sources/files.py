@@ -11,19 +11,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from common.data.cache import stamp_of
 from common.data.decoding import Unreadable
 from common.data.picture_settings import PictureSettings
-from common.data.sources import labels, tables
 from common.data.sources.base import PictureSource, require_modest_expansion
+from common.data.sources.label_files import LabelFiles
 from common.data.sources.labels import Labels, path_parts
 from common.data.sources.names import is_camera_raw, is_litter, is_picture
-from common.data.sources.stacks import read_label_array
 from common.errors import Refusal
 
-TABLE_SUFFIXES = (".csv", ".tsv")
 _LARGEST_FILE = 1 << 30
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError, EOFError)
 
@@ -52,11 +48,7 @@ class Files(PictureSource):
         return self._contents(self.names[index])
 
     def labels(self) -> Labels:
-        choice = self.settings.labels
-        if choice not in ("auto", "folders"):
-            return self._from_chosen_file(Path(choice).expanduser())
-        listed = self._from_files_beside() if choice == "auto" else None
-        return listed or labels.from_folders(self.names, str(self.path), choice == "folders")
+        return LabelFiles(self, self.names, self._contents).labels()
 
     @abstractmethod
     def _read(self, name: str, most: int) -> bytes: ...
@@ -80,58 +72,6 @@ class Files(PictureSource):
             twins = {name for name in raws if os.path.splitext(name)[0] in stems}
             self.ignored += twins
             self.names = [name for name in self.names if name not in twins]
-
-    def _from_chosen_file(self, path: Path) -> Labels:
-        if not path.is_file():
-            raise Refusal(f"data.labels is {path}, which is no file.", "Check the path.")
-        if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt", ".json"):
-            return labels.from_array(read_label_array(path, self.settings), len(self), str(path))
-        return self._from_label_file(path.read_bytes(), str(path)) or self._names_none(str(path))
-
-    def _from_files_beside(self) -> Labels | None:
-        """Label files count if they lie no deeper than the folder around all pictures."""
-        depth, found = labels.shared_depth(self.names), {}
-        for name in self.ignored:
-            parts = path_parts(name.lower())
-            is_label_file = parts[-1] == "dataset.json" or parts[-1].endswith(TABLE_SUFFIXES)
-            if is_label_file and len(parts) <= depth + 1 and not any(map(is_litter, parts)):
-                found[name] = parts[-1] in ("dataset.json", "labels.csv", "labels.tsv")
-        chosen = [name for name, is_meant in found.items() if is_meant] or list(found)
-        read = {}
-        for name in chosen:
-            origin = f"{self.path}/{name}"
-            try:
-                listed = self._from_label_file(self._contents(name), origin)
-            except Unreadable as error:
-                raise Refusal(f"Cannot read {origin}: {error}.", "Repair or remove it.") from None
-            if listed or found[name]:
-                read[name] = listed or self._names_none(origin)
-        if len(read) > 1:
-            raise Refusal(
-                f"{self.path} has several label files: {', '.join(read)}.",
-                "Name one with data.labels.",
-            )
-        self.ignored = [name for name in self.ignored if name not in read]
-        return next(iter(read.values()), None)
-
-    def _from_label_file(self, raw: bytes, origin: str) -> Labels | None:
-        matcher = tables.Matcher(self.names)
-        if not origin.lower().endswith(".json"):
-            rows = tables.parse_table(raw, matcher, origin, self.settings.label_column)
-            return tables.match_labels(rows, matcher, origin, self.warnings) if rows else None
-        pairs, order = labels.parse_dataset_json(raw, origin)
-        if not pairs:
-            return Labels.absent(len(self))
-        matched = tables.match_labels(pairs, matcher, origin, self.warnings)
-        if not order:
-            return matched
-        return Labels(order, np.array([order.index(n) for n in matched.names])[matched.numbers])
-
-    def _names_none(self, origin: str) -> Labels:
-        raise Refusal(
-            f"{origin} has no column that names these pictures, such as {self.names[0]}.",
-            f"Give each row a file's name and its class; {labels.WITHOUT_CLASSES}",
-        )
 
 
 class Folder(Files):
@@ -166,6 +106,8 @@ class Archive(Files):
         self._zip = zipfile.ZipFile(path)
         entries = self._zip.infolist()
         require_modest_expansion(path, sum(entry.file_size for entry in entries), settings)
+        if any(entry.flag_bits & 1 for entry in entries):
+            raise Refusal(f"{path} needs a password.", "Unpack it, and name the folder.")
         self._members = {_true_name(entry): entry for entry in entries}
         super().__init__(path, settings, (n for n in self._members if n[-1:] not in "/\\"))
 
@@ -181,8 +123,7 @@ class Archive(Files):
             with self._zip.open(self._members[name]) as member:
                 return member.read(most)
         except _ZIP_ERRORS as error:
-            locked = self._members[name].flag_bits & 1
-            raise Unreadable("needs a password" if locked else str(error)) from None
+            raise Unreadable(str(error)) from None
 
 
 def _true_name(entry: zipfile.ZipInfo) -> str:

@@ -13,7 +13,7 @@ from common.errors import Refusal
 from common.text import decode_text, printable, some_of
 
 WITHOUT_CLASSES = "data.labels=none does without classes."
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|pred)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Labels:
 
     names: list[str]
     numbers: np.ndarray
+    file: str | None = None
 
     @classmethod
     def absent(cls, count: int) -> "Labels":
@@ -68,7 +69,7 @@ def from_folders(names: Sequence[str], origin: str, insist: bool) -> Labels:
             f"{origin} has class folders, but {some_of(loose)} is in none.",
             f"Move every picture into a class folder; {WITHOUT_CLASSES}",
         )
-    if not insist and {name.lower() for name in known} <= _SPLITS:
+    if not insist and all(_SPLIT.search(name.lower()) for name in known):
         raise Refusal(
             f"The folders of {origin} ({some_of(sorted(known))}) look like splits, not classes.",
             "Point --data at one of them; data.labels=folders takes them as classes, "

@@ -1,12 +1,14 @@
 """From whatever --data names to a source of pictures."""
 
+import stat
 import zipfile
 from pathlib import Path
 
 from common.data.picture_settings import PictureSettings
 from common.data.sources.arrays import Arrays, label_files_beside
 from common.data.sources.base import PictureSource
-from common.data.sources.files import TABLE_SUFFIXES, Archive, Folder
+from common.data.sources.files import Archive, Folder
+from common.data.sources.label_files import TABLE_SUFFIXES
 from common.data.sources.names import is_litter
 from common.data.sources.stacks import ARRAY_NAME, open_stacks
 from common.errors import Refusal
@@ -30,14 +32,16 @@ def open_source(path: Path, settings: PictureSettings) -> PictureSource:
 
 
 def _open(path: Path, settings: PictureSettings) -> PictureSource:
-    if path.is_dir():
+    if stat.S_ISDIR(path.stat().st_mode):
         folder = Folder(path, settings)
         arrays = None if len(folder) else _only_array_file(path)
         return _open(arrays, settings) if arrays else folder
     if path.suffix.lower() in TABLE_SUFFIXES or path.name == "dataset.json":
-        path.stat()
         labels = str(path) if settings.labels == "auto" else settings.labels
-        return Folder(path.parent, settings.model_copy(update={"labels": labels}))
+        # As on Kaggle, where train.csv describes train/ and says nothing of test/.
+        namesakes = (path.with_name(path.stem + ending) for ending in ("", "_images"))
+        folder_of_table = next(filter(Path.is_dir, namesakes), path.parent)
+        return Folder(folder_of_table, settings.model_copy(update={"labels": labels}))
     if path.suffix.lower() != ".npz" and zipfile.is_zipfile(path):
         return Archive(path, settings)
     if path.suffix.lower() != ".zip" and (stacks := open_stacks(path, settings)):
