@@ -12,7 +12,7 @@ from common.errors import Refusal
 from common.settings import layers
 from common.settings.schema import Section
 from common.text import some_of
-from launch.models import Assignments, changes_from
+from launch.models import Assignments
 from launch.talking import talking
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ def convert(
 def _open(path: Path, flags: dict[str, Any], assignments: list[str]) -> "PictureSource":
     from common.data.sources.opening import open_source
 
-    changes = changes_from(_DataOnly, assignments, {f"data.{k}": v for k, v in flags.items()})
+    changes = layers.changes_from(
+        _DataOnly, assignments, {f"data.{k}": v for k, v in flags.items()}
+    )
     settings = layers.validate(_DataOnly, changes)
     return open_source(path.expanduser(), settings.data)
 

@@ -15,7 +15,7 @@ from common.metrics.settings import ExtractorName
 from common.runs.scores import Evaluation
 from common.settings import layers
 from common.settings.run import RunSettings
-from launch.models import MODEL_HELP, Assignments, Which, changes_from, open_model
+from launch.models import MODEL_HELP, Assignments, Which, open_model
 from launch.talking import talking
 
 if TYPE_CHECKING:
@@ -69,9 +69,13 @@ def evaluate(
 
 def _of_run(run: Path, which: str, assignments: list[str] | None, flags: layers.Layer) -> Job:
     trainer, settings, model = open_model(run, which, assignments, flags)
-    return settings, lambda world: trainer.evaluate(settings, model, world).model_copy(
-        update={"step": model.step}
-    )
+
+    def score(world: "World") -> Evaluation:
+        # In a live run, the ranks may each have found a different checkpoint the latest.
+        agreed = world.on_main(lambda: model)
+        return trainer.evaluate(settings, agreed, world).model_copy(update={"step": agreed.step})
+
+    return settings, score
 
 
 def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Layer) -> Job:
@@ -79,7 +83,7 @@ def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Laye
     from common.metrics.scorer import score_picture_set
     from common.training.picture_trainer import PictureRunSettings
 
-    layer = {"data.labels": "none"} | changes_from(PictureRunSettings, assignments, flags)
+    layer = {"data.labels": "none"} | layers.changes_from(PictureRunSettings, assignments, flags)
     layer["data.path"] = str(images.expanduser().absolute())
     if "data.resolution" not in layer:
         layer["data.resolution"] = first_side(layers.validate(PictureRunSettings, layer).data)

@@ -1,6 +1,5 @@
 """anyrank import"""
 
-import dataclasses
 import pkgutil
 import shlex
 import sys
@@ -10,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from common.errors import Refusal
-from common.settings import layers
-from launch.models import require_unused
+from launch.models import Assignments, require_unused
 from launch.talking import talking
 from trainers import TRAINERS
 
@@ -28,6 +26,7 @@ def import_checkpoint(
     data: Annotated[
         Path | None, Option(help="What it was trained on: gives class names and a reference.")
     ] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Make a run of a BigGAN-PyTorch or IC-GAN checkpoint, without running code from it."""
     from common.foreign.imported import ImportRequest
@@ -35,32 +34,18 @@ def import_checkpoint(
     require_unused(out)
     if not path.exists():
         raise Refusal(f"{path} does not exist.", "Check the path.")
+    request = ImportRequest(path, config, data, assignments or ())
     for name, target in TRAINERS.items():
-        if imported := pkgutil.resolve_name(target).import_original(ImportRequest(path, config)):
-            _write(name, _with_data(imported, data) if data else imported, out)
+        with talking():
+            imported = pkgutil.resolve_name(target).import_original(request)
+        if imported:
+            _write(name, imported, out)
             return
     raise Refusal(
         f"{path} is no checkpoint that anyrank knows.",
         "Name a folder that holds G.pth or G_ema.pth, perhaps with an ending such as _best0. "
         "anyrank's own runs and exports need no importing.",
     )
-
-
-def _with_data(imported: "Imported", path: Path) -> "Imported":
-    from common.data.pictures import open_pictures
-    from common.distributed.world import World
-
-    layer = layers.as_layer(imported.settings) | {"data.path": str(path.expanduser().absolute())}
-    settings = layers.validate(type(imported.settings), layer)
-    with talking():
-        facts = open_pictures(settings.data, World()).facts  # type: ignore[arg-type]
-    for key in facts.keys() & imported.facts.keys():
-        if facts[key] != imported.facts[key]:
-            raise Refusal(
-                f"The {key} of {path} is {facts[key]}, but the model's is {imported.facts[key]}.",
-                "Import without --data; --init-from then fine-tunes on any data.",
-            )
-    return dataclasses.replace(imported, settings=settings, facts=facts | imported.facts)
 
 
 def _write(trainer: str, imported: "Imported", out: Path) -> None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from common.errors import Refusal
+from common.metrics.settings import resolve_extractor
 from common.runs.stored import StoredModel, find_model
 from common.settings import layers
 from common.settings.run import RunSettings
-from common.settings.schema import Section, settings_of
+from common.settings.schema import settings_of
 from trainers import trainer_of
 
 if TYPE_CHECKING:
@@ -35,26 +36,15 @@ def open_model(
         print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
     trainer = trainer_of(model)
     stored = layers.flatten(trainer.schema, model.config, str(model.path))
-    changes = changes_from(trainer.schema, assignments, flags)
+    changes = layers.changes_from(trainer.schema, assignments, flags)
     if fixed := [s.key for s in settings_of(trainer.schema) if s.fixed and s.key in changes]:
         raise Refusal(f"A trained model cannot change its {', '.join(fixed)}.", "Leave that out.")
     # Another extractor has other weights, sizes and measures.
-    if changes.get("scores.extractor", stored.get("scores.extractor")) != stored.get(
-        "scores.extractor"
-    ):
+    usual = resolve_extractor(stored.get("scores.extractor", ""), stored.get("scores.weights"))
+    if changes.get("scores.extractor", usual) != usual:
         for key in ("weights", "size", "measures", "best_by"):
             stored.pop(f"scores.{key}", None)
     return trainer, layers.validate(trainer.schema, stored | changes), model
-
-
-def changes_from(
-    schema: type[Section], assignments: Sequence[str] | None, flags: layers.Layer | None
-) -> layers.Layer:
-    given = {key: value for key, value in (flags or {}).items() if value is not None}
-    layer = layers.from_assignments(schema, assignments or ()) | layers.flatten(
-        schema, given, "the flags"
-    )
-    return layers.with_absolute_paths(schema, layer)
 
 
 def require_unused(folder: Path) -> None:

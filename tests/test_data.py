@@ -10,6 +10,7 @@ from common.data.loader import Loader
 from common.data.order import sample_indices
 from common.data.picture_settings import PictureSettings
 from common.data.pictures import open_pictures
+from common.data.shared_rows import shared_rows
 from common.distributed.environment import Placement
 from common.distributed.world import World
 from common.errors import Refusal
@@ -144,3 +145,30 @@ def test_ranks_decode_once(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "decode", lambda *given: calls.append(1) or decode(*given))
     assert on_ranks(4, lambda world: len(open_pictures(settings, world).pixels)) == [6] * 4
     assert len(calls) == 6
+
+
+def test_a_node_takes_rank_0s_rows_over_its_own(tmp_path):
+    def rows_of(folder, value, world):
+        return np.array(shared_rows(world, folder, lambda: [np.full((3, 2), value)] * 2))
+
+    def as_a_node(world):
+        world.placement = Placement(rank=world.rank, world_size=3)
+        return rows_of(tmp_path / f"node-{world.rank}/entry", 1, world)
+
+    rows_of(tmp_path / "node-1/entry", 2, World())
+    assert np.array_equal(on_ranks(3, as_a_node), np.ones((3, 6, 2)))
+
+
+@pytest.mark.parametrize("jointly", [True, False])
+def test_a_full_cache_stops_all_ranks_together(tmp_path, monkeypatch, jointly):
+    def fill_up(self, rows):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def attempt(world):
+        with pytest.raises(Refusal, match="No space left"):
+            shared_rows(world, tmp_path / "entry", lambda: [np.ones((3, 2))] * 2, jointly)
+        return world.gather_objects(world.rank)
+
+    monkeypatch.setattr(cache.RowWriter, "append", fill_up)
+    assert on_ranks(2, attempt) == [[0, 1]] * 2
+    assert not list(tmp_path.iterdir())

@@ -122,6 +122,16 @@ def test_training_can_keep_to_the_kept_instances(photos):
     assert len(data.kept) == 3
 
 
+def test_a_resume_trains_on_the_instances_that_the_run_has_kept(smoke, run_dir, tmp_path):
+    for name, indices in {"first": [0, 3, 6, 9], "other": [1, 4, 7, 10]}.items():
+        np.save(tmp_path / f"{name}.npy", indices)
+    flags = [f"--set=instances={{train_on_kept: true, selection_path: {tmp_path}/first.npy}}"]
+    smoke(*flags, run_dir=tmp_path / "straight")
+    smoke(*flags, "--steps=1")
+    smoke(f"--set=instances.selection_path={tmp_path}/other.npy")
+    assert_identical(run_dir, tmp_path / "straight")
+
+
 def test_the_originals_files_give_the_same_run(smoke, photos, run_dir, tmp_path):
     smoke()
     data = ICGAN.open_data(settings_of(**{"data.path": str(photos), "instances.keep": 4}), World())

@@ -23,7 +23,8 @@ CONFIGS = {
     "class32": SMALL | {"dataset": "C10", "dim_z": 16, "shared_dim": 8, "num_D_steps": 1},
     "instance_class64_attn": SMALL
     | {"class_cond": True, "instance_cond": True, "G_attn": "32", "D_attn": "16_8", "dim_z": 20}
-    | {"shared_dim": 6, "G_shared_feat": True, "shared_dim_feat": 10, "k_nn": 2},
+    | {"shared_dim": 6, "G_shared_feat": True, "shared_dim_feat": 10, "k_nn": 2}
+    | {"test_every": 5000, "which_best": "IS"},
 }
 PUBLISHED_64 = {
     "resolution": 64,
@@ -113,12 +114,16 @@ def test_an_imported_icgan_follows_features_and_gains_instances_by_training(
     anyrank("import", tmp_path / "theirs", "--out", run_dir)
     np.save(features := tmp_path / "f.npy", np.random.default_rng(0).normal(size=(21, 2048)))
     sample = ["sample", run_dir, "--out", tmp_path / "out", "--count", 21]
-    assert "Add --like" in anyrank(*sample, status=2).output
+    assert "sample with --like" in anyrank(*sample, status=2).output
     anyrank(*sample, "--like", features, "--class", 3)
     data = write_classes(tmp_path / "data", "abcdefg")
     train("--steps=8", "--data", data, f"--set=features.path={features}", trainer=ICGAN)
     anyrank(*sample)
     assert len(pictures_in(tmp_path / "out")) == 42
+    with_data = ["--data", data, f"--set=features.path={features}"]
+    anyrank("import", tmp_path / "theirs", "--out", tmp_path / "whole", *with_data)
+    scored = anyrank("evaluate", tmp_path / "whole", "--extractor=pixels", "--count=4")
+    assert "fd_pixels" in scored.output
 
 
 def test_the_unused_class_embedding_of_an_icgan_without_classes_is_dropped(run_dir, tmp_path):

@@ -57,6 +57,15 @@ def test_f34_a_checkpoint_scores_as_it_did_in_training_which_is_unchanged(smoke,
     assert (method["reference"]["count"], method["comparable_with_published"]) == (50, False)
 
 
+def test_another_method_scores_the_same_step_again(smoke, run_dir):
+    smoke("--set=scores.every=2")
+    smoke("--set=scores={every: 2, patience: 3}")
+    assert len(lines_of(run_dir, "scores.jsonl")) == 1
+    smoke("--set=scores.count=20")
+    counts = [line["method"]["samples"]["count"] for line in lines_of(run_dir, "scores.jsonl")]
+    assert (counts, len(lines_of(run_dir))) == ([30, 20], 2)
+
+
 def test_scores_are_equal_for_any_number_of_ranks(tmp_path, monkeypatch):
     scores = {"extractor": "pixels", "size": 3, "count": 100, "reference_count": 70, "batch": 16}
     settings = PictureRunSettings(scores=scores)

@@ -33,7 +33,7 @@ def entry(kind: str, *facts: object) -> Path:
 @contextmanager
 def filling(target: Path) -> Iterator[Path]:
     """A folder that becomes the entry `target`, unless another process has been quicker."""
-    with _explaining_a_full_disk():
+    with explaining_a_full_disk():
         remove_partials(target.parent, only_abandoned=True)
         with suppress(FileExistsError), building(target) as folder:
             yield folder
@@ -56,7 +56,7 @@ def remembered(stamp: object, compute: Callable[[], Any]) -> Any:
     with suppress(OSError, ValueError):
         return json.loads(memo.read_bytes())
     if (value := compute()) is not None:
-        with _explaining_a_full_disk():
+        with explaining_a_full_disk():
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(memo, json.dumps(value))
     return value
@@ -79,11 +79,6 @@ def digest_of_array(array: np.ndarray) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def entry_of(rows: np.memmap) -> str:
-    """The name of the entry that holds `rows`, for the keys of what is derived from them."""
-    return Path(str(rows.filename)).parent.name
-
-
 class RowWriter:
     """Streams rows into an .npy file. A memory map would meet a full disk with SIGBUS."""
 
@@ -104,8 +99,9 @@ class RowWriter:
     def __enter__(self) -> "RowWriter":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with self._file:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # An error in closing must not hide the one that ended the writing.
+        with suppress(*([OSError] if error_type else [])), self._file:
             if self._header:
                 # NumPy pads its header so that the number of rows can change in place.
                 self._file.seek(0)
@@ -121,7 +117,7 @@ def take_rows(array: Any, rows: np.ndarray | slice) -> np.ndarray:
 
 
 @contextmanager
-def _explaining_a_full_disk() -> Iterator[None]:
+def explaining_a_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -130,7 +130,8 @@ def open_pictures(settings: PictureSettings, world: World) -> Pictures:
     if skipped := [name for name, _ in inventory.unreadable]:
         log.warning("Left out %d unreadable file(s): %s.", len(skipped), some_of(skipped))
     if not settings.cache:
-        return Pictures(DecodedOnDemand(settings, inventory), inventory, settings)
+        on_demand = world.together(lambda: DecodedOnDemand(settings, inventory))
+        return Pictures(on_demand, inventory, settings)
     cached = cache.cache_root() / "pictures" / name
     local = world.together(
         lambda: staged_path(name, settings.stage_to) if settings.stage_to else cached
@@ -142,9 +143,13 @@ def open_pictures(settings: PictureSettings, world: World) -> Pictures:
         stage(cached, local)
 
     world.on_each_node(provide)
-    folder = local if local.exists() else cached
+    pixels = world.together(lambda: _mapped(local if local.exists() else cached))
+    return Pictures(pixels, inventory, settings)
+
+
+def _mapped(folder: Path) -> np.ndarray:
     with cache.reading(folder):
-        return Pictures(np.load(folder / PIXELS, mmap_mode="r"), inventory, settings)
+        return np.load(folder / PIXELS, mmap_mode="r")
 
 
 def _prepare(settings: PictureSettings) -> tuple[Inventory, str]:

@@ -1,16 +1,20 @@
 """Another project's checkpoint, on its way to becoming a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.errors import Refusal
 from common.files import building
 from common.runs.folder import RunFolder, Status
 from common.runs.manifest import Manifest
 from common.runs.progress import Progress
 from common.runs.tensor_files import write_checkpoint
 from common.settings.documents import dump_document
+from common.settings.layers import Layer, changes_from
 from common.settings.run import RunSettings
+from common.settings.schema import Section
 from common.training.state import Tensors
 
 
@@ -18,6 +22,11 @@ from common.training.state import Tensors
 class ImportRequest:
     path: Path
     config: Path | None = None
+    data: Path | None = None
+    assignments: Sequence[str] = ()
+
+    def changes(self, schema: type[Section]) -> Layer:
+        return changes_from(schema, self.assignments, {"data.path": self.data and str(self.data)})
 
 
 @dataclass(frozen=True)
@@ -48,3 +57,13 @@ class Imported:
             folder.config.write_text(dump_document(config), encoding="utf-8")
             status = Status(state="stopped", reason="imported", trainer=trainer, step=step)
             folder.write_status(status.model_copy(update={"total_steps": step, "saved_step": step}))
+
+
+def merged_facts(of_weights: dict[str, Any], of_data: dict[str, Any]) -> dict[str, Any]:
+    for key in sorted(of_weights.keys() & of_data.keys()):
+        if of_weights[key] != of_data[key]:
+            raise Refusal(
+                f"The {key} of the data is {of_data[key]}, but the model's is {of_weights[key]}.",
+                "Import without --data; --init-from then fine-tunes on any data.",
+            )
+    return of_data | of_weights

@@ -1,6 +1,6 @@
 """Networks that turn pictures into feature vectors."""
 
-import importlib.util
+import importlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from common.distributed.weights import read_weights
 from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_extra
+from common.metrics.settings import resolve_extractor
 from common.metrics.weights import OFFICIAL_FILES, find_weights
 
 _LIBRARIES = {
@@ -41,11 +42,7 @@ class ExtractorChoice:
 
     @property
     def resolved_name(self) -> str:
-        if self.name != "auto":
-            return self.name
-        is_inception_file = bool(self.weights and self.weights.endswith((".pth", ".pt")))
-        has_inception = importlib.util.find_spec("torch_fidelity") is not None
-        return "inception" if is_inception_file or has_inception else "dinov2"
+        return resolve_extractor(self.name, self.weights)
 
     def find_weights(self) -> Path | None:
         """Refuses whatever would keep the extractor from loading."""

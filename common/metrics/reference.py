@@ -14,11 +14,11 @@ import torch
 from common.data import cache
 from common.data.order import sample_indices
 from common.data.pictures import Pictures
-from common.data.shared_rows import shared_rows
+from common.data.shared_rows import digest_of_rows, shared_rows
 from common.data.sources.stacks import explaining_damage
 from common.distributed.world import World
 from common.errors import Refusal
-from common.metrics.extraction import features_of
+from common.metrics.extraction import arithmetic_of, features_of
 from common.metrics.extractors import Extractor
 from common.metrics.settings import PictureScoreSettings
 from common.metrics.statistics import Moments
@@ -75,14 +75,14 @@ class PictureReference(Reference):
         features = self.features()
 
         def compute() -> Iterator[np.ndarray]:
-            if self.world.is_main:
-                parts = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
-                blocks = (torch.from_numpy(cache.take_rows(features, part)) for part in parts)
-                moments = Moments.of(block.to(self.world.device) for block in blocks)
-                yield np.vstack([moments.mean.numpy(), moments.covariance.numpy()])
+            parts = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
+            blocks = (torch.from_numpy(cache.take_rows(features, part)) for part in parts)
+            moments = Moments.of(block.to(self.world.device) for block in blocks)
+            yield np.vstack([moments.mean.numpy(), moments.covariance.numpy()])
 
-        folder = cache.entry("moments", cache.entry_of(features), cache.digest_of_array(rows))
-        stored = torch.from_numpy(np.array(shared_rows(self.world, folder, compute)))
+        basis = [digest_of_rows(features), cache.digest_of_array(rows), arithmetic_of(self.world)]
+        table = shared_rows(self.world, cache.entry("moments", basis), compute, jointly=False)
+        stored = torch.from_numpy(np.array(table))
         return Moments(stored[0], stored[1:])
 
 

@@ -61,6 +61,8 @@ class PictureScorer:
         self.groups = self._group_classes() if settings.by_shots else {}
 
     def require_suits(self, sampler: Sampler) -> None:
+        """Refuses now what would otherwise fail only after the reference has been extracted."""
+        sampler.inputs(0, 0, sampler.classes()[0])
         if self.groups and not sampler.class_names:
             raise Refusal("This model has no classes.", "Turn off scores.by_shots.")
 
@@ -107,7 +109,8 @@ class PictureScorer:
         obstacles = {} if self.extractor.has_logits else {"is": "needs an Inception extractor"}
         if not self.real:
             obstacles |= dict.fromkeys(["kd", "pr"], "needs real pictures, not only their moments")
-        for measure in (*self.settings.measures, self.settings.best_by):
+        ranked = [self.settings.best_by] if self.settings.every else []
+        for measure in (*self.settings.measures, *ranked):
             if measure in obstacles:
                 raise Refusal(
                     f"The measure {measure} {obstacles[measure]}.",

@@ -1,5 +1,6 @@
 """The settings of scores for pictures."""
 
+import importlib.util
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
@@ -12,6 +13,14 @@ ExtractorName = Literal[
     "auto", "inception", "torchvision-inception", "dinov2", "resnet50", "pixels"
 ]
 Measure = Literal["fd", "kd", "is", "pr"]
+
+
+def resolve_extractor(name: str, weights: str | None) -> str:
+    if name != "auto":
+        return name
+    if weights:
+        return "inception" if weights.endswith((".pth", ".pt")) else "dinov2"
+    return "inception" if importlib.util.find_spec("torch_fidelity") else "dinov2"
 
 
 class PictureScoreSettings(ScoreSettings):
@@ -44,4 +53,6 @@ class PictureScoreSettings(ScoreSettings):
     def _check_measures(self) -> Self:
         if self.measures and self.best_by not in self.measures and self.every:
             raise ValueError(f"best_by is {self.best_by}, which measures leaves out")
+        if self.stop_on_divergence and self.measures and not {"fd", "is"} & {*self.measures}:
+            raise ValueError("stop_on_divergence needs fd or is among the measures")
         return self

@@ -52,7 +52,7 @@ class ScoreHistory(JsonLines):
         return [list(group) for _, group in groups]
 
     def at(self, step: int) -> Evaluation | None:
-        return next((e for series in self.series() for e in series if e.step == step), None)
+        return {e.step: e for series in self.series() for e in series}.get(step)
 
     def best_steps(self, saved: Collection[int]) -> list[int]:
         """The best of the `saved` steps in each series."""

@@ -38,6 +38,15 @@ def parse(schema: type[S], values: Mapping[str, Any], source: str) -> S:
     return validate(schema, flatten(schema, values, source))
 
 
+def changes_from(
+    schema: type[Section], assignments: Iterable[str] | None, flags: Layer | None
+) -> Layer:
+    """From a command's --set options, and over them those of its flags that were given."""
+    given = {key: value for key, value in (flags or {}).items() if value is not None}
+    layer = from_assignments(schema, assignments or ()) | flatten(schema, given, "the flags")
+    return with_absolute_paths(schema, layer)
+
+
 def with_absolute_paths(schema: type[Section], layer: Layer) -> Layer:
     """So that a run can be resumed or scored from any folder."""
     resolved = dict(layer)

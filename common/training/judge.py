@@ -5,6 +5,7 @@ import logging
 from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.runs.scores import Evaluation
+from common.settings.run import ScoreSettings
 from common.training.seeds import seeded
 from common.training.setup import Session
 from common.training.tenancy import Tenancy
@@ -19,6 +20,10 @@ class Judge:
         self.tenancy = tenancy
         self.history = tenancy.folder.scores
         self.reason_to_stop: str | None = None
+        rules = {f"scores.{name}" for name in ScoreSettings.model_fields}
+        self._method_changed = any(
+            key.startswith("scores.") for key in session.changes.keys() - rules
+        )
         self._warned: set[str] = set()
 
     def is_due(self) -> bool:
@@ -26,9 +31,12 @@ class Judge:
         return progress.step > 0 and self.session.schedule.is_due(every, progress)
 
     def evaluate(self) -> Evaluation:
-        """A step that an earlier attempt has scored is not scored again."""
+        """A step that an earlier attempt has scored is scored again only by another method."""
         step, rules = self.session.progress.step, self.session.settings.scores
-        evaluation = self.world.on_main(lambda: self.history.at(step)) or self._measure(step)
+        recorded = (
+            None if self._method_changed else self.world.on_main(lambda: self.history.at(step))
+        )
+        evaluation = recorded or self._measure(step)
         self.reason_to_stop = self.world.on_main(
             lambda: self.history.reason_to_stop(rules.patience, rules.stop_on_divergence)
         )

@@ -106,6 +106,8 @@ class Loop:
         require_equal_replicas(state, self.world)
         if self.world.is_main:
             require_finite_parameters(state)
+            # Pruning spares the best checkpoint only if its score has reached the disk.
+            self.folder.scores.flush()
             with long_work("saving"):
                 self.saver.start(state.tensors(), self.session.manifest())
         self._last_save, self._save_is_due = time.monotonic(), False

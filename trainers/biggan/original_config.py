@@ -21,6 +21,7 @@ _HINTS = {
     "split_D": "D always sees fakes and reals in one pass",
     "cross_replica": "it did nothing there either; see sync_batch_norm",
     "deterministic_run": "see --deterministic",
+    "parallel": "batch_size is now one micro-batch, so set --micro-batch to one GPU's share",
     "G_fp16": "see precision",
     "D_fp16": "see precision",
 }
@@ -172,5 +173,7 @@ def _schedule(get: Original) -> Layer:
         layer["scores.every"] = f"{get('test_every', 5000)} {unit}"
         layer["scores.patience"] = get("es_patience", 0 if get.is_brocks else 50)
         layer["scores.stop_on_divergence"] = get("stop_when_diverge")
+        if "which_best" not in get.values:
+            get.notices.append("Notice: without which_best, the best checkpoint is by FID, not IS.")
         layer["scores.best_by"] = get.choice("which_best", {"FID": "fd", "IS": "is"})
     return layer

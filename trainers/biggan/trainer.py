@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 from common.data.balance import Drawing
 from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
-from common.foreign.imported import Imported, ImportRequest
+from common.foreign.imported import Imported, ImportRequest, merged_facts
 from common.nn.averaging import frozen_copy, update_average
 from common.nn.diffaugment import diff_augment
 from common.runs.stored import GENERATOR, PartReader
@@ -19,6 +19,7 @@ from common.settings import layers
 from common.training.phase import MicroBatch
 from common.training.picture_trainer import PictureTrainer
 from common.training.seeds import numpy_generator
+from common.training.state import Tensors
 from common.training.step import Step
 from trainers.biggan import original_config
 from trainers.biggan.discriminator import Discriminator
@@ -135,11 +136,22 @@ class BigGAN(PictureTrainer[S]):
         if original is None or original.has_instances != cls.has_instances:
             return None
         values, notices = cls.translate_config(original.config)
-        settings: Any = layers.parse(cls.schema, values | original.evident_settings, "its config")
+        layer = layers.flatten(cls.schema, values, "its config") | original.evident_settings
+        settings: Any = layers.validate(cls.schema, layer | request.changes(cls.schema))
         facts = original.facts(settings)
-        tensors = original.tensors(settings, cls.shapes(settings, facts), notices)
+        shapes = cls.shapes(settings, facts)
+        tensors = original.tensors(settings, shapes, notices)
+        if settings.data.path:
+            data = cls.open_data(settings, World())
+            facts = merged_facts(facts, data.facts)
+            tensors |= cls.parts_from_data(data, shapes)
         samples = original.step * settings.batch * settings.d_steps
         return Imported(settings, facts, tensors, original.step, samples, notices)
+
+    @classmethod
+    def parts_from_data(cls, data: Any, shapes: Shapes) -> Tensors:
+        """The state that the original's checkpoints lack."""
+        return {}
 
 
 def _adam(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Adam:

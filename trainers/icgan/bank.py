@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from trainers.icgan.geometry import unit_rows
 from trainers.icgan.instances import Instances
 
+_MEMBERS = 5
+
 
 class Bank(nn.Module):
     """Each instance comes with its neighbours' classes: those it was trained to go with."""
@@ -16,9 +18,10 @@ class Bank(nn.Module):
     # --init-from leaves such a part alone.
     follows_from_data = True
 
+    indices: Tensor
     features: Tensor
     neighbour_labels: Tensor
-    # One member of each class, for a class that no kept instance has a neighbour in.
+    # A few members of each class, since a rare one may have no neighbour among the instances.
     class_features: Tensor
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -27,15 +30,18 @@ class Bank(nn.Module):
             self.register_buffer(name, tensor.cpu())
 
     @classmethod
-    def of(cls, data: Instances) -> "Bank":
-        members = np.zeros(len(data.class_names) or 1, np.int64)
-        present, first = np.unique(data.labels, return_index=True)
-        members[present] = first
+    def of(cls, data: Instances, classes: int) -> "Bank":
+        members = np.zeros((classes, _MEMBERS), np.int64)
+        for label in range(classes):
+            if len(rows := np.flatnonzero(data.labels == label)):
+                members[label] = rows[np.arange(_MEMBERS) * len(rows) // _MEMBERS]
+        class_features = unit_rows(data.features, members.ravel()).unflatten(0, members.shape)
         return cls(
             {
+                "indices": torch.tensor(data.kept),
                 "features": unit_rows(data.features, data.kept),
                 "neighbour_labels": torch.from_numpy(data.labels[data.neighbours[data.kept]]),
-                "class_features": unit_rows(data.features, members),
+                "class_features": class_features,
             }
         )
 
@@ -43,7 +49,8 @@ class Bank(nn.Module):
         if label is None:
             return _any_of(self.features, source)
         rows = (self.neighbour_labels == label).nonzero()[:, 0]
-        return self.features[_any_of(rows, source)] if len(rows) else self.class_features[label]
+        choice = int(torch.randint(len(rows) + _MEMBERS, (), generator=source)) - _MEMBERS
+        return self.class_features[label, choice] if choice < 0 else self.features[rows[choice]]
 
     def label_for(self, features: Tensor, source: torch.Generator) -> int:
         return int(_any_of(self.neighbour_labels[(self.features @ features).argmax()], source))

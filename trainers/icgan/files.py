@@ -30,7 +30,7 @@ def cached_features(path: Path, count: int, mirrored: bool, world: World) -> np.
         return cache.digest_of(path)
 
     folder = cache.entry("features", world.on_main(require_fit), mirrored)
-    return shared_rows(world, folder, lambda: blocks() if world.is_main else ())
+    return shared_rows(world, folder, blocks, jointly=False)
 
 
 def example_features(path: Path) -> np.ndarray:

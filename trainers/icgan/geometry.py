@@ -85,7 +85,8 @@ def _spread_out(points: Tensor, count: int) -> Tensor:
     rng, chosen = np.random.default_rng(0), [0]
     gaps = points.new_full((len(points),), 4.0)
     while len(chosen) < count:
-        gaps = gaps.minimum(2 - 2 * points @ points[chosen[-1]])
+        stop_request.raise_if_requested()
+        gaps = gaps.minimum(2 - 2 * (points @ points[chosen[-1]]))
         weights = gaps.double().clamp(min=1e-12).cpu().numpy()
         chosen.append(int(rng.choice(len(points), p=weights / weights.sum())))
     return points[chosen]

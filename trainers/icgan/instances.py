@@ -11,7 +11,7 @@ from torch import Tensor
 from common.data import cache
 from common.data.balance import Drawing, Frequencies
 from common.data.pictures import PictureBatch, Pictures
-from common.data.shared_rows import shared_rows
+from common.data.shared_rows import digest_of_rows, shared_rows
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
@@ -28,7 +28,7 @@ class Instances(Pictures):
     def __init__(self, pictures: Pictures, settings: ICGANSettings, world: World) -> None:
         super().__init__(pictures.pixels, pictures.inventory, pictures.settings)
         self.rules = rules = settings.instances
-        self.temperature = settings.classes.temperature
+        self.frequencies = settings.classes
         if rules.neighbours >= len(self):
             raise Refusal(
                 f"{len(self)} picture(s) cannot each have {rules.neighbours} neighbours.",
@@ -36,9 +36,12 @@ class Instances(Pictures):
             )
         self.source, self.views = _features(pictures, settings, world)
         self.neighbours = self._find_neighbours(world)
-        self.kept = self._select(world)
-        if settings.classes.real != "data" or rules.train_on_kept:
-            self.drawing = self.drawing_for(settings.classes.real)
+        self.keep(self._select(world))
+
+    def keep(self, indices: np.ndarray) -> None:
+        self.kept = indices
+        if self.frequencies.real != "data" or self.rules.train_on_kept:
+            self.drawing = self.drawing_for(self.frequencies.real)
 
     @property
     def features(self) -> np.memmap:
@@ -46,7 +49,7 @@ class Instances(Pictures):
 
     def drawing_for(self, frequencies: Frequencies) -> Drawing:
         among = self.kept if self.rules.train_on_kept else None
-        return Drawing(self.labels, frequencies, self.temperature, among)
+        return Drawing(self.labels, frequencies, self.frequencies.temperature, among)
 
     def pair(self, drawn: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Tensor]:
         """Which pictures to show, and the features to condition them on."""
@@ -91,14 +94,14 @@ class Instances(Pictures):
             return evenly_chosen(len(self), count)
 
         def choose() -> list[np.ndarray]:
-            return [
-                world.on_main(lambda: geometry.kmeans_instances(self.features, count, world.device))
-            ]
+            return [geometry.kmeans_instances(self.features, count, world.device)]
 
-        return np.array(shared_rows(world, self._entry("kmeans", count, world), choose))
+        return np.array(
+            shared_rows(world, self._entry("kmeans", count, world), choose, jointly=False)
+        )
 
     def _entry(self, kind: str, count: int, world: World) -> Path:
-        return cache.entry(kind, cache.entry_of(self.features), count, arithmetic_of(world))
+        return cache.entry(kind, digest_of_rows(self.features), count, arithmetic_of(world))
 
 
 def _features(

@@ -55,10 +55,10 @@ class ICGANSampler(BigGANSampler):
 
     def conditions(self, subject: Subject, source: torch.Generator) -> Inputs:
         if subject.features is None:
-            features = self._require_bank("Add --like.").features_for(subject.label, source)
+            features = self._require_bank("--like").features_for(subject.label, source)
             return *super().conditions(subject, source), features
         if subject.label is None and self.class_names:
-            label = self._require_bank("Add --class.").label_for(subject.features, source)
+            label = self._require_bank("--class").label_for(subject.features, source)
             return *super().conditions(Subject(label), source), subject.features
         return *super().conditions(subject, source), subject.features
 
@@ -133,9 +133,10 @@ class ICGANSampler(BigGANSampler):
             )
         return extractor
 
-    def _require_bank(self, remedy: str) -> Bank:
+    def _require_bank(self, flag: str) -> Bank:
         if not self.bank:
             raise Refusal(
-                "An imported IC-GAN holds no instances until it has been trained on.", remedy
+                "This imported IC-GAN holds no instances.",
+                f"Import it with --data and --set features.path=FILE, or sample with {flag}.",
             )
         return self.bank

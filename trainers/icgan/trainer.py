@@ -12,6 +12,7 @@ from common.data.pictures import PictureBatch, open_pictures
 from common.distributed.world import World
 from common.runs.stored import PartReader
 from common.training.seeds import numpy_generator
+from common.training.state import Tensors
 from trainers.biggan import original_config
 from trainers.biggan.layers import Shapes
 from trainers.biggan.sampling import class_names
@@ -19,7 +20,7 @@ from trainers.biggan.trainer import BigGAN
 from trainers.icgan.bank import Bank
 from trainers.icgan.instances import Instances
 from trainers.icgan.original_config import instance_settings
-from trainers.icgan.sampling import ICGANSampler
+from trainers.icgan.sampling import BANK, ICGANSampler
 from trainers.icgan.settings import ICGANSettings
 
 
@@ -33,7 +34,11 @@ class ICGAN(BigGAN[ICGANSettings]):
 
     def __init__(self, settings: ICGANSettings, data: Instances, device: torch.device) -> None:
         super().__init__(settings, data, device)
-        self.instances = Bank.of(data)
+        self.instances = Bank.of(data, self.G.shapes.classes)
+        # On other hardware k-means may choose differently, but a resumed run keeps its own.
+        self.instances.register_load_state_dict_post_hook(  # type: ignore[no-untyped-call]
+            lambda bank, _: data.keep(bank.indices.numpy())
+        )
 
     @classmethod
     def shapes(cls, settings: ICGANSettings, facts: Mapping[str, Any]) -> Shapes:
@@ -46,6 +51,10 @@ class ICGAN(BigGAN[ICGANSettings]):
         if settings.features.extractor != "file":
             world.on_main(settings.features.choice.find_weights)
         return Instances(open_pictures(settings.data, world), settings, world)
+
+    @classmethod
+    def parts_from_data(cls, data: Any, shapes: Shapes) -> Tensors:
+        return {BANK: Bank.of(data, shapes.classes).state_dict()}
 
     def real_inputs(self, batch: PictureBatch) -> tuple[Tensor, ...]:
         assert batch.features is not None
