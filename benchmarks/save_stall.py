@@ -50,6 +50,9 @@ def main() -> None:
         state = gigabyte_of_state(world.device)
         checkpoints = Checkpoints(Path(scratch))
         saver = Saver(checkpoints, keep=1, may_publish=lambda: None)
+        if world.is_main:
+            saver.reserve(state.tensors())
+            saver.wait()
         for step in range(1, 2 * ROUNDS, 2):
             manifest = Manifest(
                 trainer="", preset=None, step=step, progress=Progress(), config={}, data={}

@@ -75,6 +75,9 @@ class Loop:
         progress.step += 1
         progress.samples += self.session.schedule.samples_per_step
         doing("finishing the step")
+        # Optimisers have no state before their first step.
+        if progress.step == self.first_step + 1 and self.world.is_main:
+            self.saver.reserve(self.session.state.tensors())
 
     def _is_out_of_steps(self) -> bool:
         return self.session.schedule.is_finished(self.progress)

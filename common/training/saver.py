@@ -33,6 +33,16 @@ class Saver:
         self._pending: Future[None] | None = None
         self._trouble: str | None = None
 
+    def reserve(self, tensors: Tensors) -> None:
+        """Touch the snapshot's memory in the background, so that the first save is quick too."""
+
+        def allocate() -> None:
+            for part, of_part in tensors.items():
+                buffers = {k: torch.zeros(t.shape, dtype=t.dtype) for k, t in of_part.items()}
+                self._snapshot[part] = buffers
+
+        self._pending = self._pool.submit(allocate)
+
     def start(self, tensors: Tensors, manifest: Manifest) -> None:
         """Returns as soon as training may change the tensors again."""
         self.wait()
