@@ -76,20 +76,22 @@ class PictureTrainer(Trainer[S, Pictures]):
                 raise Refusal(f"{data.origin} is not what the model was trained on.", remedy)
             return data
 
-        sampler = cls._stored(settings, model, world.device, settings.scores.truncation)
+        sampler = cls.stored_sampler(settings, model, world.device, settings.scores.truncation)
         scorer = PictureScorer(settings.scores, settings.data, model.facts, training_data, world)
         scorer.require_suits(sampler)
         return scorer.score_model(sampler)
 
     @classmethod
     def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
-        write_samples(cls._stored(settings, model, request.device, request.truncation), request)
+        write_samples(
+            cls.stored_sampler(settings, model, request.device, request.truncation), request
+        )
 
     @classmethod
     def exported(
         cls, settings: S, model: StoredModel, device: torch.device
     ) -> dict[str, nn.Module]:
-        return cls._stored(settings, model, device, 1.0).parts()
+        return cls.stored_sampler(settings, model, device, 1.0).parts()
 
     def _live(self, truncation: float) -> Sampler:
         def read(part: str) -> dict[str, Tensor]:
@@ -100,7 +102,7 @@ class PictureTrainer(Trainer[S, Pictures]):
         return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
 
     @classmethod
-    def _stored(
+    def stored_sampler(
         cls, settings: S, model: StoredModel, device: torch.device, truncation: float
     ) -> Sampler:
         def read(part: str) -> dict[str, Tensor]:

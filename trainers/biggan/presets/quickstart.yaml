@@ -1,5 +1,5 @@
 # A small model that learns the bundled clothes in minutes on two CPU cores.
-steps: 1500
+steps: 1100
 batch: 32
 micro_batch: 16
 log_every: 50
