@@ -34,9 +34,8 @@ def main(words: list[str]) -> None:
     env.setdefault("MASTER_ADDR", network.slurm_node_address(first_node))
     env.setdefault("MASTER_PORT", str(network.free_port()))
     if "SLURM_CPUS_PER_TASK" in env:
-        env.setdefault(
-            "SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"]
-        )  # srun does not inherit it.
+        # srun does not inherit it.
+        env.setdefault("SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"])
 
     own_file = OUTCOME_VARIABLE not in env
     outcome_file = Path(env.setdefault(OUTCOME_VARIABLE, str(_default_outcome_file(env))))
@@ -61,9 +60,8 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
     has_gpus = int(env.get("SLURM_GPUS_ON_NODE") or 0) > (0 if nodes > 1 else 1)
     nproc = env.get("ANYRANK_NPROC")
     # With nothing said about tasks, Slurm's variables count CPUs although srun starts one a node.
-    if not (
-        nproc or (has_gpus and (one_task_per_node or unasked) and "SLURM_GPUS_PER_TASK" not in env)
-    ):
+    one_gpu_each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == "1"
+    if not (nproc or (has_gpus and (one_task_per_node or unasked) and not one_gpu_each)):
         return [*srun, module, *flags]
     if not (one_task_per_node or unasked):
         raise Refusal(

@@ -3,16 +3,13 @@ import shlex
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from launch.cli import app
 from launch.job import requeue_target, srun_command
+from tests.support import commands
 
 
 def anyrank(*words, status=0):
-    result = CliRunner().invoke(app, [str(word) for word in words])
-    assert result.exit_code == status, result.output
-    return result.output
+    return commands.anyrank(*words, status=status).output
 
 
 def test_submit_renders_a_profile_under_flags(tmp_path):
@@ -80,6 +77,8 @@ def test_a_profiles_unknown_key_gets_a_suggestion(tmp_path):
         ({"JOB_NUM_NODES": 1, "TASKS_PER_NODE": "4", "NTASKS": 4, "GPUS_ON_NODE": 4}, "trainer"),
         ({"JOB_NUM_NODES": 1, "TASKS_PER_NODE": "64", "GPUS_ON_NODE": 4}, "launch"),
         ({"JOB_NUM_NODES": 2, "TASKS_PER_NODE": "1(x2)", "NTASKS": 2, "GPUS_ON_NODE": 4}, "launch"),
+        ({"JOB_NUM_NODES": 2, "NTASKS": 2, "GPUS_ON_NODE": 2, "GPUS_PER_TASK": 2}, "launch"),
+        ({"JOB_NUM_NODES": 2, "NTASKS": 2, "GPUS_ON_NODE": 1, "GPUS_PER_TASK": 1}, "trainer"),
     ],
 )
 def test_a_nodes_only_task_runs_torchrun_when_it_has_gpus(variables, module):

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data import cache
 from common.data.order import sample_indices
 from common.data.picture_settings import PictureSettings
 from common.data.pictures import Pictures, open_pictures
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
-from common.metrics import statistics
 from common.metrics.extractors import ExtractorChoice, load_extractor
+from common.metrics.measures import Measures
 from common.metrics.reference import (
     MomentsFile,
     PictureReference,
@@ -25,15 +24,10 @@ from common.metrics.reference import (
     holds_moments,
 )
 from common.metrics.settings import PictureScoreSettings
-from common.metrics.statistics import Moments
-from common.metrics.weights import OFFICIAL_FILES, official_digest
-from common.runs.scores import Evaluation, Goal
+from common.runs.scores import Evaluation
 from common.sampling.sampler import Sampler
 
 _SHOTS = {"many": (100, np.inf), "medium": (21, 99), "few": (1, 20)}
-_PUBLISHED_COUNT = 50000
-_FEW_SAMPLES = 10000
-_BLOCK = 4096
 
 
 def choice_of(settings: PictureScoreSettings) -> ExtractorChoice:
@@ -57,7 +51,7 @@ class PictureScorer:
         self.extractor = load_extractor(choice_of(settings), world)
         self.reference = self._open_reference(data, training)
         self.real = self.reference if isinstance(self.reference, PictureReference) else None
-        self.measures = self._choose_measures()
+        self.measures = Measures(settings, self.extractor, self.reference)
         self.groups = self._group_classes() if settings.by_shots else {}
 
     def require_suits(self, sampler: Sampler) -> None:
@@ -86,13 +80,6 @@ class PictureScorer:
             {"fingerprint": pictures.inventory.fingerprint, **pictures.settings.appearance},
         )
 
-    def name_of(self, measure: str) -> str:
-        """Only the Inception that published figures use gives `fid` and `kid`."""
-        extractor = self.extractor.method["extractor"]
-        if extractor == "inception":
-            return {"fd": "fid", "kd": "kid"}.get(measure, measure)
-        return f"{measure}_{extractor.replace('-', '_')}"
-
     def _open_reference(self, data: PictureSettings, training: Callable[[], Pictures]) -> Reference:
         settings, path = self.settings, self.settings.reference
         if path and self.world.on_main(lambda: holds_moments(Path(path))):
@@ -104,20 +91,6 @@ class PictureScorer:
         own = {"path": path, "labels": labels, "channels": self.facts.get("channels", "auto")}
         pictures = open_pictures(data.model_copy(update=own), self.world) if path else training()
         return PictureReference(pictures, self.extractor, settings, self.world)
-
-    def _choose_measures(self) -> list[str]:
-        obstacles = {} if self.extractor.has_logits else {"is": "needs an Inception extractor"}
-        if not self.real:
-            obstacles |= dict.fromkeys(["kd", "pr"], "needs real pictures, not only their moments")
-        ranked = [self.settings.best_by] if self.settings.every else []
-        for measure in (*self.settings.measures, *ranked):
-            if measure in obstacles:
-                raise Refusal(
-                    f"The measure {measure} {obstacles[measure]}.",
-                    "Leave it out of scores.measures and scores.best_by.",
-                )
-        wanted = self.settings.measures or ("fd", "kd", "is", "pr")
-        return [measure for measure in wanted if measure not in obstacles]
 
     def _shares_classes(self) -> bool:
         """Whether the reference numbers its classes as the model does."""
@@ -146,10 +119,10 @@ class PictureScorer:
     def _score(
         self, pictures: Callable[[range], Tensor], labels: np.ndarray, source: dict[str, Any]
     ) -> Evaluation:
-        world, count = self.world, len(labels)
-        groups = [(None, None), *self.groups.items()] if "fd" in self.measures else []
-        moments = {group: self.reference.moments(group, classes) for group, classes in groups}
-        real = self.real.features() if self.real and {"kd", "pr"} & {*self.measures} else None
+        world, measures, count = self.world, self.measures, len(labels)
+        groups = [(None, None), *self.groups.items()] if "fd" in measures.chosen else []
+        moments = [self.reference.moments(group, classes) for group, classes in groups]
+        real = self.real.features() if self.real and {"kd", "pr"} & {*measures.chosen} else None
         chunks = in_chunks(
             world, "scoring", count, self.settings.batch, lambda c: self.extractor(pictures(c))
         )
@@ -157,82 +130,15 @@ class PictureScorer:
 
         def conclude() -> Evaluation:
             fake = torch.from_numpy(np.concatenate(rows)).to(world.device)
-            scores = self._distances(fake, labels, moments) | self._other_scores(fake, real)
-            return self._evaluation(scores, count, source)
+            scores: dict[str, float] = {}
+            for (group, classes), of_real in zip(groups, moments, strict=True):
+                members = (
+                    fake if classes is None else fake[np.flatnonzero(np.isin(labels, classes))]
+                )
+                scores |= measures.distance(members, of_real, group)
+            return measures.evaluation(scores | measures.others(fake, real), count, source)
 
         return world.on_main(conclude)
-
-    def _distances(
-        self, rows: Tensor, labels: np.ndarray, moments: dict[str | None, Moments | None]
-    ) -> dict[str, float]:
-        scores, features = {}, rows[:, : self.extractor.dimensions]
-        for group, real in moments.items():
-            fake = (
-                features[np.flatnonzero(np.isin(labels, self.groups[group]))] if group else features
-            )
-            if real and len(fake) > 1:
-                name = self.name_of("fd") + (f"_{group}_shot" if group else "")
-                scores[name] = statistics.frechet_distance(Moments.of(fake.split(_BLOCK)), real)
-        return scores
-
-    def _other_scores(self, rows: Tensor, features: np.ndarray | None) -> dict[str, float]:
-        scores, size = dict[str, float](), self.extractor.dimensions
-        pairs: dict[tuple[str, str], tuple[float, float]] = {}
-        if "is" in self.measures:
-            name = self.name_of("is")
-            pairs[name, f"{name}_std"] = statistics.inception_score(rows[:, size:])
-        if features is not None:
-            chosen = evenly_chosen(len(features), _PUBLISHED_COUNT)
-            real = torch.from_numpy(cache.take_rows(features, chosen)).to(rows.device)
-            fake, name = rows[:, :size].contiguous(), self.name_of("kd")
-            if "kd" in self.measures:
-                pairs[name, f"{name}_std"] = statistics.kernel_distance(fake, real)
-            if "pr" in self.measures:
-                names = self.name_of("precision"), self.name_of("recall")
-                pairs[names] = statistics.precision_and_recall(fake, real)
-        for names, values in pairs.items():
-            scores.update(zip(names, values, strict=True))
-        return scores
-
-    def _evaluation(
-        self, scores: dict[str, float], count: int, source: dict[str, Any]
-    ) -> Evaluation:
-        fewest = min(count, self.reference.method.get("count", count))
-        warnings = list(self.reference.warnings)
-        if fewest < _FEW_SAMPLES:
-            warnings.append(
-                f"With only {fewest:,} pictures, scores are noisy and Frechet distances too high. "
-                "Compare only scores of equal counts."
-            )
-        caveats = self._caveats(count)
-        method = {
-            **self.extractor.method,
-            "samples": {"count": count, **source},
-            "reference": self.reference.method,
-            "comparable_with_published": not caveats,
-            "caveats": caveats,
-        }
-        goals = {m: Goal(score=self.name_of(m), higher_is_better=m == "is") for m in self.measures}
-        ranking = goals.get(self.settings.best_by) or goals[self.measures[0]]
-        health = goals.get("is") or goals.get("fd") or ranking
-        return Evaluation(
-            scores=scores, method=method, warnings=warnings, ranking=ranking, health=health
-        )
-
-    def _caveats(self, count: int) -> list[str]:
-        name, digest = (self.extractor.method[key] for key in ("extractor", "weights_sha256"))
-        reference = self.reference.method
-        problems = {
-            "the extractor is not Inception": name not in OFFICIAL_FILES,
-            "the weights are not the official ones": name in OFFICIAL_FILES
-            and not digest.startswith(official_digest(name)),
-            f"the count is not {_PUBLISHED_COUNT:,}": count != _PUBLISHED_COUNT,
-            "only part of the reference is used": reference.get("count")
-            != reference.get("available"),
-            "the moments may be another extractor's": bool(self.reference.warnings),
-            "the samples are truncated": self.settings.truncation != 1,
-        }
-        return [problem for problem, applies in problems.items() if applies]
 
 
 def score_picture_set(
