@@ -58,7 +58,7 @@ class RunSettings(Section):
     save_minutes: PositiveFloat = 10
     """Longest time between checkpoints."""
     keep_checkpoints: PositiveInt = 5
-    """How many of the newest checkpoints to keep, besides the best."""
+    """Newest checkpoints to keep, besides the best. With 1, damage may leave no fallback."""
     disk_patience: Annotated[float, Field(ge=0)] = 60
     """Seconds for which the last save of an attempt is tried again when the disk is full."""
     log_every: Span = 50

@@ -54,7 +54,7 @@ class Plan:
                 f"{self.folder.path} is a run of {manifest.trainer}, not of {self.trainer.name}.",
                 "Choose another --run-dir.",
             )
-        stored = layers.as_layer(stored_settings(schema, checkpoint))
+        stored = layers.as_layer(layers.parse(schema, manifest.config, str(checkpoint.path)))
         # The run's own preset is already part of its settings, and may have been revised since.
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
@@ -72,8 +72,8 @@ class Plan:
         if request.config:
             values, self.notices = self.trainer.translate_config(read_document(request.config))
             overrides = layers.flatten(schema, values, str(request.config))
-        overrides |= layers.from_assignments(schema, request.assignments) | request.flags
-        return layers.with_absolute_paths(schema, overrides)
+        changes = layers.changes_from(schema, request.assignments, request.flags)
+        return layers.with_absolute_paths(schema, overrides) | changes
 
     def _switched_to(self, preset: str | None, stored: Layer) -> Layer:
         defaults = layers.as_layer(layers.validate(self.trainer.schema, self.presets.layer(preset)))
@@ -118,7 +118,3 @@ class Plan:
                 "Leave them out to resume, or choose another --run-dir; "
                 "--init-from carries over the weights that fit.",
             )
-
-
-def stored_settings(schema: type[RunSettings], checkpoint: Checkpoint) -> RunSettings:
-    return layers.parse(schema, checkpoint.manifest.config, str(checkpoint.path))
