@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def import_checkpoint(
-    path: Annotated[Path, Argument(help="The original's folder, or one generator file in it.")],
+    path: Annotated[Path, Argument(help="A snapshot, a folder, or a generator's file in it.")],
     out: Annotated[Path, Option(help="The run folder to make.")],
     config: Annotated[
         Path | None, Option(help="The original's JSON config, in place of the stored one.")
@@ -28,7 +28,7 @@ def import_checkpoint(
     ] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Make a run of a BigGAN-PyTorch or IC-GAN checkpoint, without running code from it."""
+    """Make a run of an original project's checkpoint, without running code from it."""
     from common.foreign.imported import ImportRequest
 
     require_unused(out)
@@ -43,7 +43,8 @@ def import_checkpoint(
             return
     raise Refusal(
         f"{path} is no checkpoint that anyrank knows.",
-        "Name a folder that holds G.pth or G_ema.pth, perhaps with an ending such as _best0. "
+        "Name a network-snapshot .pkl file, or a folder that holds G.pth or G_ema.pth, perhaps "
+        "with an ending such as _best0. "
         "anyrank's own runs and exports need no importing.",
     )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -39,6 +40,13 @@ def sample(
     frames: Annotated[int, Option(min=2, max=1000, help="From one sample to the next.")] = 16,
     assignments: Assignments = None,
     device: DeviceChoice = "auto",
+    mixing: Annotated[
+        Path | None, Option(help="Also mix the styles of the first ten, in one PNG.")
+    ] = None,
+    mixing_rows: Annotated[
+        str | None,
+        Option(metavar="0-3,6", help="The style rows to swap. Default: the coarse ones."),
+    ] = None,
 ) -> None:
     """Generate samples from a run's averaged model."""
     if not math.isfinite(truncation):
@@ -49,11 +57,15 @@ def sample(
         )
     _require_ending("--grid", grid, ".png")
     _require_ending("--interpolation", interpolation, ".png", ".gif", ".webp")
+    _require_ending("--mixing", mixing, ".png")
+    if mixing_rows and not mixing:
+        raise Refusal("--mixing-rows has no grid to act on.", "Add --mixing FILE.png.")
+    rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
     trainer, settings, model = open_model(run, checkpoint, assignments)
 
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
     inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
-    _require_apart([path for path in (out, grid, interpolation) if path], inputs)
+    _require_apart([path for path in (out, grid, interpolation, mixing) if path], inputs)
     if any(out.rglob("seed*.png")):
         print(
             f"Warning: {out} holds samples already. Those of this seed are replaced.",
@@ -75,6 +87,8 @@ def sample(
         grid,
         interpolation,
         frames,
+        mixing,
+        rows,
     )
     try:
         with torch.no_grad(), talking():
@@ -82,6 +96,16 @@ def sample(
     except OSError as error:
         raise Refusal(f"Cannot write the samples: {error}.", "Choose another --out.") from None
     print(f"Wrote {count:,} samples of step {model.step} to {request.out}.")
+
+
+def _numbers(flag: str, text: str) -> tuple[int, ...]:
+    numbers: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        ends = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", part)
+        if not (found := ends and range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+            raise Refusal(f"{flag} is {text}.", "Give numbers and rising ranges, such as 0-3,6.")
+        numbers += found
+    return tuple(numbers)
 
 
 def _require_ending(flag: str, path: Path | None, *endings: str) -> None:

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 TRAINERS = {
     "biggan": "trainers.biggan.trainer:BigGAN",
     "icgan": "trainers.icgan.trainer:ICGAN",
+    "stylegan2": "trainers.stylegan2.trainer:StyleGAN2",
+    "insgen": "trainers.insgen.trainer:InsGen",
+    "diffusion_gan": "trainers.diffusion_gan.trainer:DiffusionGAN",
+    "diffusion_insgen": "trainers.diffusion_insgen.trainer:DiffusionInsGen",
 }
 
 

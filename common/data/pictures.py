@@ -91,6 +91,21 @@ class Pictures(Dataset):
     def take(self, indices: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(cache.take_rows(self.pixels, indices))
 
+    def subset(self, count: int, seed: int) -> "Pictures":
+        """The same ones that StyleGAN2-ADA's `subset` keeps."""
+        if count > len(self):
+            raise Refusal(
+                f"subset is {count:,}, but {self.origin} has only {len(self):,} pictures.",
+                "Lower it, or leave it out.",
+            )
+        order = np.random.RandomState(seed % 2**32).permutation(len(self))
+        return Subset(self, np.sort(order[:count]))
+
+    @property
+    def whole(self) -> "Pictures":
+        """All the pictures, of which these may be a subset."""
+        return self
+
     @property
     def pixel_identity(self) -> list[object]:
         """Equal for two sets only if their pixels are."""
@@ -118,6 +133,29 @@ class Pictures(Dataset):
     @property
     def details(self) -> dict[str, str]:
         return self.inventory.describe() if self.settings.path else {}
+
+
+class Subset(Pictures):
+    def __init__(self, whole: Pictures, kept: np.ndarray) -> None:
+        super().__init__(whole.pixels, whole.inventory, whole.settings)
+        self._whole = whole
+        self._kept = kept
+        self.labels = whole.labels[kept]
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return self._whole.take(self._kept[indices])
+
+    @property
+    def whole(self) -> Pictures:
+        return self._whole
+
+    @property
+    def pixel_identity(self) -> list[object]:
+        return [*super().pixel_identity, cache.digest_of_array(self._kept)]
+
+    @property
+    def summary(self) -> str:
+        return f"{self._whole.summary}; training on {len(self):,} of them"
 
 
 def open_pictures(settings: PictureSettings, world: World) -> Pictures:

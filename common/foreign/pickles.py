@@ -18,6 +18,9 @@ from common.errors import Refusal
 _INERT_MODULES = re.compile(r"torch\.nn\.(modules|backends)\.[a-z_.]+")
 _LEGACY_HEADERS = 3
 
+# For a global's dotted name, the harmless thing to use in its place, or None to refuse it.
+Substitutes = Callable[[str], Callable[..., Any] | None]
+
 
 class Inert:
     """Stands in for an object, and keeps what it was to be built from."""
@@ -69,13 +72,17 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], substitutes: Substitutes) -> None:
+        super().__init__(file)
+        self._substitutes = substitutes
+
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core")
         if _INERT_MODULES.fullmatch(module):
             return Inert
-        if path not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
-        return _ALLOWED[path]
+        if found := _ALLOWED.get(path) or self._substitutes(path):
+            return found
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
 
     def persistent_load(self, _identity: Any) -> Any:
         # Before 1.6, torch stored each layer's class this way, together with its source.
@@ -102,8 +109,14 @@ def read_pickled_npy(path: Path) -> dict[str, np.ndarray]:
         return {key: v.build() for key, v in fields.items() if isinstance(v, PickledArray)}
 
 
-def _load(file: IO[bytes]) -> Any:
-    return _Unpickler(file).load()
+def read_pickle(path: Path, substitutes: Substitutes) -> Any:
+    """What pickle.dump wrote."""
+    with _explaining(path), path.open("rb") as file:
+        return _load(file, substitutes)
+
+
+def _load(file: IO[bytes], substitutes: Substitutes = lambda _: None) -> Any:
+    return _Unpickler(file, substitutes).load()
 
 
 @contextmanager

@@ -27,5 +27,15 @@ def update_average(average: nn.Module, network: nn.Module, decay: float) -> None
     torch._foreach_lerp_(targets, sources, 1 - decay)
 
 
+@torch.no_grad()
+def follow(average: nn.Module, network: nn.Module, decay: float) -> None:
+    """Move parameters towards their namesakes in the network, and copy buffers from there."""
+    sources = dict(network.named_parameters())
+    names, targets = zip(*average.named_parameters(), strict=True)
+    torch._foreach_lerp_(targets, [sources[name] for name in names], 1 - decay)
+    for name, buffer in average.named_buffers():
+        buffer.copy_(network.get_buffer(name))
+
+
 def _state(network: nn.Module) -> list[Tensor]:
     return list(itertools.chain(network.parameters(), network.buffers()))

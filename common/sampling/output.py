@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ _PREVIEW_SIDE = 10
 _MOST_IN_GRID = 400
 _MOST_COLUMNS = 20
 _MOST_STOPS = 10
+_MIXING_SIDE = 5
 _MILLISECONDS_PER_FRAME = 60
 
 
@@ -35,10 +37,13 @@ def write_samples(sampler: Sampler, request: SampleRequest) -> None:
     def inputs_of(index: int) -> Inputs:
         return sampler.inputs(request.seed, index, subjects[index % len(subjects)])
 
+    if request.mixing:
+        parents = [inputs_of(index) for index in range(2 * _MIXING_SIDE)]
+        _write_mixing(sampler, parents, request.mixing_rows, request.mixing)
     for_grid = []
     for index, pixels in enumerate(sampler.generate(map(inputs_of, range(request.count)))):
         folder = request.out / subjects[index % len(subjects)].folder
-        save_picture(pixels, folder / f"seed{request.seed}-{index:06d}.png")
+        save_picture(pixels, folder / sampler.file_name(request.seed, index))
         if request.grid and index < _MOST_IN_GRID:
             for_grid.append(pixels)
     if request.grid:
@@ -68,6 +73,18 @@ def _write_grid(pictures: list[Tensor], subjects: list[Subject], path: Path) -> 
     else:
         cells = (examples if len(subjects) == 1 else []) + pictures
         save_grid(cells, math.ceil(len(cells) ** 0.5), path)
+
+
+def _write_mixing(
+    sampler: Sampler, parents: list[Inputs], rows: Sequence[int] | None, path: Path
+) -> None:
+    """Each cell is the picture on its left, with some styles of the picture at its top."""
+    left, top = parents[:_MIXING_SIDE], parents[_MIXING_SIDE:]
+    cells = list(top)
+    for first in left:
+        cells += [first, *(sampler.mix(first, second, rows) for second in top)]
+    pictures = list(sampler.generate(cells))
+    save_grid([torch.zeros_like(pictures[0]), *pictures], _MIXING_SIDE + 1, path)
 
 
 def _write_interpolation(sampler: Sampler, stops: list[Inputs], frames: int, path: Path) -> None:

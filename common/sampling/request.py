@@ -18,3 +18,5 @@ class SampleRequest:
     grid: Path | None = None
     interpolation: Path | None = None
     frames: int = 16
+    mixing: Path | None = None
+    mixing_rows: tuple[int, ...] | None = None

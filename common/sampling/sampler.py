@@ -53,6 +53,13 @@ class Sampler(ABC):
     def blend(self, first: Inputs, second: Inputs, share: float) -> Inputs:
         return tuple(a.lerp(b, share) for a, b in zip(first, second, strict=True))
 
+    def mix(self, first: Inputs, second: Inputs, rows: Sequence[int] | None) -> Inputs:
+        """`first`, with those rows of its styles taken from `second`."""
+        raise Refusal("This model has no styles to mix.", "Leave out --mixing.")
+
+    def file_name(self, seed: int, index: int) -> str:
+        return f"seed{seed}-{index:06d}.png"
+
     def parts(self) -> dict[str, nn.Module]:
         return {GENERATOR: self.generator}
 

@@ -13,16 +13,20 @@ DEFAULT_PRESET = "quickstart"
 
 @dataclass(frozen=True)
 class Presets:
-    """A preset's first line is a comment that describes it; `extends` names one to build on."""
+    """A preset's first line is a comment that describes it; `extends` names one to build on.
+
+    Files of the same name in the `inherited` folders lie under it, the first of them lowest.
+    """
 
     folder: Path
     schema: type[Section]
+    inherited: tuple[Path, ...] = ()
 
     @property
     def descriptions(self) -> dict[str, str]:
         return {
             path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
-            for path in sorted(self.folder.glob("*.yaml"))
+            for path in self._files()
         }
 
     @property
@@ -37,6 +41,12 @@ class Presets:
                 f"There is no preset '{name}'.{suggestion(name, names)}",
                 f"Choose from: {', '.join(names)}. For a file of your own, use --config.",
             )
-        values = read_document(self.folder / f"{name}.yaml")
-        base = self.layer(values.pop("extends", None))
-        return base | flatten(self.schema, values, f"preset {name}")
+        layer: Layer = {}
+        for values in (read_document(path) for path in self._files() if path.stem == name):
+            layer |= self.layer(values.pop("extends", None))
+            layer |= flatten(self.schema, values, f"preset {name}")
+        return layer
+
+    def _files(self) -> list[Path]:
+        folders = dict.fromkeys([*self.inherited, self.folder])
+        return sorted((path for f in folders for path in f.glob("*.yaml")), key=lambda p: p.name)

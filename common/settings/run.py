@@ -51,7 +51,7 @@ class RunSettings(Section):
     device: DeviceChoice = "auto"
     """auto takes a GPU per rank where there is one. A resume does not inherit this."""
     init_from: Annotated[str | None, FIXED] = None
-    """A run or checkpoint to take the weights that fit from. Counters start afresh."""
+    """A run, checkpoint or snapshot to take the weights that fit from. Counters start afresh."""
     data: DataSettings = DataSettings()
     save_every: Span = 5000
     """Interval between checkpoints; 0 leaves saving to the clock."""

@@ -71,6 +71,11 @@ def parse_span(value: object) -> tuple[float, Literal["steps", "epochs", "kimg"]
     return float(match[1]), "epochs" if match[2] else "kimg" if match[3] else "steps"
 
 
+def samples_in(span: object, per_step: int, per_epoch: int) -> float:
+    amount, unit = parse_span(span)
+    return amount * {"steps": per_step, "epochs": per_epoch, "kimg": 1000}[unit]
+
+
 def _normalized_span(value: object) -> int | str:
     amount, unit = parse_span(value)
     return int(amount) if unit == "steps" else f"{amount:.12g} {unit}"

@@ -1,29 +1,50 @@
 """--init-from: take the weights that fit from another run, and list the rest."""
 
 import logging
+from pathlib import Path
 
 import torch
 
+from common.distributed.world import World
 from common.errors import Refusal
-from common.runs.checkpoints import Checkpoint
+from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.tensor_files import read_parts
-from common.training.state import State
+from common.training.state import State, Tensors
+from common.training.trainer import AnyTrainer
 
 _MOST_LISTED = 12
+_LEAST_SHARE = 0.5
 
 log = logging.getLogger("anyrank")
 
 
-@torch.no_grad()
+def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Tensors:
+    """Of a run, a checkpoint or an original's file. Call this on every rank."""
+    if original := world.together(lambda: trainer.original_weights(path)):
+        return original
+    source = world.on_main(lambda: find_checkpoint(path))
+    return world.together(lambda: _read(source))
+
+
 def take_what_fits(state: State, source: Checkpoint) -> None:
+    take_from(state, _read(source), source.path)
+
+
+def _read(source: Checkpoint) -> Tensors:
     for warning in source.warnings:
         log.warning("%s Taking an earlier one.", warning)
-    stored = read_parts(source)
+    return read_parts(source)
+
+
+@torch.no_grad()
+def take_from(state: State, stored: Tensors, origin: Path) -> None:
+    wanted = 0
     taken, fresh, unused = [], [], []
     for part, tensors in state.weights().items():
         if getattr(state.parts[part], "follows_from_data", False):
             continue
         offered = stored.get(part, {})
+        wanted += sum(tensor.numel() for tensor in tensors.values()) if offered else 0
         unused += [f"{part}.{key}" for key in offered if key not in tensors]
         for key, tensor in tensors.items():
             if key not in offered:
@@ -34,12 +55,16 @@ def take_what_fits(state: State, source: Checkpoint) -> None:
                 taken.append(tensor.copy_(offered[key]))
     if not taken:
         raise Refusal(
-            f"Nothing in {source.path} fits this model.",
+            f"Nothing in {origin} fits this model.",
             "Use the trainer and the architecture in its config.yaml.",
         )
-    log.info(
-        "Took %d tensors from %s. Optimisers and counters start afresh.", len(taken), source.path
-    )
+    log.info("Took %d tensors from %s. Optimisers and counters start afresh.", len(taken), origin)
+    if (share := sum(tensor.numel() for tensor in taken) / wanted) < _LEAST_SHARE:
+        log.warning(
+            "Only %d%% of the weights come from %s. Is this the preset that it was trained with?",
+            100 * share,
+            origin,
+        )
     for heading, names in (("Initialised afresh", fresh), ("Not used", unused)):
         if names:
             log.info("%s:\n  %s", heading, "\n  ".join(names[:_MOST_LISTED]))

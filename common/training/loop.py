@@ -35,7 +35,9 @@ class Loop:
         self.progress = progress = session.progress
         self.first_step = progress.step
         trainer = session.trainer
-        self.context = StepContext(world, settings, session.state.addresses, progress)
+        self.context = StepContext(
+            world, settings, session.state.addresses, progress, trainer.autocasts
+        )
         self.loader = Loader(
             trainer.data, world, settings, trainer.batches_per_step, progress.samples
         )

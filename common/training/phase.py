@@ -38,6 +38,7 @@ class StepContext:
     settings: RunSettings
     addresses: Addresses
     progress: Progress
+    autocasts: bool = True
     reports: ReportPool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -122,7 +123,7 @@ class Phase:
         device, settings = self.context.world.device, self.context.settings
         reseed(device, *self.position, index)
         micro = MicroBatch(index, settings.micro_batch, data, self.effects)
-        dtype = _AUTOCAST_TYPES[settings.precision]
+        dtype = _AUTOCAST_TYPES[settings.precision] if self.context.autocasts else None
         with (
             torch.set_grad_enabled(bool(self.optimizers)),
             torch.autocast(device.type, dtype, enabled=dtype is not None),

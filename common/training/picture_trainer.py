@@ -60,7 +60,7 @@ class PictureTrainer(Trainer[S, Pictures]):
         choice_of(settings.scores).find_weights()
 
     def scorer(self, world: World) -> Callable[[], Evaluation]:
-        scores, data = self.settings.scores, self.data
+        scores, data = self.settings.scores, self.data.whole
         scorer = PictureScorer(scores, self.settings.data, data.facts, lambda: data, world)
         scorer.require_suits(self._live(scores.truncation))
         return lambda: scorer.score_model(self._live(scores.truncation))

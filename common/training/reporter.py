@@ -140,6 +140,8 @@ class Reporter:
         total = self.session.schedule.total_steps(self.progress)
         left = (total - step) * self._seconds_per_step
         pace = f"{self._rate:,.1f} {self.session.trainer.data.unit}/s, {duration(left)} left"
+        if self.session.trainer.shows_kimg:
+            pace = f"{self.progress.samples / 1000:,.1f} kimg, {pace}"
         self.console.show_progress(step, total, pace)
         if now - self._last_status >= _STATUS_SECONDS:
             self._last_status = now

@@ -11,20 +11,20 @@ from common.data.dataset import Dataset
 from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.errors import Refusal
-from common.runs.checkpoints import Checkpoint, find_checkpoint
+from common.runs.checkpoints import Checkpoint
 from common.runs.manifest import Manifest
 from common.runs.progress import Progress
 from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_parts
 from common.settings.layers import show
 from common.settings.run import RunSettings
-from common.training.fine_tuning import take_what_fits
+from common.training.fine_tuning import take_from, weights_to_start_from
 from common.training.kernels import configure_kernels
 from common.training.layout import require_usable_layout
 from common.training.plan import Plan, Resolved
 from common.training.schedule import Schedule
 from common.training.seeds import reseed
-from common.training.state import State
+from common.training.state import State, Tensors
 from common.training.trainer import AnyTrainer
 
 log = logging.getLogger("anyrank")
@@ -65,9 +65,8 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
     source = None
     if settings.init_from and not checkpoint:
         with long_work("verifying the weights to start from"):
-            source = world.on_main(
-                lambda: find_checkpoint(Path(str(settings.init_from)).expanduser())
-            )
+            path = Path(settings.init_from).expanduser()
+            source = weights_to_start_from(plan.trainer, path, world)
     for notice in plan.notices:
         log.info("%s", notice)
     # Deterministic mode imports torch's compiler, which takes a while on a busy file system.
@@ -117,7 +116,7 @@ def _build(
     data: Dataset,
     world: World,
     checkpoint: Checkpoint | None,
-    source: Checkpoint | None,
+    source: Tensors | None,
 ) -> Session:
     settings = resolved.settings
     if len(data) == 0:
@@ -130,8 +129,8 @@ def _build(
     if checkpoint:
         missing = state.tensors() if checkpoint.manifest.imported else {}
         state.restore(missing | read_parts(checkpoint))
-    elif source:
-        take_what_fits(state, source)
+    elif source is not None:
+        take_from(state, trainer.fit_weights(source), Path(str(settings.init_from)))
     progress = checkpoint.manifest.progress if checkpoint else Progress()
     schedule = Schedule(settings.steps, len(data), settings.batch * trainer.batches_per_step)
     return Session(trainer, settings, resolved.preset, resolved.changes, state, progress, schedule)

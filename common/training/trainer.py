@@ -19,7 +19,7 @@ from common.runs.stored import StoredModel
 from common.sampling.request import SampleRequest
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
-from common.training.state import Stateful
+from common.training.state import Stateful, Tensors
 from common.training.step import Step
 
 S = TypeVar("S", bound=RunSettings)
@@ -34,6 +34,11 @@ class Trainer(ABC, Generic[S, D]):
 
     name: ClassVar[str]
     schema: ClassVar[type[RunSettings]]
+    # Off where the networks themselves choose which layers use the `precision` setting.
+    autocasts: ClassVar[bool] = True
+    # Whether the presets of the classes that it derives from lie under its own.
+    inherits_presets: ClassVar[bool] = False
+    shows_kimg: ClassVar[bool] = False
 
     def __init__(self, settings: S, data: D, device: torch.device) -> None:
         self.settings = settings
@@ -103,8 +108,19 @@ class Trainer(ABC, Generic[S, D]):
         return None
 
     @classmethod
+    def original_weights(cls, path: Path) -> Tensors | None:
+        """Serve --init-from. None if `path` is not of an original that this trainer reads."""
+        return None
+
+    def fit_weights(self, offered: Tensors) -> Tensors:
+        """What --init-from found, rearranged where it comes from a related trainer."""
+        return offered
+
+    @classmethod
     def presets(cls) -> Presets:
-        return Presets(Path(inspect.getfile(cls)).parent / "presets", cls.schema)
+        lineage = [base for base in cls.__mro__ if getattr(base, "inherits_presets", False)]
+        own, *inherited = (Path(inspect.getfile(c)).parent / "presets" for c in lineage or [cls])
+        return Presets(own, cls.schema, tuple(reversed(inherited)))
 
     @classmethod
     def _lacking(cls, verb: str, method: str) -> Refusal:

@@ -1,0 +1,105 @@
+"""Whole torch modules in a pickle, as StyleGAN2-ADA and its descendants write them.
+
+Such a file holds the source of its classes, which the original runs. Here it is only text.
+"""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.foreign.pickles import Inert, read_pickle
+
+_INERT = re.compile(
+    r"torch\.device"
+    r"|torch\.nn\.parallel\.distributed\.(DistributedDataParallel|_\w+)"
+    r"|torch\.distributed\.algorithms\.join\._JoinConfig"
+    r"|training\.(diffusion\.Identity|augment\.Identity|diffaug\.DiffAugment)"
+)
+
+
+class _Persistent(Inert):
+    """A module that came with its source."""
+
+    def __init__(self, meta: dict[str, Any]) -> None:
+        self.name = meta["class_name"]
+        self.state = meta["state"]
+
+
+class _AttributeDict(dict[str, Any]):
+    """A plain dictionary has no attributes for the pickle to set."""
+
+
+def _storage(raw: bytes) -> Any:
+    return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+
+
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
+    flat = torch.empty(0, dtype=storage.dtype).set_(storage.untyped())
+    return flat.as_strided(size, stride, offset)
+
+
+def _parameter(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor
+
+
+_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "torch_utils.persistence._reconstruct_persistent_obj": _Persistent,
+    "dnnlib.util.EasyDict": _AttributeDict,
+    "torch.storage._load_from_bytes": _storage,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": _parameter,
+}
+
+
+def _substitute(name: str) -> Callable[..., Any] | None:
+    if name == "dnnlib.tflib.network.Network":
+        raise ValueError(f"it holds TensorFlow's {name}; the original's legacy.py converts those")
+    return Inert if _INERT.fullmatch(name) else _SUBSTITUTES.get(name)
+
+
+def read_modules(path: Path) -> Any:
+    """The file's contents, in which `PickledModule` makes sense of each module."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+        return read_pickle(path, _substitute)
+
+
+@dataclass(frozen=True)
+class PickledModule:
+    pickled: Inert
+
+    @property
+    def name(self) -> str:
+        return getattr(self.pickled, "name", "")
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.pickled.state
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keywords that it was built with."""
+        return self.attributes.get("_init_kwargs", {})
+
+    @property
+    def children(self) -> dict[str, "PickledModule"]:
+        modules = self.attributes.get("_modules", {})
+        return {name: PickledModule(m) for name, m in modules.items() if m is not None}
+
+    def unwrapped(self) -> "PickledModule":
+        """Without DistributedDataParallel around it."""
+        return self.children["module"] if list(self.children) == ["module"] else self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        own = {**self.attributes["_parameters"], **self.attributes["_buffers"]}
+        tensors = {key: tensor for key, tensor in own.items() if tensor is not None}
+        for name, child in self.children.items():
+            tensors |= {f"{name}.{key}": tensor for key, tensor in child.state_dict().items()}
+        return tensors

@@ -1,0 +1,2 @@
+# The paper's LSUN, at 256 px.
+micro_batch: 16

@@ -1,0 +1,92 @@
+"""Diffusion-GAN: StyleGAN2 whose discriminator sees diffused pictures and their timesteps."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import TypeVar
+
+from common.data.pictures import Pictures
+from common.settings.layers import Layer
+from common.training.seeds import seeded
+from common.training.state import Tensors
+from common.training.step import Step
+from trainers.diffusion_gan.chain import Chain
+from trainers.diffusion_gan.settings import DiffusionGANSettings
+from trainers.stylegan2.discriminator import Discriminator
+from trainers.stylegan2.network_settings import Shapes
+from trainers.stylegan2.snapshots import Snapshot
+from trainers.stylegan2.trainer import StyleGAN2
+
+S = TypeVar("S", bound=DiffusionGANSettings, default=DiffusionGANSettings)
+
+_EMBEDDING = "mapping.embed.weight"
+_ORIGINAL_NAMES = {
+    "beta_schedule": "chain.schedule",
+    "beta_start": "chain.beta_start",
+    "beta_end": "chain.beta_end",
+    "t_min": "chain.t_min",
+    "t_max": "chain.t_max",
+    "noise_std": "chain.noise",
+    "ts_dist": "chain.timesteps",
+    "ada_maxp": "augment_limit",
+}
+_ORIGINAL_AUGMENTATIONS = {"no": "none", "ada": "bgc", "diff": "diffaugment"}
+
+
+class DiffusionGAN(StyleGAN2[S]):
+    """Train StyleGAN2 against a discriminator that sees through a chain of adaptive length."""
+
+    name = "diffusion_gan"
+    schema = DiffusionGANSettings
+
+    def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:
+        super().__init__(settings, data, device)
+        self.chain = Chain(settings.chain, float(self.strength))
+
+    def step(self, step: Step) -> None:
+        step.log("chain_length", self.chain.length)
+        super().step(step)
+
+    def disturb(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        images, labels = super().disturb(images, labels)
+        diffused, t = self.chain(images)
+        return diffused, torch.cat([labels, t], 1)
+
+    @property
+    def uses_strength(self) -> bool:
+        return True
+
+    def adapt(self, step: Step) -> None:
+        super().adapt(step)
+        self.chain.rebuild(float(self.strength))
+
+    @classmethod
+    def make_discriminator(cls, settings: S, shapes: Shapes) -> Discriminator:
+        with_timestep = dataclasses.replace(shapes, classes=shapes.classes + 1)
+        return super().make_discriminator(settings, with_timestep)
+
+    def fit_weights(self, offered: Tensors) -> Tensors:
+        """A conditional D that never saw timesteps starts by ignoring them."""
+        offered = super().fit_weights(offered)
+        D, G = offered.get("D", {}), offered.get("G", {})
+        if _EMBEDDING in D and _EMBEDDING in G and D[_EMBEDDING].shape[1] == G[_EMBEDDING].shape[1]:
+            return offered | {"D": D | {_EMBEDDING: F.pad(D[_EMBEDDING], (0, 1))}}
+        return offered
+
+    @classmethod
+    def settings_from(cls, snapshot: Snapshot) -> Layer:
+        given = snapshot.pipeline.arguments if snapshot.pipeline else {}
+        layer = super().settings_from(snapshot)
+        del layer["augment"]
+        if (kind := str(given.get("aug")).lower()) in _ORIGINAL_AUGMENTATIONS:
+            layer["augment"] = _ORIGINAL_AUGMENTATIONS[kind]
+        names = _ORIGINAL_NAMES.items()
+        return layer | {ours: given[name] for name, ours in names if given.get(name) is not None}
+
+    @classmethod
+    def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
+        with seeded(torch.device("cpu"), settings.seed, "imported pool"):
+            chain = Chain(settings.chain, snapshot.p)
+        return super().parts_from(snapshot, settings) | {"chain": chain.state_dict()}

@@ -1,0 +1,1 @@
+"""Diffusion-GAN's chain together with InsGen's contrastive terms."""

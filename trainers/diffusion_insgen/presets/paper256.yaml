@@ -1,0 +1,2 @@
+# The ADA paper's configuration for 256 px.
+micro_batch: 8

@@ -1,0 +1,1 @@
+"""Adaptive discriminator augmentation: the pipeline, and the controller of its strength."""

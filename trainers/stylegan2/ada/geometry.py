@@ -1,0 +1,79 @@
+"""ADA's geometric steps: one affine map for each picture, sampled at twice the resolution."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers.stylegan2.ada.draws import Draws
+from trainers.stylegan2.ada.interpolation import REACH, beside, bilinear, doubled, halved
+
+Numbers = np.ndarray | float
+
+
+def transform_of(draws: Draws, height: int, width: int) -> np.ndarray | None:
+    """[N, 3, 3], from centred output coordinates to those of the input. None without any step."""
+    factors: dict[str, Callable[..., np.ndarray]] = {
+        "xflip": lambda flip: _scaling(1 - 2 * flip, 1),
+        "rotate90": _rotation,
+        "xint": lambda x, y: _shift(-np.round(x * width), -np.round(y * height)),
+        "scale": lambda power: _scaling(2**-power, 2**-power),
+        "rotate": _rotation,
+        "aniso": lambda power: _scaling(2**-power, 2**power),
+        "rotate_again": _rotation,
+        "xfrac": lambda x, y: _shift(-x * width, -y * height),
+    }
+    matrices = [make(*draws[name].T) for name, make in factors.items() if name in draws]
+    return reduce(np.matmul, matrices) if matrices else None
+
+
+def warp(images: Tensor, transform: np.ndarray) -> Tensor:
+    height, width = images.shape[2:]
+    left, top, right, bottom = _margins(transform, height, width)
+    fine = doubled(images, (top, bottom), (left, right))
+    rows, columns = 2 * (height + REACH), 2 * (width + REACH)
+    # From the centred pixels of the fine output to the fine input's coordinates in [-1, 1].
+    matrix = (
+        _scaling(2 / fine.shape[3], 2 / fine.shape[2])
+        @ _shift(left - right - 0.5, top - bottom - 0.5)
+        @ _scaling(2, 2)
+        @ transform
+        @ _scaling(0.5, 0.5)
+        @ _shift(1 - columns / 2, 1 - rows / 2)
+    )
+    along_x, along_y, origin = beside(images, matrix[:, :2, None, None]).unbind(-1)
+    # The outermost pixels are left out: the filter that follows does not read them.
+    x, y = (torch.arange(1, count - 1, device=images.device) for count in (columns, rows))
+    grid = (y[:, None] * along_y + origin) + x * along_x
+    return halved(bilinear(fine, grid.permute(0, 2, 3, 1)))
+
+
+def _margins(transform: np.ndarray, height: int, width: int) -> list[int]:
+    """Left, top, right and bottom: how far beyond the border any of the pictures is read."""
+    half = np.array([width - 1, height - 1]) / 2
+    reach, centres = np.abs(transform[:, :2, :2]) @ half, transform[:, :2, 2]
+    extremes = np.stack([(reach - centres).max(0), (reach + centres).max(0)])
+    # Rounding first keeps the error of cos(90 degrees) from adding a pixel.
+    margins = np.ceil((extremes + REACH - half).round(6).clip(0, 2 * half))
+    return margins.astype(int).flatten().tolist()
+
+
+def _scaling(x: Numbers, y: Numbers) -> np.ndarray:
+    return _affine(x, 0, 0, 0, y, 0)
+
+
+def _shift(x: Numbers, y: Numbers) -> np.ndarray:
+    return _affine(1, 0, x, 0, 1, y)
+
+
+def _rotation(angle: np.ndarray) -> np.ndarray:
+    return _affine(np.cos(angle), -np.sin(angle), 0, np.sin(angle), np.cos(angle), 0)
+
+
+def _affine(*entries: Numbers) -> np.ndarray:
+    matrices = np.zeros((max(map(np.size, entries)), 9))
+    for position, entry in enumerate((*entries, 0, 0, 1)):
+        matrices[:, position] = entry
+    return matrices.reshape(-1, 3, 3)

@@ -1,0 +1,114 @@
+"""Reading pictures between their pixels, by operations that can be differentiated twice."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.nn.linear_map import linear_map
+
+# The low-pass of the wavelet sym6.
+_SYM6 = np.array(
+    [
+        *(0.015404109327027373, 0.0034907120842174702, -0.11799011114819057, -0.048311742585633),
+        *(0.4910559419267466, 0.787641141030194, 0.3379294217276218, -0.07263752278646252),
+        *(-0.021060292512300564, 0.04472490177066578, 0.0017677118642428036, -0.007800708325034148),
+    ]
+)
+LOW_PASS = _SYM6 / _SYM6.sum()
+REACH = len(LOW_PASS) // 2
+# Up to this length, one product with a filter's whole matrix is quicker than the convolution.
+_LONGEST_FOR_MATRIX = 160
+
+
+def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
+    """`values` with the tensor's type and device."""
+    return torch.from_numpy(values).to(tensor.dtype).to(tensor.device, non_blocking=True)
+
+
+def reflected(x: Tensor, before: int, after: int) -> Tensor:
+    """Pads the last axis. torch's own reflection has no deterministic backward pass on CUDA."""
+    size = x.shape[-1]
+    return torch.cat(
+        [x[..., 1 : before + 1].flip(-1), x, x[..., size - 1 - after : -1].flip(-1)], -1
+    )
+
+
+def doubled(images: Tensor, rows: tuple[int, int], columns: tuple[int, int]) -> Tensor:
+    """Reflected by these margins, then interpolated to twice the resolution."""
+    return _on_both_axes(images, _double, rows, columns)
+
+
+def halved(images: Tensor) -> Tensor:
+    """Low-passed without padding, and at half the resolution."""
+    return _on_both_axes(images, _halve, (), ())
+
+
+def bilinear(images: Tensor, grid: Tensor) -> Tensor:
+    """grid_sample with zeros outside. The grid gets no gradient."""
+    if images.is_cuda and torch.are_deterministic_algorithms_enabled():
+        return bilinear_by_gathering(images, grid)
+    shape = images.shape
+
+    def transpose(gradient: Tensor) -> Tensor:
+        backward = torch.ops.aten.grid_sampler_2d_backward
+        return backward(gradient, gradient.new_zeros(shape), grid, 0, 0, False, [True, False])[0]
+
+    return linear_map(images, lambda x: F.grid_sample(x, grid, align_corners=False), transpose)
+
+
+def bilinear_by_gathering(images: Tensor, grid: Tensor) -> Tensor:
+    """The same but slower, with a backward pass that is deterministic on CUDA."""
+    count, channels, height, width = images.shape
+
+    def neighbours(positions: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
+        exact = ((positions.flatten(1)[:, None] + 1) * size - 1) / 2
+        pair = (exact.floor(), exact.floor() + 1)
+        inside = [(near, near.clamp(0, size - 1)) for near in pair]
+        return [(at.long(), (1 - (exact - near).abs()) * (at == near)) for near, at in inside]
+
+    terms = [
+        images.flatten(2).gather(2, (y * width + x).expand(-1, channels, -1)) * (of_y * of_x)
+        for y, of_y in neighbours(grid[..., 1], height)
+        for x, of_x in neighbours(grid[..., 0], width)
+    ]
+    return sum(terms[1:], terms[0]).view(count, channels, *grid.shape[1:3])
+
+
+def _double(x: Tensor, before: int, after: int) -> Tensor:
+    x, taps = reflected(x, before, after), _taps(x, 2 * LOW_PASS)
+    return F.conv_transpose2d(x, taps, stride=(1, 2), padding=(0, REACH - 1), groups=len(taps))
+
+
+def _halve(x: Tensor) -> Tensor:
+    taps = _taps(x, LOW_PASS)
+    return F.conv2d(x, taps, stride=(1, 2), groups=len(taps))
+
+
+def _taps(x: Tensor, values: np.ndarray) -> Tensor:
+    return beside(x, values).expand(x.shape[1], 1, 1, -1)
+
+
+def _on_both_axes(
+    x: Tensor, along_last: Callable[..., Tensor], rows: tuple[int, ...], columns: tuple[int, ...]
+) -> Tensor:
+    height, width = x.shape[2:]
+    if max(height, width) > _LONGEST_FOR_MATRIX:
+        return along_last(along_last(x, *columns).mT, *rows).mT
+    across = _matrix(along_last, width, columns, x.dtype, x.device)
+    return _matrix(along_last, height, rows, x.dtype, x.device).T @ (x @ across)
+
+
+@lru_cache(maxsize=512)
+def _matrix(
+    along_last: Callable[..., Tensor],
+    size: int,
+    arguments: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    identity = torch.eye(size, dtype=torch.float64)[None, None]
+    return along_last(identity, *arguments)[0, 0].to(device, dtype, non_blocking=True)

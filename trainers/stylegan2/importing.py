@@ -1,0 +1,144 @@
+"""From a snapshot to a run: the settings that build its networks, and its state."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from common.distributed.world import World
+from common.errors import Refusal
+from common.foreign.imported import Imported, ImportRequest, merged_facts
+from common.settings import layers
+from common.settings.layers import Layer
+from common.text import some_of
+from common.training.state import Tensors
+from trainers.stylegan2.ada.draws import Pipeline, steps_of
+from trainers.stylegan2.ada.strength import Strength
+from trainers.stylegan2.snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from trainers.stylegan2.trainer import StyleGAN2
+
+# Arguments of the original that leave no trace in the weights' shapes, and that ours never vary.
+_ONLY_VALUES = {"activation": "lrelu", "resample_filter": [1, 3, 3, 1], "lr_multiplier": 0.01}
+
+
+def import_snapshot(
+    trainer: "type[StyleGAN2[Any]]", snapshot: Snapshot, request: ImportRequest
+) -> Imported:
+    if request.config:
+        raise Refusal("A snapshot says itself how it is built.", "Leave out --config.")
+    with snapshot.understanding():
+        built = snapshot.generator.arguments
+        layer = trainer.presets().layer(trainer.import_preset) | trainer.settings_from(snapshot)
+        settings = layers.validate(trainer.schema, layer | request.changes(trainer.schema))
+        facts = {"channels": int(built["img_channels"]), "bundled": False}
+        facts |= {"class_count": int(built["c_dim"])} if built["c_dim"] else {}
+        shapes, weights = trainer.shapes_of(settings, facts), snapshot.weights()
+        with torch.device("meta"):
+            G = trainer.make_generator(settings, shapes)
+            networks = {"G": G, "G_ema": G, "D": trainer.make_discriminator(settings, shapes)}
+        tensors = {
+            name: fitted(snapshot, name, weights[name], network)
+            for name, network in networks.items()
+            if name in weights
+        }
+        tensors |= trainer.parts_from(snapshot, settings)
+        samples = snapshot.samples
+    if settings.data.path:
+        facts = merged_facts(facts, trainer.open_data(settings, World()).facts)
+    notices = [
+        f"Read {', '.join(snapshot.modules)} from {snapshot.path.name}. A snapshot has neither the "
+        f"optimisers nor their settings: training would go on with those of {trainer.import_preset}."
+    ]
+    return Imported(settings, facts, tensors, samples // settings.batch, samples, notices)
+
+
+def fitted(
+    snapshot: Snapshot, name: str, weights: Mapping[str, Tensor], network: nn.Module
+) -> dict[str, Tensor]:
+    ours = network.state_dict()
+    misfits = [f"{key} is extra" for key in weights if key not in ours]
+    for key, tensor in ours.items():
+        if key not in weights:
+            misfits.append(f"{key} is missing")
+        elif weights[key].shape != tensor.shape:
+            misfits.append(f"{key} is {list(weights[key].shape)}, not {list(tensor.shape)}")
+    if misfits:
+        raise unsupported(snapshot, [f"{name}.{misfit}" for misfit in misfits])
+    return {key: weights[key].to(tensor.dtype).contiguous().clone() for key, tensor in ours.items()}
+
+
+def unsupported(snapshot: Snapshot, differences: list[str]) -> Refusal:
+    return Refusal(
+        f"{snapshot.path} has an architecture that anyrank lacks: {some_of(differences, 8)}.",
+        "It cannot be imported, but --init-from takes those of its weights that fit.",
+    )
+
+
+def arguments_of(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    """A network's arguments, with the nested ones drawn up to the top."""
+    module = snapshot.generator if name == "G" else snapshot.modules.get(name)
+    given = module.arguments if module else {}
+    groups = [given, *(group for group in given.values() if isinstance(group, dict))]
+    if differences := [
+        f"{name}'s {key} is {group[key]}"
+        for group in groups
+        for key, only in _ONLY_VALUES.items()
+        if layers.show(group.get(key, only)) != layers.show(only)
+    ]:
+        raise unsupported(snapshot, differences)
+    return {key: value for group in groups for key, value in group.items()}
+
+
+def shared_settings(snapshot: Snapshot) -> Layer:
+    """Those that do not concern the synthesis network. Defaults are the original's."""
+    G, D = arguments_of(snapshot, "G"), arguments_of(snapshot, "D")
+    layer = {
+        "data.resolution": G["img_resolution"],
+        "data.channels": G["img_channels"],
+        "data.mirror": bool(snapshot.data.get("xflip")),
+        "conditional": G["c_dim"] > 0,
+        "generator.latent": G["z_dim"],
+        "generator.w_width": G["w_dim"],
+        "generator.mapping_layers": G.get("num_layers", 8),
+        "augment": pipeline_of(snapshot),
+        # The count of pictures may be unknown, and a ramp from 0 would wipe out the average.
+        "ema.ramp": 0,
+    }
+    return (
+        layer
+        | widths("discriminator", D)
+        | {
+            "discriminator.architecture": D.get("architecture", "resnet"),
+            "discriminator.group": D.get("mbstd_group_size") or 4,
+            "discriminator.label_layers": D.get("num_layers", 8),
+        }
+    )
+
+
+def widths(section: str, arguments: Mapping[str, Any]) -> Layer:
+    return {
+        f"{section}.channel_base": arguments.get("channel_base", 32768),
+        f"{section}.channel_max": arguments.get("channel_max", 512),
+        f"{section}.clamp": arguments.get("conv_clamp"),
+    } | ({} if arguments.get("conv_clamp") else {f"{section}.half_blocks": 0})
+
+
+def pipeline_of(snapshot: Snapshot) -> str:
+    """The named pipeline with the same steps as the snapshot's; the usual one if there is none."""
+    if snapshot.pipeline is None:
+        return "none"
+    theirs = {step for step, on in snapshot.pipeline.arguments.items() if on}
+    for name in get_args(Pipeline):
+        steps = {"imgfilter" if step.startswith("band") else step for step in steps_of(name)}
+        if steps - {"rotate_again"} == theirs:
+            return name
+    return "bgc"
+
+
+def controller_parts(snapshot: Snapshot, strength: Strength) -> Tensors:
+    strength.p.fill_(snapshot.p)
+    mean = torch.tensor(float(snapshot.progress.get("pl_mean", 0)))
+    return {"strength": strength.state_dict(), "path_length": {"mean": mean}}

@@ -1,0 +1,53 @@
+"""From latents and labels to w."""
+
+import torch
+from torch import Tensor, nn
+
+from common.training import effects
+from trainers.stylegan2.layers import Dense, normalized
+
+_RATE = 0.01
+_AVERAGE_DECAY = 0.995
+
+
+class Mapping(nn.Module):
+    """Either `latent` or `classes` may be 0."""
+
+    def __init__(self, latent: int, classes: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.embed = Dense(classes, width) if classes else None
+        inputs = latent + (width if classes else 0)
+        self.layers = [
+            Dense(width if n else inputs, width, activate=True, rate=_RATE) for n in range(depth)
+        ]
+        for n, layer in enumerate(self.layers):
+            self.add_module(f"fc{n}", layer)
+
+    def forward(self, z: Tensor | None, labels: Tensor | None) -> Tensor:
+        parts = [] if z is None else [z]
+        parts += [self.embed(labels)] if self.embed else []
+        x = torch.cat([normalized(part) for part in parts], 1)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class StyleMapping(Mapping):
+    """A generator's mapping, which knows its average."""
+
+    def __init__(self, latent: int, classes: int, width: int, depth: int) -> None:
+        super().__init__(latent, classes, width, depth)
+        self.w_avg = nn.Buffer(torch.zeros(width))
+
+    def track(self, w: Tensor) -> None:
+        effects.report(self.move_average, w.mean(0, keepdim=True))
+
+    def move_average(self, means: Tensor) -> None:
+        self.w_avg.lerp_(means.mean(0), 1 - _AVERAGE_DECAY)
+
+    def truncated(self, ws: Tensor, psi: float, cutoff: int | None = None) -> Tensor:
+        """Of [N, rows, width], the rows below `cutoff` are pulled towards the average."""
+        if psi == 1:
+            return ws
+        pulled = self.w_avg.lerp(ws[:, :cutoff], psi)
+        return torch.cat([pulled, ws[:, pulled.shape[1] :]], 1)

@@ -1,0 +1,276 @@
+"""StyleGAN2-ADA's training step."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from typing_extensions import TypeVar
+
+from common.data.pictures import PictureBatch, Pictures
+from common.distributed.world import World
+from common.foreign.imported import Imported, ImportRequest
+from common.nn.averaging import follow, frozen_copy
+from common.nn.diffaugment import diff_augment
+from common.runs.stored import GENERATOR, PartReader
+from common.sampling.sampler import class_names_of
+from common.settings.layers import Layer
+from common.settings.schema import samples_in
+from common.training.phase import MicroBatch
+from common.training.picture_trainer import PictureTrainer
+from common.training.state import Tensors
+from common.training.step import Step
+from trainers.stylegan2.ada.pipeline import augment
+from trainers.stylegan2.ada.strength import Strength
+from trainers.stylegan2.discriminator import Discriminator
+from trainers.stylegan2.generator import Generator, StyleGenerator
+from trainers.stylegan2.importing import (
+    arguments_of,
+    controller_parts,
+    import_snapshot,
+    shared_settings,
+    widths,
+)
+from trainers.stylegan2.network_settings import Shapes
+from trainers.stylegan2.path_length import PathLength
+from trainers.stylegan2.sampling import StyleSampler
+from trainers.stylegan2.settings import OptimizerSettings, StyleGAN2Settings, StyleSettings
+from trainers.stylegan2.snapshots import Snapshot
+
+S = TypeVar("S", bound=StyleSettings, default=StyleGAN2Settings)
+
+
+class Fakes(NamedTuple):
+    images: Tensor
+    z: Tensor
+    labels: Tensor
+
+
+class Verdict(NamedTuple):
+    """What D made of some pictures."""
+
+    logits: Tensor
+    features: Tensor
+
+
+class StyleGAN2(PictureTrainer[S]):
+    """Train StyleGAN2 with adaptive discriminator augmentation."""
+
+    name = "stylegan2"
+    schema: ClassVar[type[StyleSettings]] = StyleGAN2Settings
+    autocasts = False
+    inherits_presets = True
+    shows_kimg = True
+    sampler_class = StyleSampler
+    import_preset = "auto"
+
+    def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:
+        super().__init__(settings, data, device)
+        # As in the original, a CPU computes in fp32 what a GPU would in fp16.
+        half = {"bf16": torch.bfloat16} | ({"fp16": torch.float16} if device.type == "cuda" else {})
+        self.shapes = dataclasses.replace(
+            self.shapes_of(settings, data.facts), half=half.get(settings.precision, torch.float32)
+        )
+        self.G = self.make_generator(settings, self.shapes).to(device)
+        self.D = self.make_discriminator(settings, self.shapes).to(device)
+        self.G_ema = frozen_copy(self.G)
+        self.G_optimizer = self.adam_like_g(self.G)
+        self.D_optimizer = self.adam_like_d(self.D)
+        self.path_length = PathLength().to(device)
+        self.strength = Strength(settings.strength, device)
+
+    def step(self, step: Step) -> None:
+        self.train_generator(step)
+        self.train_discriminator(step)
+        follow(self.G_ema, self.G, self._average_decay(step.samples_seen))
+        if self.uses_strength:
+            step.log("p", float(self.strength))
+            if (step.index + 1) % self.settings.strength.interval == 0:
+                self.adapt(step)
+
+    def train_generator(self, step: Step) -> None:
+        step.optimize("G", self.g_loss, self.G_optimizer)
+        lazy = self.settings.path_length
+        if lazy.weight and step.index % lazy.interval == 0:
+            step.optimize("path_length", self.path_loss, self.G_optimizer, weight=lazy.interval)
+
+    def train_discriminator(self, step: Step) -> None:
+        step.optimize("D", self.d_loss, *self.d_optimizers)
+        lazy = self.settings.r1
+        if lazy.gamma and step.index % lazy.interval == 0:
+            step.optimize("R1", self.r1_loss, self.D_optimizer, weight=lazy.interval)
+
+    def g_loss(self, micro: MicroBatch) -> dict[str, Tensor]:
+        fakes = self.generate(*self.draw(micro.size))
+        return self.g_terms(fakes, self.judge(fakes.images, fakes.labels))
+
+    def g_terms(self, fakes: Fakes, verdict: Verdict) -> dict[str, Tensor]:
+        return {"loss": F.softplus(-verdict.logits).mean()}
+
+    def d_loss(self, micro: MicroBatch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            fakes = self.generate(*self.draw(micro.size))
+        reals, labels = self.reals(micro.data)
+        both = torch.cat([fakes.images, reals]), torch.cat([fakes.labels, labels])
+        return self.d_terms(fakes, reals, self.judge(*both, sets=2))
+
+    def d_terms(self, fakes: Fakes, reals: Tensor, verdict: Verdict) -> dict[str, Tensor]:
+        """The verdict is on the fakes, followed by the reals."""
+        fake, real = verdict.logits.chunk(2)
+        self._watch(real)
+        return {"fake": F.softplus(fake).mean(), "real": F.softplus(-real).mean()}
+
+    def path_loss(self, micro: MicroBatch) -> Tensor:
+        ws = self.styles(*self.draw(max(1, micro.size // 2)))
+        images = self.G.synthesis(ws)
+        lengths = PathLength.lengths(images, ws, torch.randn_like(images))
+        return self.settings.path_length.weight * self.path_length(lengths).mean()
+
+    def r1_loss(self, micro: MicroBatch) -> Tensor:
+        reals, labels = self.reals(micro.data)
+        logits = self.judge(reals.requires_grad_(), labels).logits
+        self._watch(logits)
+        (slopes,) = torch.autograd.grad(logits.sum(), reals, create_graph=True)
+        return self.settings.r1.gamma / 2 * slopes.square().sum((1, 2, 3)).mean()
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Latents, and the labels of random training pictures."""
+        labels = torch.from_numpy(self.data.labels[torch.randint(len(self.data), [count]).numpy()])
+        z = torch.randn(count, self.G.latent, device=self.device)
+        return z, self._one_hot(labels.to(self.device, non_blocking=True))
+
+    def styles(self, z: Tensor, labels: Tensor) -> Tensor:
+        """Rows of w for training. Mostly those from a random cut on come from other latents."""
+        if torch.rand(()) < self.settings.style_mixing:
+            both = self.G.styles(torch.cat([z, torch.randn_like(z)]), labels.repeat(2, 1))
+            (first, second), cut = both.chunk(2), int(torch.randint(1, self.G.rows, ()))
+            ws = torch.cat([first[:, :cut], second[:, cut:]], 1)
+        else:
+            ws = self.G.styles(z, labels)
+        self.G.mapping.track(ws[:, 0])
+        return ws
+
+    def generate(self, z: Tensor, labels: Tensor) -> Fakes:
+        return Fakes(self.G.synthesis(self.styles(z, labels)), z, labels)
+
+    def reals(self, batch: PictureBatch) -> tuple[Tensor, Tensor]:
+        return batch.images, self._one_hot(batch.labels)
+
+    def judge(self, images: Tensor, labels: Tensor, sets: int = 1) -> Verdict:
+        images, labels = self.disturb(images, labels)
+        features = self.D.features(images)
+        return Verdict(self.D.logits(features, labels, sets), features)
+
+    def disturb(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """What D is given in place of these."""
+        return self.augment(images), labels
+
+    def augment(self, images: Tensor) -> Tensor:
+        kind = self.settings.augment
+        if kind == "none":
+            return images
+        if kind == "diffaugment":
+            return diff_augment(images, ("color", "translation", "cutout"), cutout_side=0.2)
+        return augment(images, kind, min(float(self.strength), self.settings.augment_limit))
+
+    @property
+    def uses_strength(self) -> bool:
+        return self.settings.augment not in ("none", "diffaugment")
+
+    def adapt(self, step: Step) -> None:
+        settings, batch = self.settings.strength, self.settings.batch
+        kimg = settings.kimg or (100 if self.settings.init_from else 500)
+        ramp = samples_in(settings.ramp or self.settings.steps, batch, len(self.data))
+        stride = settings.interval * batch / (1000 * kimg)
+        self.strength.update(stride, (step.samples_seen + batch) / ramp)
+
+    @property
+    def d_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that D's main phase steps."""
+        return [self.D_optimizer]
+
+    def adam_like_g(self, network: nn.Module) -> torch.optim.Adam:
+        settings = self.settings
+        return _adam(network.parameters(), settings.g_optimizer, settings.path_length.interval)
+
+    def adam_like_d(self, network: nn.Module) -> torch.optim.Adam:
+        return _adam(network.parameters(), self.settings.d_optimizer, self.settings.r1.interval)
+
+    def _watch(self, real_logits: Tensor) -> None:
+        if self.uses_strength:
+            self.strength.watch(real_logits)
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        """Without classes, the rows are empty."""
+        return (labels[:, None] == torch.arange(self.shapes.classes, device=self.device)).float()
+
+    def _average_decay(self, samples_seen: int) -> float:
+        ema = self.settings.ema
+        half_life = 1000 * ema.kimg
+        if ema.ramp and not self.settings.init_from:
+            half_life = min(half_life, ema.ramp * samples_seen)
+        return 0.5 ** (self.settings.batch / max(half_life, 1e-8))
+
+    @classmethod
+    def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
+        classes = len(class_names_of(facts)) if settings.conditional else 0
+        return Shapes(settings.data.resolution, facts["channels"], classes)
+
+    @classmethod
+    def make_generator(cls, settings: Any, shapes: Shapes) -> StyleGenerator:
+        return Generator(settings.generator, shapes)
+
+    @classmethod
+    def make_discriminator(cls, settings: S, shapes: Shapes) -> Discriminator:
+        return Discriminator(settings.discriminator, shapes)
+
+    @classmethod
+    def open_data(cls, settings: S, world: World) -> Pictures:
+        data = super().open_data(settings, world)
+        return data.subset(settings.subset, settings.seed) if settings.subset else data
+
+    @classmethod
+    def sampler(
+        cls,
+        settings: S,
+        facts: Mapping[str, Any],
+        read: PartReader,
+        device: torch.device,
+        truncation: float,
+    ) -> StyleSampler:
+        generator = cls.make_generator(settings, cls.shapes_of(settings, facts))
+        generator.load_state_dict(read(GENERATOR))
+        return cls.sampler_class(generator, settings, facts, device, truncation)
+
+    @classmethod
+    def import_original(cls, request: ImportRequest) -> Imported | None:
+        snapshot = Snapshot.find(request.path)
+        if snapshot is None or snapshot.trainer != cls.name:
+            return None
+        return import_snapshot(cls, snapshot, request)
+
+    @classmethod
+    def settings_from(cls, snapshot: Snapshot) -> Layer:
+        return shared_settings(snapshot) | widths("generator", arguments_of(snapshot, "G"))
+
+    @classmethod
+    def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
+        """The state that a snapshot holds besides G, D and G_ema."""
+        return controller_parts(snapshot, Strength(settings.strength, torch.device("cpu")))
+
+    @classmethod
+    def original_weights(cls, path: Path) -> Tensors | None:
+        snapshot = Snapshot.find(path)
+        return snapshot.weights() if snapshot else None
+
+
+def _adam(
+    parameters: Iterable[nn.Parameter], settings: OptimizerSettings, interval: int
+) -> torch.optim.Adam:
+    """A lazy regulariser adds one update to every `interval`, which the rates make up for."""
+    share = interval / (interval + 1)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return torch.optim.Adam(trained, share * settings.lr, (0.0, settings.beta2**share), fused=True)
