@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,features,hdf5,heic,tensorboard]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,audio,features,hdf5,heic,mesh,tensorboard,video]'
 	touch $@
 
 smoke-cpu: install

@@ -2,7 +2,19 @@
 
 import typer
 
-from launch import data, doctor, evaluate, export, importing, run, sample, status, stop, submit
+from launch import (
+    data,
+    doctor,
+    evaluate,
+    export,
+    importing,
+    run,
+    sample,
+    status,
+    stop,
+    submit,
+    takes,
+)
 from launch.refusing import refusing
 
 app = typer.Typer(
@@ -29,4 +41,5 @@ data_app = typer.Typer(
 )
 data_app.command()(refusing(data.check))
 data_app.command()(refusing(data.convert))
+data_app.command()(refusing(takes.example))
 app.add_typer(data_app, name="data")

@@ -13,6 +13,7 @@ from common.settings import layers
 from common.settings.schema import Section
 from common.text import some_of
 from launch.models import Assignments
+from launch.takes import check_takes
 from launch.talking import talking
 
 if TYPE_CHECKING:
@@ -36,9 +37,15 @@ def check(
     assignments: Assignments = None,
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
 ) -> None:
-    """Try every picture, and say what would be converted, ignored or unreadable."""
+    """Try every picture or take, and say what would be converted, ignored or unreadable."""
     from common.data.inventory import take_inventory
+    from common.data.takes.layouts import holds_takes
 
+    if holds_takes(path.expanduser()):
+        if resolution or fit or skip_unreadable:
+            raise Refusal(f"{path} holds sound and motion.", "Leave out the flags for pictures.")
+        check_takes(path.expanduser(), assignments, as_json)
+        return
     flags = {"resolution": resolution, "fit": fit, "skip_unreadable": skip_unreadable or None}
     source = _open(path, flags, [*(assignments or ()), "data.cache=false"])
     with talking():

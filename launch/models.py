@@ -49,4 +49,6 @@ def open_model(
 
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Refusal(f"{folder} exists, and is not an empty folder.", "Choose another --out.")
+        raise Refusal(
+            f"{folder} exists, and is not an empty folder.", "Choose another place to write to."
+        )

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,10 @@ def sample(
     # An option takes one value, so the rest of `--like a.jpg b.jpg` arrives here.
     more_like: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
     out: Annotated[Path | None, Option(help="Default: samples/RUN-STEP.")] = None,
-    count: Annotated[int, Option(min=1, help="Spread evenly over the classes.")] = 100,
+    count: Annotated[
+        int | None,
+        Option(min=1, help="Default: 100 pictures, spread evenly over the classes, or 1 motion."),
+    ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same samples.")] = 0,
     checkpoint: Which = "latest",
     truncation: Annotated[float, Option(min=0, help="Below 1: cleaner, but less varied.")] = 1.0,
@@ -35,9 +39,13 @@ def sample(
     ] = None,
     grid: Annotated[Path | None, Option(help="Also put the first 400 into one PNG.")] = None,
     interpolation: Annotated[
-        Path | None, Option(help="Also blend the first ten into each other: .png, .gif or .webp.")
+        Path | None,
+        Option(help="Also blend the first ten into each other: .png, .gif, .webp, .mp4."),
     ] = None,
-    frames: Annotated[int, Option(min=2, max=1000, help="From one sample to the next.")] = 16,
+    frames: Annotated[
+        int | None,
+        Option(min=2, max=1000, help="Default: 16 from sample to sample, or 36 for a flight."),
+    ] = None,
     assignments: Assignments = None,
     device: DeviceChoice = "auto",
     mixing: Annotated[
@@ -47,26 +55,55 @@ def sample(
         str | None,
         Option(metavar="0-3,6", help="The style rows to swap. Default: the coarse ones."),
     ] = None,
+    audio: Annotated[Path | None, Option(help="For motion: the speech, of any length.")] = None,
+    guidance: Annotated[
+        float | None,
+        Option(min=0, help="For motion: above 1, it follows the speech more strongly."),
+    ] = None,
+    guide: Annotated[
+        Path | None, Option(help="For a body model: the guide that proposes its keyframes.")
+    ] = None,
+    keyframes: Annotated[
+        Path | None, Option(help="Or motion to take them from, as .npy or CSV.")
+    ] = None,
+    camera: Annotated[
+        str | None,
+        Option(metavar="YAW,PITCH[,FOV[,ROLL]]", help="For stylenerf: one view, in degrees."),
+    ] = None,
+    orbit: Annotated[
+        Path | None, Option(help="Also fly round the first six, to such a file.")
+    ] = None,
+    sweep: Annotated[Path | None, Option(help="Also fly from side to side, likewise.")] = None,
+    depth: Annotated[bool, Option("--depth", help="Also write maps of depth.")] = False,
+    normals: Annotated[bool, Option("--normals", help="Also write maps of normals.")] = False,
+    mesh: Annotated[Path | None, Option(help="Also the first one's surface: .ply or .obj.")] = None,
 ) -> None:
     """Generate samples from a run's averaged model."""
-    if not math.isfinite(truncation):
-        raise Refusal(f"--truncation is {truncation}.", "Use a number such as 0.5.")
+    for flag, number in (("--truncation", truncation), ("--guidance", guidance or 0)):
+        if not math.isfinite(number):
+            raise Refusal(f"{flag} is {number}.", "Use a finite number.")
     if more_like and not like:
         raise Refusal(
             f"{more_like[0]} follows no flag.", "Name one run, and put --like before photos."
         )
     _require_ending("--grid", grid, ".png")
-    _require_ending("--interpolation", interpolation, ".png", ".gif", ".webp")
+    for flag, path in (("--interpolation", interpolation), ("--orbit", orbit), ("--sweep", sweep)):
+        _require_ending(flag, path, ".png", ".gif", ".webp", ".mp4")
+    _require_ending("--mesh", mesh, ".ply", ".obj")
+    view = _angles(camera) if camera else ()
     _require_ending("--mixing", mixing, ".png")
     if mixing_rows and not mixing:
         raise Refusal("--mixing-rows has no grid to act on.", "Add --mixing FILE.png.")
     rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
     trainer, settings, model = open_model(run, checkpoint, assignments)
 
+    count = count or trainer.usual_count
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
     inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
-    _require_apart([path for path in (out, grid, interpolation, mixing) if path], inputs)
-    if any(out.rglob("seed*.png")):
+    _require_apart(
+        [path for path in (out, grid, interpolation, mixing, orbit, sweep, mesh) if path], inputs
+    )
+    if any(out.rglob("*seed*.png")):
         print(
             f"Warning: {out} holds samples already. Those of this seed are replaced.",
             file=sys.stderr,
@@ -86,16 +123,26 @@ def sample(
         photos,
         grid,
         interpolation,
-        frames,
+        frames or (36 if orbit or sweep else 16),
         mixing,
         rows,
+        audio,
+        guidance,
+        guide,
+        keyframes,
+        view,
+        orbit,
+        sweep,
+        depth,
+        normals,
+        mesh,
     )
     try:
         with torch.no_grad(), talking():
             trainer.sample(settings, model, request)
     except OSError as error:
         raise Refusal(f"Cannot write the samples: {error}.", "Choose another --out.") from None
-    print(f"Wrote {count:,} samples of step {model.step} to {request.out}.")
+    print(f"Wrote {count:,} sample{'s' * (count > 1)} of step {model.step} to {request.out}.")
 
 
 def _numbers(flag: str, text: str) -> tuple[int, ...]:
@@ -108,6 +155,21 @@ def _numbers(flag: str, text: str) -> tuple[int, ...]:
     return tuple(numbers)
 
 
+def _angles(text: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        angles = tuple(map(float, text.split(",")))
+        if (
+            2 <= len(angles) <= 4
+            and all(map(math.isfinite, angles))
+            and all(0 < fov < 180 for fov in angles[2:3])
+        ):
+            return angles
+    raise Refusal(
+        f"--camera is {text}.",
+        "Give yaw and pitch in degrees, as in --camera=-20,5; a field of view and roll may follow.",
+    )
+
+
 def _require_ending(flag: str, path: Path | None, *endings: str) -> None:
     if path and path.suffix.lower() not in endings:
         raise Refusal(f"{flag} is {path}.", f"End it in {' or '.join(endings)}.")
@@ -117,5 +179,5 @@ def _require_apart(outputs: list[Path], inputs: list[Path]) -> None:
     for output, source in itertools.product(outputs, inputs):
         if output.resolve().is_relative_to(source.resolve()):
             raise Refusal(
-                f"Writing {output} would change your pictures in {source}.", "Choose another place."
+                f"Writing {output} would change your files in {source}.", "Choose another place."
             )

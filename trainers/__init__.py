@@ -18,6 +18,10 @@ TRAINERS = {
     "insgen": "trainers.insgen.trainer:InsGen",
     "diffusion_gan": "trainers.diffusion_gan.trainer:DiffusionGAN",
     "diffusion_insgen": "trainers.diffusion_insgen.trainer:DiffusionInsGen",
+    "stylenerf": "trainers.stylenerf.trainer:StyleNeRF",
+    "audio2motion": "trainers.audio2motion.trainer:MotionDiffusion",
+    "audio2motion.vq": "trainers.audio2motion.vq.trainer:PoseCodebook",
+    "audio2motion.guide": "trainers.audio2motion.guide.trainer:PoseGuide",
 }
 
 

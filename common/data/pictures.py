@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +35,10 @@ class PictureBatch(NamedTuple):
         return self.pixels / 127.5 - 1
 
 
+class Pixels(Protocol):
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
 class DecodedOnDemand:
     """Stands in for the cache's array."""
 
@@ -63,9 +67,7 @@ class Pictures(Dataset):
 
     unit = "pictures"
 
-    def __init__(
-        self, pixels: np.ndarray | DecodedOnDemand, inventory: Inventory, settings: PictureSettings
-    ) -> None:
+    def __init__(self, pixels: Pixels, inventory: Inventory, settings: PictureSettings) -> None:
         self.pixels = pixels
         self.inventory = inventory
         self.settings = settings
@@ -138,6 +140,7 @@ class Pictures(Dataset):
 class Subset(Pictures):
     def __init__(self, whole: Pictures, kept: np.ndarray) -> None:
         super().__init__(whole.pixels, whole.inventory, whole.settings)
+        self.origin = whole.origin
         self._whole = whole
         self._kept = kept
         self.labels = whole.labels[kept]

@@ -1,6 +1,6 @@
-"""Whole torch modules in a pickle, as StyleGAN2-ADA and its descendants write them.
+"""Pickles that hold tensors among other objects, which torch's own safe loader refuses.
 
-Such a file holds the source of its classes, which the original runs. Here it is only text.
+StyleGAN2-ADA's hold the source of their classes, which the original runs. Here it is only text.
 """
 
 import io
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.foreign.pickles import Inert, read_pickle
+from common.foreign.pickles import Inert, read_pickle, read_zipped_pickle
 
 _INERT = re.compile(
     r"torch\.device"
@@ -22,6 +22,15 @@ _INERT = re.compile(
     r"|torch\.distributed\.algorithms\.join\._JoinConfig"
     r"|training\.(diffusion\.Identity|augment\.Identity|diffaug\.DiffAugment)"
 )
+_STORAGES = {
+    "Float": torch.float32,
+    "Double": torch.float64,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Bool": torch.bool,
+}
 
 
 class _Persistent(Inert):
@@ -36,12 +45,16 @@ class _AttributeDict(dict[str, Any]):
     """A plain dictionary has no attributes for the pickle to set."""
 
 
-def _storage(raw: bytes) -> Any:
-    return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+def _storage(raw: bytes) -> Tensor:
+    storage = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+    return torch.empty(0, dtype=storage.dtype).set_(storage.untyped())
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
-    flat = torch.empty(0, dtype=storage.dtype).set_(storage.untyped())
+def _flat(raw: bytes, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(raw), dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+
+
+def _tensor(flat: Tensor, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
     return flat.as_strided(size, stride, offset)
 
 
@@ -69,6 +82,19 @@ def read_modules(path: Path) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "TypedStorage is deprecated")
         return read_pickle(path, _substitute)
+
+
+def read_torch_archive(path: Path) -> Any:
+    """What torch.save wrote, with optimisers and their schedulers left inert."""
+
+    def substitute(name: str) -> Callable[..., Any] | None:
+        if dtype := _STORAGES.get(name.removeprefix("torch.").removesuffix("Storage")):
+            return lambda raw: _flat(raw, dtype)
+        if name in ("collections.Counter", "collections.defaultdict", "__builtin__.dict"):
+            return lambda *_: {}
+        return Inert if name.startswith("torch.optim.") else _substitute(name)
+
+    return read_zipped_pickle(path, substitute)
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,15 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], substitutes: Substitutes) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        substitutes: Substitutes,
+        storages: Callable[[Any], Any] | None = None,
+    ) -> None:
         super().__init__(file)
         self._substitutes = substitutes
+        self._storages = storages
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core")
@@ -84,7 +90,9 @@ class _Unpickler(pickle.Unpickler):
             return found
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
 
-    def persistent_load(self, _identity: Any) -> Any:
+    def persistent_load(self, identity: Any) -> Any:
+        if self._storages:
+            return self._storages(identity)
         # Before 1.6, torch stored each layer's class this way, together with its source.
         return Inert
 
@@ -107,6 +115,20 @@ def read_pickled_npy(path: Path) -> dict[str, np.ndarray]:
         np.lib.format.read_array_header_1_0(file)
         (fields,) = _load(file).build()
         return {key: v.build() for key, v in fields.items() if isinstance(v, PickledArray)}
+
+
+def read_zipped_pickle(path: Path, substitutes: Substitutes) -> Any:
+    """What torch.save wrote since 1.6. A storage's bytes go to the substitute for its type."""
+    with _explaining(path), zipfile.ZipFile(path) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        if any(entry.file_size > path.stat().st_size for entry in archive.infolist()):
+            raise ValueError("it is compressed, unlike what torch writes")
+
+        def storage(identity: Any) -> Any:
+            _, make, key, *_ = identity
+            return make(archive.read(f"{name.removesuffix('.pkl')}/{key}"))
+
+        return _Unpickler(archive.open(name), substitutes, storage).load()
 
 
 def read_pickle(path: Path, substitutes: Substitutes) -> Any:

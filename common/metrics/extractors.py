@@ -18,7 +18,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_extra
 from common.metrics.settings import resolve_extractor
-from common.metrics.weights import OFFICIAL_FILES, find_weights
+from common.metrics.weights import OFFICIAL_FILES, find_weights, load_pretrained
 
 _LIBRARIES = {
     "inception": ("torch_fidelity.feature_extractor_inceptionv3", "fid"),
@@ -121,18 +121,8 @@ def _like_imagenet(pixels: Tensor) -> Tensor:
 def _from_transformers(
     name: str, folder: Path, size: int, device: torch.device
 ) -> tuple[int, Callable[[Tensor], Tensor]]:
-    transformers = importlib.import_module("transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.model_type not in _MODEL_TYPES[name]:
-        raise ValueError(f"its type is {config.model_type}")
-    model, loading = transformers.AutoModel.from_pretrained(
-        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-    )
-    if loading["missing_keys"]:
-        raise ValueError(f"{min(loading['missing_keys'])} is missing")
-    model = model.to(device, torch.float32).eval()
+    model = load_pretrained(folder, _MODEL_TYPES[name], device)
+    config = model.config
 
     def network(pixels: Tensor) -> Tensor:
         resized = F.interpolate(

@@ -1,9 +1,11 @@
 """Finding the extractors' weights: where the user says, in a cache, or at their publisher."""
 
+import importlib
 import logging
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,7 +32,7 @@ def official_digest(name: str) -> str:
 def find_weights(name: str, given: str | None, setting: str) -> Path:
     """The file of weights, fetched if need be. `setting` is the one that `given` came from."""
     if name in HUB_MODELS:
-        return _from_hub(given or HUB_MODELS[name], setting)
+        return find_on_hub(given or HUB_MODELS[name], setting)
     url = OFFICIAL_FILES[name]
     remedy = f"Fetch {url} on a machine that is online, and set {setting} to the file."
     path = Path(given or Path(torch.hub.get_dir(), "checkpoints", Path(url).name))
@@ -52,7 +54,7 @@ def find_weights(name: str, given: str | None, setting: str) -> Path:
     return path
 
 
-def _from_hub(model: str, setting: str) -> Path:
+def find_on_hub(model: str, setting: str) -> Path:
     remedy = f"Set {setting} to a folder that holds the model's {' and '.join(_HUB_FILES)}."
     if Path(model).exists() or Path(model).is_absolute():
         folder = Path(model).parent if Path(model).is_file() else Path(model)
@@ -69,3 +71,21 @@ def _from_hub(model: str, setting: str) -> Path:
     except Exception as error:  # Its HTTP library, and with it the errors, changes by release.
         cause = str(error).strip().partition("\n")[0]
         raise Refusal(f"Cannot fetch {model}: {cause}", remedy) from None
+
+
+def load_pretrained(
+    folder: Path, kinds: tuple[str, ...], device: torch.device, optional: tuple[str, ...] = ()
+) -> Any:
+    """A transformers model in eval mode. Only the `optional` weights may be missing."""
+    transformers = importlib.import_module("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.model_type not in kinds:
+        raise ValueError(f"its type is {config.model_type}")
+    model, loading = transformers.AutoModel.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := set(loading["missing_keys"]) - set(optional):
+        raise ValueError(f"{min(missing)} is missing")
+    return model.to(device, torch.float32).eval()

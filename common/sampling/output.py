@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from common.data.conversion import encode_png
-from common.files import replacing, write_atomically
+from common.files import write_atomically
+from common.sampling.animation import save_animation
 from common.sampling.request import SampleRequest
 from common.sampling.sampler import Inputs, Sampler, Subject
 
@@ -19,7 +19,6 @@ _MOST_IN_GRID = 400
 _MOST_COLUMNS = 20
 _MOST_STOPS = 10
 _MIXING_SIDE = 5
-_MILLISECONDS_PER_FRAME = 60
 
 
 def write_preview(sampler: Sampler, seed: int, path: Path) -> Path:
@@ -59,9 +58,12 @@ def save_picture(pixels: Tensor, path: Path) -> None:
 
 
 def save_grid(pictures: list[Tensor], columns: int, path: Path) -> None:
+    save_picture(grid_of(pictures, columns), path)
+
+
+def grid_of(pictures: list[Tensor], columns: int) -> Tensor:
     cells = torch.stack(pictures + [torch.zeros_like(pictures[0])] * (-len(pictures) % columns))
-    sheet = cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4)
-    save_picture(sheet.flatten(3, 4).flatten(1, 2), path)
+    return cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
 
 
 def _write_grid(pictures: list[Tensor], subjects: list[Subject], path: Path) -> None:
@@ -96,8 +98,4 @@ def _write_interpolation(sampler: Sampler, stops: list[Inputs], frames: int, pat
     if still:
         save_grid(pictures, frames, path)
         return
-    first, *rest = (Image.fromarray(p.permute(1, 2, 0).squeeze(2).numpy()) for p in pictures)
-    options = {"duration": _MILLISECONDS_PER_FRAME, "loop": 0, "lossless": True}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as aside:
-        first.save(aside, path.suffix[1:], save_all=True, append_images=rest, **options)
+    save_animation(pictures, path)

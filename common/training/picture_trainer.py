@@ -35,6 +35,18 @@ class PictureTrainer(Trainer[S, Pictures]):
     """The live model and a stored one go the same way, and so get the same scores."""
 
     averaged_generator: ClassVar[str] = "G_ema"
+    sample_options: ClassVar[tuple[str, ...]] = (
+        *(
+            "truncation",
+            "classes",
+            "like",
+            "grid",
+            "interpolation",
+            "frames",
+            "mixing",
+            "mixing_rows",
+        ),
+    )
 
     @classmethod
     @abstractmethod
@@ -50,6 +62,11 @@ class PictureTrainer(Trainer[S, Pictures]):
 
     @classmethod
     def open_data(cls, settings: S, world: World) -> Pictures:
+        return cls.real_pictures(settings, world)
+
+    @classmethod
+    def real_pictures(cls, settings: S, world: World) -> Pictures:
+        """All of them, without whatever only training needs."""
         return open_pictures(settings.data, world)
 
     def preview(self, stem: Path) -> Path:
@@ -71,7 +88,7 @@ class PictureTrainer(Trainer[S, Pictures]):
             remedy = "Name real pictures, or a file of their moments, with --data."
             if not (settings.data.path or model.facts["bundled"]):
                 raise Refusal(f"{model.path} does not say where its data is.", remedy)
-            data = open_pictures(settings.data, world)
+            data = cls.real_pictures(settings, world)
             if data.facts["fingerprint"] != model.facts.get("fingerprint"):
                 raise Refusal(f"{data.origin} is not what the model was trained on.", remedy)
             return data
@@ -83,6 +100,7 @@ class PictureTrainer(Trainer[S, Pictures]):
 
     @classmethod
     def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
+        request.allow_only(*cls.sample_options)
         write_samples(
             cls.stored_sampler(settings, model, request.device, request.truncation), request
         )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,10 +45,7 @@ class Plan:
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
         schema = self.trainer.schema
         if checkpoint is None:
-            preset = self.request.preset or self.presets.default
-            return Resolved(
-                layers.validate(schema, self.presets.layer(preset) | self.overrides), preset
-            )
+            return self._new(self.trainer.complete_settings)
         manifest = checkpoint.manifest
         if manifest.trainer != self.trainer.name:
             raise Refusal(
@@ -66,6 +64,11 @@ class Plan:
         self._refuse_fixed(changes)
         return Resolved(settings, preset, changes)
 
+    def _new(self, complete: Callable[[Layer], Layer]) -> Resolved:
+        preset = self.request.preset or self.presets.default
+        layer = complete(self.presets.layer(preset) | self.overrides)
+        return Resolved(layers.validate(self.trainer.schema, layer), preset)
+
     def _overrides(self) -> Layer:
         schema, request = self.trainer.schema, self.request
         overrides: Layer = {}
@@ -81,7 +84,7 @@ class Plan:
 
     def _default_run_dir(self) -> Path:
         """Only departures from the preset are hashed, so new settings do not rename old runs."""
-        resolved = self.resolve(None)
+        resolved = self._new(lambda layer: layer)
         plain = layers.validate(self.trainer.schema, self.presets.layer(resolved.preset))
         usual, actual = layers.as_layer(plain), layers.as_layer(resolved.settings)
         identity = {key: actual[key] for key in self._fixed_keys() if actual[key] != usual[key]}

@@ -131,6 +131,8 @@ def _build(
         state.restore(missing | read_parts(checkpoint))
     elif source is not None:
         take_from(state, trainer.fit_weights(source), Path(str(settings.init_from)))
+    if not checkpoint:
+        trainer.begin()
     progress = checkpoint.manifest.progress if checkpoint else Progress()
     schedule = Schedule(settings.steps, len(data), settings.batch * trainer.batches_per_step)
     return Session(trainer, settings, resolved.preset, resolved.changes, state, progress, schedule)

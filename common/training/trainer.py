@@ -17,6 +17,7 @@ from common.foreign.imported import Imported, ImportRequest
 from common.runs.scores import Evaluation
 from common.runs.stored import StoredModel
 from common.sampling.request import SampleRequest
+from common.settings.layers import Layer
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
 from common.training.state import Stateful, Tensors
@@ -39,6 +40,8 @@ class Trainer(ABC, Generic[S, D]):
     # Whether the presets of the classes that it derives from lie under its own.
     inherits_presets: ClassVar[bool] = False
     shows_kimg: ClassVar[bool] = False
+    # How many samples `anyrank sample` makes without --count.
+    usual_count: ClassVar[int] = 100
 
     def __init__(self, settings: S, data: D, device: torch.device) -> None:
         self.settings = settings
@@ -53,6 +56,10 @@ class Trainer(ABC, Generic[S, D]):
     @abstractmethod
     def step(self, step: Step) -> None:
         """One training step. Every rank must run the same phases in the same order."""
+
+    def begin(self) -> None:
+        """Called on every rank before the first step of a new run, and never on a resume."""
+        return
 
     @property
     def batches_per_step(self) -> int:
@@ -103,6 +110,11 @@ class Trainer(ABC, Generic[S, D]):
         return values, []
 
     @classmethod
+    def complete_settings(cls, layer: Layer) -> Layer:
+        """A new run's settings, with any that follow from other files, such as another run's."""
+        return layer
+
+    @classmethod
     def import_original(cls, request: ImportRequest) -> Imported | None:
         """Serve `anyrank import`. None if the files are not of this trainer's original."""
         return None
@@ -118,8 +130,9 @@ class Trainer(ABC, Generic[S, D]):
 
     @classmethod
     def presets(cls) -> Presets:
-        lineage = [base for base in cls.__mro__ if getattr(base, "inherits_presets", False)]
-        own, *inherited = (Path(inspect.getfile(c)).parent / "presets" for c in lineage or [cls])
+        bases = [base for base in cls.__mro__ if getattr(base, "inherits_presets", False)]
+        lineage = bases if cls.inherits_presets else [cls]
+        own, *inherited = (Path(inspect.getfile(base)).parent / "presets" for base in lineage)
         return Presets(own, cls.schema, tuple(reversed(inherited)))
 
     @classmethod

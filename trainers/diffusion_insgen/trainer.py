@@ -1,4 +1,6 @@
-"""Diffusion-InsGen. The adversarial terms see diffused pictures, and the contrastive ones do not."""
+"""Diffusion-InsGen. The adversarial terms see diffused pictures; the contrastive ones do not."""
+
+from typing import ClassVar
 
 from pydantic import model_validator
 from typing_extensions import Self
@@ -27,4 +29,4 @@ class DiffusionInsGen(InsGen[DiffusionInsGenSettings], DiffusionGAN[DiffusionIns
     """Train InsGen against a discriminator that sees through a diffusion chain."""
 
     name = "diffusion_insgen"
-    schema = DiffusionInsGenSettings
+    schema: ClassVar[type[DiffusionInsGenSettings]] = DiffusionInsGenSettings

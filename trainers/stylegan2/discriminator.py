@@ -1,5 +1,6 @@
 """StyleGAN2's discriminator, under the original's key names."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -45,7 +46,10 @@ class Discriminator(Trunk):
             Mapping(0, shapes.classes, width, settings.label_layers) if shapes.classes else None
         )
         self.b4 = Epilogue(settings, width if shapes.classes else 1)
-        for layer in list(self.layers())[: settings.freeze]:
+        self.freeze(settings.freeze)
+
+    def freeze(self, count: int) -> None:
+        for layer in itertools.islice(self.layers(), count):
             layer.requires_grad_(False)
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:

@@ -50,7 +50,7 @@ def import_snapshot(
         facts = merged_facts(facts, trainer.open_data(settings, World()).facts)
     notices = [
         f"Read {', '.join(snapshot.modules)} from {snapshot.path.name}. A snapshot has neither the "
-        f"optimisers nor their settings: training would go on with those of {trainer.import_preset}."
+        f"optimisers nor their settings: training goes on with those of {trainer.import_preset}."
     ]
     return Imported(settings, facts, tensors, samples // settings.batch, samples, notices)
 
@@ -81,7 +81,8 @@ def arguments_of(snapshot: Snapshot, name: str) -> dict[str, Any]:
     """A network's arguments, with the nested ones drawn up to the top."""
     module = snapshot.generator if name == "G" else snapshot.modules.get(name)
     given = module.arguments if module else {}
-    groups = [given, *(group for group in given.values() if isinstance(group, dict))]
+    inner = _groups_in(given)
+    groups = [given, *inner, *(group for outer in inner for group in _groups_in(outer))]
     if differences := [
         f"{name}'s {key} is {group[key]}"
         for group in groups
@@ -90,6 +91,10 @@ def arguments_of(snapshot: Snapshot, name: str) -> dict[str, Any]:
     ]:
         raise unsupported(snapshot, differences)
     return {key: value for group in groups for key, value in group.items()}
+
+
+def _groups_in(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [value for value in arguments.values() if isinstance(value, dict)]
 
 
 def shared_settings(snapshot: Snapshot) -> Layer:

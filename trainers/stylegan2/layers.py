@@ -128,7 +128,7 @@ class StyledConv(Modulated):
         y = y * _per_channel(after * ACTIVATION_GAIN, y)
         y += _per_channel(self.bias * ACTIVATION_GAIN, y)
         if noise != "none":
-            plane = self.noise_const if noise == "const" else _noise_for(y)
+            plane: Tensor = self.noise_const if noise == "const" else _noise_for(y)
             y += (plane * (self.noise_strength * ACTIVATION_GAIN)).to(y.dtype)
         return clamped(leaky(y), self.clamp)
 

@@ -17,6 +17,7 @@ from common.foreign.pickles import Inert
 from common.training.state import Tensors
 
 _CONSTANT = "resample_filter"
+_GROWTH = "synthesis.alpha"
 
 
 class Snapshot:
@@ -56,6 +57,9 @@ class Snapshot:
     @property
     def trainer(self) -> str:
         """Which of ours continues it."""
+        with self.understanding():
+            if any(key.startswith("synthesis.fg_nerf.") for key in self.generator.state_dict()):
+                return "stylenerf"
         contrasts = "DHead" in self.modules
         if self.pipeline and "t_max" in self.pipeline.arguments:
             return "diffusion_insgen" if contrasts else "diffusion_gan"
@@ -81,7 +85,13 @@ class Snapshot:
         """Of every module that has any. G and G_ema stand in for each other."""
         with self.understanding():
             modules = {"G": self.generator, "G_ema": self.generator} | self.modules
-            return {name: _weights_of(module) for name, module in modules.items()}
+            weights = {name: _weights_of(module) for name, module in modules.items()}
+        # StyleNeRF's growth: D keeps a copy of it, and a negative one means fully grown.
+        weights.get("D", {}).pop("alpha", None)
+        for of_network in weights.values():
+            if of_network.get(_GROWTH, 0) < 0:
+                of_network[_GROWTH] = torch.ones(())
+        return weights
 
 
 def _weights_of(module: PickledModule) -> dict[str, Tensor]:

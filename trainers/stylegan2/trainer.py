@@ -125,7 +125,7 @@ class StyleGAN2(PictureTrainer[S]):
 
     def path_loss(self, micro: MicroBatch) -> Tensor:
         ws = self.styles(*self.draw(max(1, micro.size // 2)))
-        images = self.G.synthesis(ws)
+        images = self.synthesize(ws)
         lengths = PathLength.lengths(images, ws, torch.randn_like(images))
         return self.settings.path_length.weight * self.path_length(lengths).mean()
 
@@ -154,15 +154,21 @@ class StyleGAN2(PictureTrainer[S]):
         return ws
 
     def generate(self, z: Tensor, labels: Tensor) -> Fakes:
-        return Fakes(self.G.synthesis(self.styles(z, labels)), z, labels)
+        return Fakes(self.synthesize(self.styles(z, labels)), z, labels)
+
+    def synthesize(self, ws: Tensor) -> Tensor:
+        return self.G.synthesis(ws)
 
     def reals(self, batch: PictureBatch) -> tuple[Tensor, Tensor]:
         return batch.images, self._one_hot(batch.labels)
 
     def judge(self, images: Tensor, labels: Tensor, sets: int = 1) -> Verdict:
         images, labels = self.disturb(images, labels)
-        features = self.D.features(images)
+        features = self.features(images)
         return Verdict(self.D.logits(features, labels, sets), features)
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.D.features(images)
 
     def disturb(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """What D is given in place of these."""

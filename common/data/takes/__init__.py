@@ -1,0 +1,1 @@
+"""Takes: recordings of sound, each with the motion that goes with it."""

@@ -1,0 +1,1 @@
+"""A transformer that proposes keyframes for speech, as codes of the codebook."""

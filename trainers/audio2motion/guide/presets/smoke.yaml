@@ -1,0 +1,13 @@
+# A tiny guide that uses every part of the step, for tests.
+steps: 12
+batch: 8
+micro_batch: 2
+log_every: 1
+preview_every: 0
+scores: {every: 4, count: 4}
+data: {window: 24, shortest: 12, keyframe_every: 6}
+features: {bands: 8}
+model: {width: 8, layers: 1, heads: 2, feed_forward: 16, audio_blocks: 1}
+codebook: {own_steps: 2}
+vq: {width: 4, codes: 16, stages: 2, decay: 0.5, revive_below: 0.3}
+optimizer: {lr: 1e-3, warmup: 2, milestones: [4]}

@@ -1,0 +1,142 @@
+"""The guide's trainer."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.data.takes.clips import Clip, Clips
+from common.errors import Refusal
+from common.runs.stored import GENERATOR, StoredModel, find_model
+from common.sampling.request import SampleRequest
+from common.settings import layers
+from common.settings.layers import Layer
+from common.training.phase import MicroBatch
+from common.training.step import Step
+from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
+from trainers.audio2motion.guide.network import GuideTransformer
+from trainers.audio2motion.guide.sampling import propose_keyframes
+from trainers.audio2motion.guide.settings import GuideSettings
+from trainers.audio2motion.optimizing import ScheduledAdamW
+from trainers.audio2motion.results import Speech, features_for, source_for, write_motions
+from trainers.audio2motion.vq.network import PoseVQ, mean_over, train_codebook
+from trainers.audio2motion.vq.settings import CodebookSettings
+from trainers.audio2motion.vq.trainer import PoseCodebook
+
+_OF_THE_CODEBOOK = ("vq.", "data.part", "data.keyframe_every")
+
+
+class PoseGuide(MotionTrainer[GuideSettings]):
+    """Train a transformer that proposes keyframes for speech, to guide a body model."""
+
+    name = "audio2motion.guide"
+    schema = GuideSettings
+
+    def __init__(self, settings: GuideSettings, data: Clips, device: torch.device) -> None:
+        super().__init__(settings, data, device)
+        networks = self.networks(settings, data.facts)
+        self.guide, self.vq = networks[GENERATOR].to(device), networks["vq"].to(device)
+        self.optimizer = ScheduledAdamW(self.guide, settings.optimizer, settings.first_guide_step)
+        if settings.codebook.run:
+            self.vq.requires_grad_(False)
+        else:
+            self.vq_optimizer = ScheduledAdamW(self.vq, settings.vq_optimizer)
+
+    def step(self, step: Step) -> None:
+        if step.index < self.settings.first_guide_step:
+            train_codebook(step, self.vq, self.vq_optimizer, self.keyframes_of)
+        else:
+            self.optimizer.run(step, "guide", self.loss)
+
+    def loss(self, micro: MicroBatch) -> Tensor:
+        parts = {GENERATOR: self.guide, "vq": self.vq, STATISTICS: self.statistics}
+        loss, accuracy = _cross_entropy(self.settings, parts, micro.data)
+        micro.log("guide/accuracy", accuracy)
+        return loss
+
+    @classmethod
+    def complete_settings(cls, layer: Layer) -> Layer:
+        if not (path := layer.get("codebook.run")):
+            return layer
+        theirs = layers.as_layer(_codebook(path)[0])
+        return layer | {key: v for key, v in theirs.items() if key.startswith(_OF_THE_CODEBOOK)}
+
+    def begin(self) -> None:
+        """The copy includes the statistics, by which the codebook's poses are normalised."""
+        if not (path := self.settings.codebook.run):
+            return
+        settings, model = _codebook(path)
+        if any(model.facts[key] != self.data.facts[key] for key in ("channel_names", "fps")):
+            raise Refusal(
+                f"{path} is a codebook for other channels, or for another frame rate.",
+                "Give the guide the --data that the codebook was trained on.",
+            )
+        parts = PoseCodebook.exported(settings, model, self.device)
+        self.vq.load_state_dict(parts[GENERATOR].state_dict())
+        self.statistics.load_state_dict(parts[STATISTICS].state_dict(), strict=False)
+
+    @classmethod
+    def networks(cls, settings: GuideSettings, facts: Mapping[str, Any]) -> Parts:
+        shapes = cls.shapes(settings, facts)
+        guide = GuideTransformer(settings.model, shapes, settings.vq.codes)
+        return {GENERATOR: guide, "vq": PoseVQ(settings.vq, shapes.channels)}
+
+    @classmethod
+    def generator_part(cls, settings: GuideSettings) -> str:
+        return "guide"
+
+    @classmethod
+    def held_out_loss(cls, settings: GuideSettings, parts: Parts, clips: Clip) -> Tensor:
+        return _cross_entropy(settings, parts, clips)[0]
+
+    @classmethod
+    def imitate(
+        cls, settings: GuideSettings, parts: Parts, clip: Clip, fps: float
+    ) -> tuple[Tensor, Tensor]:
+        source, frames = source_for(settings.seed, 0), len(clip.motion)
+        made = propose_keyframes(settings, parts, fps, clip.features, frames, source)
+        return made, clip.motion[:: settings.data.keyframe_every]
+
+    @classmethod
+    def sample(cls, settings: GuideSettings, model: StoredModel, request: SampleRequest) -> None:
+        request.allow_only("audio")
+        speech, fps = Speech.requested(request, model), model.facts["fps"]
+        features = features_for(speech.recording, settings, model, request.device)
+        parts = cls.exported(settings, model, request.device)
+        make = partial(propose_keyframes, settings, parts, fps, features, speech.frames)
+        names, rate = model.facts["channel_names"], fps / settings.data.keyframe_every
+        write_motions(request, speech, names, rate, make)
+
+
+def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[Tensor, Tensor]:
+    """And the share of codes that it gets right."""
+    guide, normalizer = parts[GENERATOR], parts[STATISTICS]
+    poses, present = normalizer.keyframes(clips.motion, settings.data.keyframe_every)
+    with torch.no_grad():
+        targets = parts["vq"].encode(poses).flatten(1)
+    dropout = settings.model.audio_dropout if guide.training else 0
+    keep = torch.rand(len(poses), device=poses.device) >= dropout
+    logits = guide(targets[:, :-1], guide.listen(normalizer.features(clips.features), keep))
+    losses = F.cross_entropy(
+        logits.flatten(0, 1),
+        targets.flatten(),
+        reduction="none",
+        label_smoothing=settings.label_smoothing,
+    )
+    counted = present[..., None].expand(-1, -1, settings.vq.stages).flatten()
+    is_right = (logits.argmax(-1) == targets).flatten().float()
+    return mean_over(counted, losses), mean_over(counted, is_right)
+
+
+def _codebook(path: str) -> tuple[CodebookSettings, StoredModel]:
+    model = find_model(Path(path))
+    if model.trainer != PoseCodebook.name:
+        raise Refusal(
+            f"codebook.run is {path}, a run of {model.trainer}.",
+            f"Name one of {PoseCodebook.name}.",
+        )
+    return layers.parse(CodebookSettings, model.config, str(model.path)), model

@@ -1,0 +1,114 @@
+"""Where a body model's keyframes come from when it is sampled: a guide, or a file of motion."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.data.takes.audio import Recording
+from common.data.takes.layouts import read_motion
+from common.data.takes.survey import unnamed
+from common.errors import Refusal
+from common.runs.stored import StoredModel, find_model
+from common.sampling.request import SampleRequest
+from common.settings import layers
+from common.text import some_of
+from trainers.audio2motion.guide.sampling import propose_keyframes
+from trainers.audio2motion.guide.settings import GuideSettings
+from trainers.audio2motion.guide.trainer import PoseGuide
+from trainers.audio2motion.results import Speech, features_for
+from trainers.audio2motion.settings import DiffusionSettings
+
+# [keyframes, channels] in the data's units, drawn from the given source if they are random.
+Keyframes = Callable[[torch.Generator], Tensor | None]
+
+log = logging.getLogger("anyrank")
+
+
+class Guide:
+    """A stored guide, with the codebook that it holds."""
+
+    def __init__(
+        self, path: Path, settings: DiffusionSettings, body: StoredModel, device: torch.device
+    ) -> None:
+        _require_takes_keyframes(settings, body)
+        self.model, self.device = find_model(path.expanduser()), device
+        if self.model.trainer != PoseGuide.name:
+            raise Refusal(
+                f"{path} is a run of {self.model.trainer}.",
+                f"Name one of {PoseGuide.name}; it holds its codebook.",
+            )
+        self.settings = layers.parse(GuideSettings, self.model.config, str(self.model.path))
+        agree = {
+            "channels": self.model.facts["channel_names"] == body.facts["channel_names"],
+            "frame rate": self.model.facts["fps"] == body.facts["fps"],
+            "data.keyframe_every": self.settings.data.keyframe_every
+            == settings.data.keyframe_every,
+        }
+        if differing := [what for what, same in agree.items() if not same]:
+            raise Refusal(
+                f"The guide and the model differ in their {' and '.join(differing)}.",
+                "Train both on the same motion.",
+            )
+        self.parts = PoseGuide.exported(self.settings, self.model, device)
+
+    def keyframes(self, recording: Recording, frames: range) -> Keyframes:
+        fps = self.model.facts["fps"]
+        first = round(frames.start * self.settings.features.tokens_per_second / fps)
+        features = features_for(recording, self.settings, self.model, self.device)[first:]
+        return partial(propose_keyframes, self.settings, self.parts, fps, features, len(frames))
+
+
+def requested_keyframes(
+    request: SampleRequest, speech: Speech, settings: DiffusionSettings, model: StoredModel
+) -> Keyframes:
+    if request.guide and request.keyframes:
+        raise Refusal("Both --guide and --keyframes would give the keyframes.", "Leave one out.")
+    if request.guide:
+        guide = Guide(request.guide, settings, model, request.device)
+        return guide.keyframes(speech.recording, range(speech.frames))
+    if not request.keyframes and settings.model.keyframes:
+        log.warning("Sampling without keyframes. --guide RUN or --keyframes FILE would give some.")
+    path = request.keyframes
+    given = _keyframes_in(path, settings, model, speech.frames) if path else None
+    return lambda _: given
+
+
+def _keyframes_in(
+    path: Path, settings: DiffusionSettings, body: StoredModel, frames: int
+) -> Tensor:
+    """From a file with a row for every frame, or for every keyframe."""
+    _require_takes_keyframes(settings, body)
+    names, every = body.facts["channel_names"], settings.data.keyframe_every
+    count = -(-frames // every)
+    try:
+        motion = read_motion(path)
+        values = motion.values
+        if motion.names and names != unnamed(len(names)):
+            if lacking := [name for name in names if name not in motion.names]:
+                raise ValueError(f"it has no column {some_of(lacking)}")
+            values = values[:, list(map(motion.names.index, names))]
+        if values.shape[1] != len(names):
+            raise ValueError(f"it has {values.shape[1]} channels")
+        if abs(len(values) - count) > 1:
+            if len(values) <= (count - 2) * every:
+                raise ValueError(f"it has {len(values)} rows")
+            values = values[::every]
+    except (OSError, ValueError) as error:
+        raise Refusal(
+            f"Cannot take keyframes from {path}: {error}.",
+            f"This audio needs {frames} frames, or {count} keyframes, of {len(names)} channels.",
+        ) from None
+    return torch.from_numpy(values[:count].astype(np.float32))
+
+
+def _require_takes_keyframes(settings: DiffusionSettings, model: StoredModel) -> None:
+    if not settings.model.keyframes:
+        raise Refusal(
+            f"{model.path} was trained without keyframes.",
+            "Leave out the guide or keyframes, or train with --set model.keyframes=true.",
+        )

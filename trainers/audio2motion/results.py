@@ -1,0 +1,82 @@
+"""`anyrank sample` for motion: what is heard, and the files that are written."""
+
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.data.takes.audio import Recording, SoundFile
+from common.data.takes.features import FeatureExtractor
+from common.data.takes.synthetic import survey_synthetic
+from common.data.takes.tables import format_motion
+from common.errors import Refusal
+from common.files import write_atomically
+from common.pacing import Pace
+from common.runs.stored import StoredModel
+from common.sampling.curves import draw_curves
+from common.sampling.request import SampleRequest
+from common.training.seeds import seed_for
+from trainers.audio2motion.base import require_same_hearing
+
+
+@dataclass(frozen=True)
+class Speech:
+    name: str
+    recording: Recording
+    frames: int
+
+    @classmethod
+    def requested(cls, request: SampleRequest, model: StoredModel) -> "Speech":
+        recording: Recording
+        if request.audio:
+            name, recording = request.audio.stem, SoundFile(request.audio)
+        elif model.facts["bundled"]:
+            take = survey_synthetic("face")[0].takes[-1]
+            name, recording = take.name, take.recording
+        else:
+            raise Refusal("This model makes motion from sound.", "Add --audio speech.wav.")
+        if not (frames := math.floor(round(recording.seconds * model.facts["fps"], 6))):
+            raise Refusal(f"{request.audio} is shorter than one frame.", "Check the file.")
+        return cls(name, recording, frames)
+
+
+def features_for(
+    recording: Recording, settings: Any, model: StoredModel, device: torch.device
+) -> Tensor:
+    """As that model heard its training data."""
+    extractor = FeatureExtractor(settings.features, device)
+    tokens = extractor.of(recording)
+    found = {"feature_width": tokens.shape[1], "features": extractor.identity}
+    require_same_hearing(settings, model, found)
+    return torch.from_numpy(tokens).to(device)
+
+
+def write_motions(
+    request: SampleRequest,
+    speech: Speech,
+    names: list[str],
+    fps: float,
+    make: Callable[[torch.Generator], Tensor],
+) -> None:
+    """Each as .npy, as CSV and as a picture."""
+    request.out.mkdir(parents=True, exist_ok=True)
+    pace = Pace("Sampling", request.count)
+    for index in range(request.count):
+        pace.reached(index)
+        motion = make(source_for(request.seed, index)).cpu().numpy()
+        stem = f"{speech.name}-seed{request.seed}-{index:03d}"
+        array = io.BytesIO()
+        np.save(array, motion)
+        write_atomically(request.out / f"{stem}.npy", array.getvalue())
+        write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
+        seconds = (0, len(motion) / fps)
+        draw_curves(request.out / f"{stem}.png", speech.recording, seconds, names, motion)
+
+
+def source_for(seed: int, index: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed_for(seed, "motion", index))

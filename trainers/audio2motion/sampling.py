@@ -1,0 +1,106 @@
+"""Motion for audio of any length."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.data.takes.clips import Clip
+from common.runs.stored import GENERATOR
+from trainers.audio2motion.base import STATISTICS, Parts
+from trainers.audio2motion.denoiser import Conditions, Denoiser, Shapes
+from trainers.audio2motion.diffusion import ddim_step, kept_steps, signal_shares
+from trainers.audio2motion.normalizer import Normalizer
+from trainers.audio2motion.settings import DiffusionSettings
+
+
+def window_starts(frames: int, shapes: Shapes, grid: int) -> list[int]:
+    """Multiples of `grid`, about half a window apart, with the last as early as it can be."""
+    last = max(0, math.ceil((frames - shapes.frames) / grid)) * grid
+    return [*range(0, last, max(1, shapes.frames // 2 // grid) * grid), last]
+
+
+def rows_from(rows: Tensor, start: int, count: int) -> Tensor:
+    """With zeros beyond the end."""
+    found = rows[start : start + count]
+    return F.pad(found, (0, 0, 0, count - len(found)))
+
+
+class MotionSampler:
+    """All windows are denoised together, and at each timestep their predictions are cross-faded.
+
+    There is thus a single noisy motion, and no seam at which two samples could disagree.
+    """
+
+    def __init__(self, parts: Parts, settings: DiffusionSettings, fps: float) -> None:
+        self.denoiser: Denoiser = parts[GENERATOR]
+        self.normalizer: Normalizer = parts[STATISTICS]
+        self.shapes = self.denoiser.shapes
+        self.settings = settings
+        self.tokens_per_frame = settings.features.tokens_per_second / fps
+
+    def sample(
+        self, features: Tensor, frames: int, keyframes: Tensor | None, source: torch.Generator
+    ) -> Tensor:
+        """[frames, channels]. All are in the data's units."""
+        shapes, normalizer, device = self.shapes, self.normalizer, features.device
+        starts = window_starts(frames, shapes, 1 if keyframes is None else shapes.keyframe_every)
+        noise = torch.randn(starts[-1] + shapes.frames, shapes.channels, generator=source)
+        poses = None if keyframes is None else normalizer.motion(keyframes.to(device))
+        motion = self.denoise(noise.to(device), starts, normalizer.features(features), poses)
+        return normalizer.restored(motion[:frames], self.settings.sampling.clamp)
+
+    def like(self, clip: Clip, source: torch.Generator) -> Tensor:
+        """For a clip's sound, and for its true keyframes if the model takes any."""
+        keyframes = (
+            clip.motion[:: self.shapes.keyframe_every] if self.settings.model.keyframes else None
+        )
+        return self.sample(clip.features, len(clip.motion), keyframes, source)
+
+    @torch.no_grad()
+    def denoise(
+        self, x: Tensor, starts: list[int], features: Tensor, keyframes: Tensor | None
+    ) -> Tensor:
+        size, window = self.settings.micro_batch, self.shapes.frames
+        groups = [starts[n : n + size] for n in range(0, len(starts), size)]
+        conditions = [self._conditions(group, features, keyframes) for group in groups]
+        fade = (torch.linspace(0, math.pi, window + 2, device=x.device)[1:-1, None]).sin().square()
+        steps, shares = (
+            kept_steps(self.settings.sampling.respacing),
+            signal_shares(self.settings.schedule),
+        )
+        for position in reversed(range(len(steps))):
+            total, weight = torch.zeros_like(x), torch.zeros_like(x[:, :1])
+            for group, given in zip(groups, conditions, strict=True):
+                windows = torch.stack([x[start : start + window] for start in group])
+                for start, predicted in zip(
+                    group, self._predict(windows, steps[position], given), strict=True
+                ):
+                    total[start : start + window] += fade * predicted
+                    weight[start : start + window] += fade
+            next_share = shares[steps[position - 1]] if position else 1.0
+            x = ddim_step(x, total / weight, shares[steps[position]], next_share)
+        return x
+
+    def _conditions(
+        self, starts: list[int], features: Tensor, keyframes: Tensor | None
+    ) -> list[Conditions]:
+        """With everything, and where guidance needs it also with nothing."""
+        shapes, poses = self.shapes, keyframes
+        if poses is None:
+            poses = features.new_zeros(0, shapes.channels)
+        audio = [
+            rows_from(features, round(n * self.tokens_per_frame), shapes.tokens) for n in starts
+        ]
+        held = [rows_from(poses, n // shapes.keyframe_every, shapes.keyframes) for n in starts]
+        given = torch.stack(audio), torch.stack(held)
+        keep = torch.ones(len(starts), dtype=torch.bool, device=features.device)
+        masks = [(keep, keep & (keyframes is not None)), (~keep, ~keep)]
+        guided = self.settings.sampling.guidance != 1
+        return [self.denoiser.conditions(*given, *mask) for mask in masks[: 1 + guided]]
+
+    def _predict(self, x: Tensor, timestep: int, conditions: list[Conditions]) -> Tensor:
+        t = torch.full([len(x)], timestep, device=x.device)
+        heard, *deaf = (self.denoiser(x, t, given) for given in conditions)
+        return deaf[0].lerp(heard, self.settings.sampling.guidance) if deaf else heard

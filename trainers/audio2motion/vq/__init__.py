@@ -1,0 +1,1 @@
+"""A residual codebook of keyframe poses."""

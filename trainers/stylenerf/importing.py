@@ -1,0 +1,71 @@
+"""The settings that build a StyleNeRF snapshot's networks. Widths are read off its weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from common.settings.layers import Layer
+from trainers.stylegan2.importing import arguments_of, shared_settings, unsupported
+from trainers.stylegan2.snapshots import Snapshot
+
+_NAMES = {
+    "resolution_vol": "generator.rendered",
+    "upsample_mode": "generator.upsampling",
+    "z_dim_bg": "generator.background_latent",
+    "n_reg_samples": "nerf_path.grid",
+    "range_u": "camera.yaw",
+    "range_v": "camera.polar",
+    "fov": "camera.fov",
+    "depth_range": "camera.depth",
+    "bg_start": "camera.background_start",
+    "n_ray_samples": "rendering.samples",
+    "n_bg_samples": "rendering.background_samples",
+}
+_FIELD = "synthesis.fg_nerf."
+_BACKGROUND = "synthesis.bg_nerf."
+
+
+def snapshot_settings(snapshot: Snapshot) -> Layer:
+    G, weights = arguments_of(snapshot, "G"), snapshot.weights()["G_ema"]
+    _require_known(snapshot, G, weights)
+    layer = shared_settings(snapshot) | {"discriminator.architecture": "orig"}
+    layer |= {ours: G[name] for name, ours in _NAMES.items() if G.get(name) is not None}
+    layer["camera.distribution"] = "normal" if G.get("gaussian_camera") else "uniform"
+    width, encoding = weights[_FIELD + "fc_in.weight"].shape[:2]
+    background, inputs = weights[_BACKGROUND + "fc_in.weight"].shape[:2]
+    blocks = (re.fullmatch(r"synthesis\.b([0-9]+)\.conv1\.bias", key) for key in weights)
+    widths = {int(found[1]): len(weights[found[0]]) for found in blocks if found}
+    network = {
+        "frequencies": encoding // 6,
+        "features": len(weights[_FIELD + "feat_out.bias"]),
+        "field_width": width,
+        "field_layers": _depth(weights, _FIELD),
+        "background_width": background,
+        "background_layers": _depth(weights, _BACKGROUND),
+        "background_latent": inputs - encoding // 6 * 8,
+        "channel_base": max((side * count for side, count in widths.items()), default=32768),
+        "channel_max": max(widths.values(), default=1024),
+        "clamp": G.get("conv_clamp"),
+    }
+    return layer | {f"generator.{name}": value for name, value in network.items()}
+
+
+def _require_known(snapshot: Snapshot, G: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    D, rendered = arguments_of(snapshot, "D"), G.get("resolution_vol")
+    mode, start = G.get("upsample_mode"), G.get("resolution_start") or rendered
+    differences = {
+        f"its upsample_mode is {mode}": mode not in ("nn_cat", "pixelshuffle"),
+        f"it starts at {start} px but renders at {rendered}": start != rendered,
+        f"D's architecture is {D.get('architecture')}": D.get("architecture", "skip") != "skip",
+        "it has no background field": _BACKGROUND + "fc_in.weight" not in weights,
+        "its background is modulated": _BACKGROUND + "fc_in.affine.weight" in weights,
+        "its foreground is not modulated": _FIELD + "fc_in.affine.weight" not in weights,
+    }
+    if found := [difference for difference, holds in differences.items() if holds]:
+        raise unsupported(snapshot, found)
+
+
+def _depth(weights: Mapping[str, Tensor], prefix: str) -> int:
+    return 1 + len({key.split(".")[3] for key in weights if key.startswith(prefix + "blocks.")})

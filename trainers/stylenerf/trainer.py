@@ -1,0 +1,144 @@
+"""StyleNeRF: StyleGAN2's step, with networks that grow and a term that keeps pictures 3D."""
+
+import math
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from common.data.pictures import PictureBatch, Pictures
+from common.distributed.world import World
+from common.runs.stored import StoredModel
+from common.sampling.output import write_samples
+from common.sampling.request import SampleRequest
+from common.settings.layers import Layer
+from common.settings.schema import samples_in
+from common.training.phase import MicroBatch
+from common.training.step import Step
+from trainers.stylegan2.network_settings import Shapes
+from trainers.stylegan2.snapshots import Snapshot
+from trainers.stylegan2.trainer import Fakes, StyleGAN2
+from trainers.stylenerf.cameras import camera_at
+from trainers.stylenerf.discriminator import SkipDiscriminator
+from trainers.stylenerf.generator import Generator, grid_of_pixels
+from trainers.stylenerf.growth import shrunk
+from trainers.stylenerf.importing import snapshot_settings
+from trainers.stylenerf.mesh import write_mesh
+from trainers.stylenerf.sampling import NeRFSampler
+from trainers.stylenerf.settings import StyleNeRFSettings
+from trainers.stylenerf.toys import open_toys
+from trainers.stylenerf.upsampler import Magnitudes
+from trainers.stylenerf.views import write_preview, write_views
+
+
+class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
+    """Train a generator that can be seen from any side, on ordinary pictures."""
+
+    name = "stylenerf"
+    schema = StyleNeRFSettings
+    inherits_presets = False
+    import_preset = "ffhq"
+    sampler_class = NeRFSampler
+    sample_options = (
+        *StyleGAN2.sample_options,
+        "camera",
+        "orbit",
+        "sweep",
+        "depth",
+        "normals",
+        "mesh",
+    )
+    G: Generator
+    D: SkipDiscriminator
+
+    def step(self, step: Step) -> None:
+        synthesis = self.G.synthesis
+        # A model that was imported or is being fine-tuned may be further than the schedule.
+        synthesis.alpha.clamp_(min=self._scheduled_growth(step.samples_seen))
+        self.stage = synthesis.stage
+        step.log("growth", synthesis.alpha)
+        super().step(step)
+
+    def g_loss(self, micro: MicroBatch) -> dict[str, Tensor]:
+        synthesis, path, (z, labels) = (
+            self.G.synthesis,
+            self.settings.nerf_path,
+            self.draw(micro.size),
+        )
+        scene, magnitudes = synthesis.scene(self.styles(z, labels), self.stage), Magnitudes()
+        images = synthesis.picture(scene, magnitudes)
+        terms = self.g_terms(Fakes(images, z, labels), self.judge(images, labels))
+        if path.grid and path.weight and self.stage.blocks:
+            offsets = torch.randint(self.side // path.grid, (micro.size, 2), device=self.device)
+            pixels = grid_of_pixels(offsets, self.side, path.grid)
+            terms["nerf_path"] = (
+                path.weight * synthesis.path_error(scene, images, pixels, magnitudes).mean()
+            )
+        return terms
+
+    def synthesize(self, ws: Tensor) -> Tensor:
+        return self.G.synthesis.picture(self.G.synthesis.scene(ws, self.stage), {})
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.D.features(
+            images, self.stage.fade if self.settings.growth.fade_discriminator else 1
+        )
+
+    def reals(self, batch: PictureBatch) -> tuple[Tensor, Tensor]:
+        return super().reals(batch._replace(pixels=shrunk(batch.pixels, self.side)))
+
+    @property
+    def side(self) -> int:
+        return self.settings.generator.rendered << self.stage.blocks
+
+    def _scheduled_growth(self, samples: int) -> float:
+        growth, sizes = self.settings.growth, (self.settings.batch, len(self.data))
+        start, end = (samples_in(span, *sizes) for span in (growth.start, growth.end))
+        return (
+            1.0 if samples >= end else (samples - start) / (end - start) if samples > start else 0.0
+        )
+
+    def preview(self, stem: Path) -> Path:
+        return write_preview(
+            cast(NeRFSampler, self._live(1.0)), self.settings.seed, stem.with_suffix(".png")
+        )
+
+    @classmethod
+    def make_generator(cls, settings: StyleNeRFSettings, shapes: Shapes) -> Generator:
+        return Generator(settings, shapes)
+
+    @classmethod
+    def make_discriminator(cls, settings: StyleNeRFSettings, shapes: Shapes) -> SkipDiscriminator:
+        return SkipDiscriminator(settings.discriminator, shapes)
+
+    @classmethod
+    def real_pictures(cls, settings: StyleNeRFSettings, world: World) -> Pictures:
+        if settings.data.path:
+            return super().real_pictures(settings, world)
+        return open_toys(settings.data, settings.camera)
+
+    @classmethod
+    def sample(
+        cls, settings: StyleNeRFSettings, model: StoredModel, request: SampleRequest
+    ) -> None:
+        request.allow_only(*cls.sample_options)
+        sampler = cast(
+            NeRFSampler, cls.stored_sampler(settings, model, request.device, request.truncation)
+        )
+        if request.camera:
+            usual = (0, 0, settings.camera.fov, 0)
+            yaw, pitch, fov, roll = request.camera + usual[len(request.camera) :]
+            sampler.camera = camera_at(
+                math.radians(yaw), math.radians(90 - pitch), fov, math.radians(roll)
+            )
+        if request.mesh:
+            write_mesh(
+                sampler, sampler.inputs(request.seed, 0, sampler.subjects(request)[0]), request.mesh
+            )
+        write_samples(sampler, request)
+        write_views(sampler, request)
+
+    @classmethod
+    def settings_from(cls, snapshot: Snapshot) -> Layer:
+        return snapshot_settings(snapshot)
