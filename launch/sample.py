@@ -60,6 +60,9 @@ def sample(
         float | None,
         Option(min=0, help="For motion: above 1, it follows the speech more strongly."),
     ] = None,
+    style: Annotated[
+        str | None, Option(metavar="TAKE", help="For motion: the training take to move like.")
+    ] = None,
     guide: Annotated[
         Path | None, Option(help="For a body model: the guide that proposes its keyframes.")
     ] = None,
@@ -128,6 +131,7 @@ def sample(
         rows,
         audio,
         guidance,
+        style,
         guide,
         keyframes,
         view,

@@ -84,7 +84,7 @@ def test_guided_ddim_sample(part, tolerance):
     for n, scale in enumerate(v["in.guidance_scale"].tolist()):
         sampling = {"respacing": "ddim5", "guidance": scale}
         chosen = DiffusionSettings(model=settings.model, sampling=sampling)
-        sampler = MotionSampler({"generator": denoiser, "statistics": None}, chosen, 30)
+        sampler = MotionSampler({"generator": denoiser, "statistics": None}, chosen, {"fps": 30})
         samples.append(sampler.denoise(noise[n], [0], features[n], keyframes[n]))
     v.expect_motion("out.ddim5_sample", torch.stack(samples), tolerance)
 

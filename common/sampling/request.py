@@ -24,6 +24,7 @@ class SampleRequest:
     mixing_rows: tuple[int, ...] | None = None
     audio: Path | None = None
     guidance: float | None = None
+    style: str | None = None
     guide: Path | None = None
     keyframes: Path | None = None
     # Yaw and pitch, then perhaps the field of view and roll; in degrees.

@@ -16,14 +16,15 @@ class Conformance:
         self.flags = flags
         self.done = set()
 
-    def train(self, name, legs, *flags):
+    def train(self, name, legs, *flags, afresh=False):
         """`legs` lists (processes, step to stop at). A run that exists already is reused."""
         run = self.processes.folder / name
+        start = self.processes.torchrun if afresh else self.processes.forked_torchrun
         for ranks, step in () if name in self.done else legs:
             arguments = [*self.flags, *flags, "--device", "cpu", "--run-dir", run, "--steps", step]
             # Every attempt starts from an empty cache.
             cache = {"ANYRANK_CACHE": str(self.processes.folder / f"cache-{name}-{step}")}
-            self.processes.torchrun(ranks, self.module, *arguments, env=cache).finish(0)
+            start(ranks, self.module, *arguments, env=cache).finish(0)
         self.done.add(name)
         return run
 
@@ -31,7 +32,9 @@ class Conformance:
         self._same_as_on_one(self.train(f"on-{ranks}", [(ranks, STEPS)], "--deterministic"))
 
     def same_across_resizing(self):
-        self._same_as_on_one(self.train("resized", [(2, 3), (3, 5), (1, STEPS)], "--deterministic"))
+        """Here every rank is a new interpreter, with a hash seed of its own."""
+        legs = [(2, 3), (3, 5), (1, STEPS)]
+        self._same_as_on_one(self.train("resized", legs, "--deterministic", afresh=True))
 
     def plain_gradients_agree(self):
         """After one step, Adam's first moments are a fixed multiple of the gradients."""

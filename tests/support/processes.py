@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.forked import ForkedTorchrun
+
 REPOSITORY = Path(__file__).parents[2]
 PYTHON = sys.executable
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
@@ -67,12 +69,11 @@ class Processes:
         self.launched = []
 
     def start(self, *command, env=None, cwd=None):
-        log = self.folder / f"output-{self.mark}-{len(self.launched)}.log"
-        ours = {"TEST_MARK": self.mark, "PYTHONPATH": str(REPOSITORY), "TMPDIR": str(self.folder)}
+        log = self._new_log()
         with log.open("w") as file:
             popen = subprocess.Popen(
                 [str(word) for word in command],
-                env={**os.environ, **ours, **(env or {})},
+                env=self._environment(env),
                 cwd=cwd or self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -84,6 +85,21 @@ class Processes:
     def torchrun(self, ranks, module, *flags, options=(), env=None):
         command = [*TORCHRUN, f"--nproc_per_node={ranks}", *options, "-m", module, *flags]
         return self.start(*command, env=env)
+
+    def forked_torchrun(self, ranks, module, *flags, env=None):
+        log = self._new_log()
+        agent = ForkedTorchrun(ranks, module, flags, self._environment(env), self.folder, log)
+        self.launched.append(Launched(agent, log))
+        return self.launched[-1]
+
+    def _new_log(self):
+        log = self.folder / f"output-{self.mark}-{len(self.launched)}.log"
+        log.touch()
+        return log
+
+    def _environment(self, changes):
+        ours = {"TEST_MARK": self.mark, "PYTHONPATH": str(REPOSITORY), "TMPDIR": str(self.folder)}
+        return {**os.environ, **ours, **(changes or {})}
 
     def alive(self):
         found = []

@@ -63,7 +63,9 @@ class MotionTrainer(Trainer[S, Clips]):
 
     @classmethod
     @abstractmethod
-    def imitate(cls, settings: S, parts: Parts, clip: Clip, fps: float) -> tuple[Tensor, Tensor]:
+    def imitate(
+        cls, settings: S, parts: Parts, clip: Clip, facts: Mapping[str, Any]
+    ) -> tuple[Tensor, Tensor]:
         """For a preview of any length: what the model makes of it, and the truth."""
 
     @classmethod
@@ -80,7 +82,12 @@ class MotionTrainer(Trainer[S, Clips]):
         ratio = features.tokens_per_second / facts["fps"] if features else 0
         channels, width = len(facts["channel_names"]), facts.get("feature_width", 0)
         return Shapes(
-            channels, width, data.window, tokens_in(data.window, ratio), data.keyframe_every
+            channels,
+            width,
+            data.window,
+            tokens_in(data.window, ratio),
+            data.keyframe_every,
+            len(facts.get("takes", ())),
         )
 
     def keyframes_of(self, clips: Clip) -> tuple[Tensor, Tensor]:
@@ -93,7 +100,7 @@ class MotionTrainer(Trainer[S, Clips]):
         clip = on(self.device, self.data.clip(Stretch(whole.take, frames), len(frames)))
         made, true = (
             part.cpu().numpy()
-            for part in self.imitate(self.settings, self._live(), clip, survey.fps)
+            for part in self.imitate(self.settings, self._live(), clip, self.data.facts)
         )
         path, seconds = (
             stem.with_suffix(".png"),

@@ -14,6 +14,8 @@ from trainers.audio2motion.transformer import Decoder, EncoderLayer, Listener
 _DILATIONS = (1, 2, 3, 1, 2, 3)
 _SMOOTHING_WIDTH = 256
 _TOKENS_PER_FRAME = 2
+# They start at 0, and would otherwise be learned too slowly to matter.
+_STYLE_GAIN = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Shapes:
     frames: int
     tokens: int
     keyframe_every: int
+    styles: int = 0
 
     @property
     def keyframes(self) -> int:
@@ -61,6 +64,8 @@ class Denoiser(Listener):
             self.frame_cond_projection = nn.Linear(channels, width)
             self.frame_norm_cond = nn.LayerNorm(width)
             self.null_pose_embed = nn.Parameter(torch.randn(1, shapes.keyframes, width))
+        if settings.take_styles:
+            self.styles = nn.Parameter(torch.zeros(shapes.styles, width))
         self.seqTransDecoder = Decoder(settings, settings.keyframes, causal=False)
         self.final_layer = nn.Linear(width, channels)
         self.post_pose_layers = nn.ModuleList()
@@ -80,14 +85,22 @@ class Denoiser(Listener):
             part.apply(_initialize)
 
     def conditions(
-        self, features: Tensor, keyframes: Tensor, keep_audio: Tensor, keep_keyframes: Tensor
+        self,
+        features: Tensor,
+        keyframes: Tensor,
+        keep_audio: Tensor,
+        keep_keyframes: Tensor,
+        style: Tensor | None = None,
     ) -> Conditions:
-        """`keyframes` are 0 in padding."""
+        """`keyframes` are 0 in padding. `style` numbers the training takes; None averages."""
         if self.settings.aligned_audio:
             tokens = self.aligner(features, self.shapes.frames)
         else:
             tokens = self.cond_projection(features)
         audio, summary = self.heard(self.cond_encoder(tokens), keep_audio)
+        if self.settings.take_styles:
+            vectors = self.styles.mean(0) if style is None else F.embedding(style, self.styles)
+            summary = summary + _STYLE_GAIN * vectors
         if not self.settings.keyframes:
             return Conditions(audio, summary, keyframes[:, :0])
         poses = self.frame_norm_cond(self.frame_cond_projection(keyframes))
@@ -126,14 +139,12 @@ class Waves(nn.Module):
 
 
 class Aligner(nn.Module):
-    """A token for each frame, from the sound within about eight frames of it."""
+    """A token for each frame, from the sound within three frames of it."""
 
     def __init__(self, features: int, width: int, dropout: float) -> None:
         super().__init__()
         self.project = nn.Linear(_TOKENS_PER_FRAME * features, width)
-        self.layers = nn.ModuleList(
-            nn.Conv1d(width, width, 3, padding=reach, dilation=reach) for reach in (1, 1, 2, 4)
-        )
+        self.layers = nn.ModuleList(nn.Conv1d(width, width, 3, padding=1) for _ in range(3))
         self.dropout = nn.Dropout(2 * dropout)
 
     def forward(self, features: Tensor, frames: int) -> Tensor:

@@ -1,13 +1,18 @@
 """Motion for audio of any length."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.data.takes.clips import Clip
+from common.errors import Refusal
 from common.runs.stored import GENERATOR
+from common.settings.layers import suggestion
+from common.text import some_of
 from trainers.audio2motion.base import STATISTICS, Parts
 from trainers.audio2motion.denoiser import Conditions, Denoiser, Shapes
 from trainers.audio2motion.diffusion import ddim_step, kept_steps, signal_shares
@@ -27,18 +32,32 @@ def rows_from(rows: Tensor, start: int, count: int) -> Tensor:
     return F.pad(found, (0, 0, 0, count - len(found)))
 
 
+def style_number(settings: DiffusionSettings, facts: Mapping[str, Any]) -> int | None:
+    if (name := settings.sampling.style) is None:
+        return None
+    if not settings.model.take_styles:
+        raise Refusal("This model has no styles.", "Leave it out, or train with model.take_styles.")
+    if name not in (takes := facts["takes"]):
+        raise Refusal(
+            f"The model was not trained on a take called '{name}'.{suggestion(name, takes)}",
+            f"Choose from {some_of(takes, 10)}.",
+        )
+    return takes.index(name)
+
+
 class MotionSampler:
     """All windows are denoised together, and at each timestep their predictions are cross-faded.
 
     There is thus a single noisy motion, and no seam at which two samples could disagree.
     """
 
-    def __init__(self, parts: Parts, settings: DiffusionSettings, fps: float) -> None:
+    def __init__(self, parts: Parts, settings: DiffusionSettings, facts: Mapping[str, Any]) -> None:
         self.denoiser: Denoiser = parts[GENERATOR]
         self.normalizer: Normalizer = parts[STATISTICS]
         self.shapes = self.denoiser.shapes
         self.settings = settings
-        self.tokens_per_frame = settings.features.tokens_per_second / fps
+        self.tokens_per_frame = settings.features.tokens_per_second / facts["fps"]
+        self.style = style_number(settings, facts)
 
     def sample(
         self, features: Tensor, frames: int, keyframes: Tensor | None, source: torch.Generator
@@ -47,6 +66,7 @@ class MotionSampler:
         shapes, normalizer, device = self.shapes, self.normalizer, features.device
         starts = window_starts(frames, shapes, 1 if keyframes is None else shapes.keyframe_every)
         noise = torch.randn(starts[-1] + shapes.frames, shapes.channels, generator=source)
+        noise *= self.settings.sampling.temperature
         poses = None if keyframes is None else normalizer.motion(keyframes.to(device))
         motion = self.denoise(noise.to(device), starts, normalizer.features(features), poses)
         return normalizer.restored(motion[:frames], self.settings.sampling.clamp)
@@ -98,7 +118,8 @@ class MotionSampler:
         keep = torch.ones(len(starts), dtype=torch.bool, device=features.device)
         masks = [(keep, keep & (keyframes is not None)), (~keep, ~keep)]
         guided = self.settings.sampling.guidance != 1
-        return [self.denoiser.conditions(*given, *mask) for mask in masks[: 1 + guided]]
+        style = None if self.style is None else torch.full_like(keep, self.style, dtype=torch.int64)
+        return [self.denoiser.conditions(*given, *mask, style) for mask in masks[: 1 + guided]]
 
     def _predict(self, x: Tensor, timestep: int, conditions: list[Conditions]) -> Tensor:
         t = torch.full([len(x)], timestep, device=x.device)

@@ -36,7 +36,7 @@ def score_samples(
     true = [data.clip(stretch, len(stretch.frames)).motion for stretch in stretches]
     if sum(int(motion.diff(dim=0)[:, 0].isfinite().sum()) for motion in true) < _FEWEST_FRAMES:
         raise Refusal("Too few frames are held out.", "Name a folder of takes with --data.")
-    sampler, path = MotionSampler(parts, settings, model.facts["fps"]), scores.guide
+    sampler, path = MotionSampler(parts, settings, model.facts), scores.guide
     guide = (
         world.together(lambda: Guide(Path(path), settings, model, world.device)) if path else None
     )

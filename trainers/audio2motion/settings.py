@@ -72,6 +72,8 @@ class DenoiserSettings(TransformerSettings):
     """Self-attention layers over the audio tokens."""
     aligned_audio: Annotated[bool, FIXED] = False
     """Convolve the audio into a token for each frame, and add it to that frame as well."""
+    take_styles: Annotated[bool, FIXED] = False
+    """Learn a vector for each take, for data in which takes differ by speaker or by animator."""
     keyframes: Annotated[bool, FIXED] = False
     """Also condition on the poses at every data.keyframe_every frames."""
     keyframe_dropout: Share = 0.2
@@ -92,6 +94,10 @@ class SamplingSettings(Section):
     """The timesteps to visit: ddimN, N evenly spaced, counts for sections (10,15,20), or all."""
     guidance: NonNegativeFloat = 2.5
     """1 samples as trained. Higher follows the conditions more strongly, at twice the cost."""
+    temperature: NonNegativeFloat = 1
+    """Deviation of the starting noise. Below 1, samples are nearer the likeliest one."""
+    style: str | None = None
+    """With model.take_styles: the training take to move like; null is the average of all."""
     clamp: bool = False
     """Keep every channel within the range that it has in the training frames."""
 
@@ -108,5 +114,7 @@ class DiffusionSettings(MotionRunSettings):
     """How the noise grows over the 1,000 timesteps."""
     velocity_weight: NonNegativeFloat = 0
     """Weight of the error in the differences between frames."""
+    audio_jitter: NonNegativeFloat = 0
+    """Deviation of a random offset to each clip's features. For mel, that is loudness and tone."""
     ema: AverageSettings = AverageSettings()
     sampling: SamplingSettings = SamplingSettings()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.data.takes.clips import Clip, Clips
@@ -21,7 +22,7 @@ from trainers.audio2motion.diffusion import STEPS, masked_error, noised
 from trainers.audio2motion.keyframes import requested_keyframes
 from trainers.audio2motion.optimizing import ScheduledAdamW
 from trainers.audio2motion.results import Speech, features_for, source_for, write_motions
-from trainers.audio2motion.sampling import MotionSampler
+from trainers.audio2motion.sampling import MotionSampler, style_number
 from trainers.audio2motion.scoring import score_samples
 from trainers.audio2motion.settings import DiffusionSettings
 
@@ -37,6 +38,7 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
 
     def __init__(self, settings: DiffusionSettings, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)
+        style_number(settings, data.facts)
         self.denoiser = Denoiser(settings.model, self.shapes(settings, data.facts)).to(device)
         self.denoiser_ema = frozen_copy(self.denoiser) if settings.ema.enabled else None
         self.optimizer = ScheduledAdamW(self.denoiser, settings.optimizer)
@@ -80,24 +82,26 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
 
     @classmethod
     def imitate(
-        cls, settings: DiffusionSettings, parts: Parts, clip: Clip, fps: float
+        cls, settings: DiffusionSettings, parts: Parts, clip: Clip, facts: Mapping[str, Any]
     ) -> tuple[Tensor, Tensor]:
         sampling = settings.sampling.model_copy(update={"respacing": _PREVIEW_RESPACING})
-        sampler = MotionSampler(parts, settings.model_copy(update={"sampling": sampling}), fps)
+        sampler = MotionSampler(parts, settings.model_copy(update={"sampling": sampling}), facts)
         return sampler.like(clip, source_for(settings.seed, 0)), clip.motion
 
     @classmethod
     def sample(
         cls, settings: DiffusionSettings, model: StoredModel, request: SampleRequest
     ) -> None:
-        request.allow_only("audio", "guidance", "guide", "keyframes")
-        if request.guidance is not None:
-            sampling = settings.sampling.model_copy(update={"guidance": request.guidance})
-            settings = settings.model_copy(update={"sampling": sampling})
+        request.allow_only("audio", "guidance", "style", "guide", "keyframes")
+        flags = {"guidance": request.guidance, "style": request.style}
+        sampling = settings.sampling.model_copy(
+            update={k: v for k, v in flags.items() if v is not None}
+        )
+        settings = settings.model_copy(update={"sampling": sampling})
         speech, device, fps = Speech.requested(request, model), request.device, model.facts["fps"]
         keyframes = requested_keyframes(request, speech, settings, model)
         features = features_for(speech.recording, settings, model, device)
-        sampler = MotionSampler(cls.exported(settings, model, device), settings, fps)
+        sampler = MotionSampler(cls.exported(settings, model, device), settings, model.facts)
 
         def make(source: torch.Generator) -> Tensor:
             return sampler.sample(features, speech.frames, keyframes(source), source)
@@ -127,7 +131,10 @@ def denoising_losses(
         normalizer.features(clips.features),
         clean[:, :: settings.data.keyframe_every],
     )
-    conditions = denoiser.conditions(features, keyframes, keep_audio, keep_keyframes)
+    if denoiser.training and settings.audio_jitter:
+        features = features + settings.audio_jitter * _offsets_for(features)
+    style = clips.style if denoiser.training else None
+    conditions = denoiser.conditions(features, keyframes, keep_audio, keep_keyframes, style)
     x = noised(clean, torch.randn_like(clean), t, settings.schedule)
     residual = denoiser(x, t.to(x.device, non_blocking=True), conditions) - clean
     losses = {"position": masked_error(residual, present).mean()}
@@ -135,3 +142,9 @@ def denoising_losses(
         error = masked_error(residual.diff(dim=1), present[:, 1:] & present[:, :-1])
         losses["velocity"] = settings.velocity_weight * error.mean()
     return losses
+
+
+def _offsets_for(features: Tensor) -> Tensor:
+    """For each clip: a common level, plus a smooth curve across the features."""
+    level, *curve = torch.randn(7, len(features), 1, device=features.device)
+    return level[..., None] + F.interpolate(torch.stack(curve, 2), features.shape[2], mode="linear")

@@ -98,7 +98,8 @@ class Modulated(nn.Module):
 
     def demodulated(self, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         """The factors [N, in] before the weight, the weight, and the factors [N, out] after it."""
-        styles, weight = self.affine(w), self.weight
+        styles = self.affine(w)
+        weight: Tensor = self.weight
         if dtype == torch.float16:
             # Demodulation undoes these, and they keep the sums within float16's range.
             peaks = weight.abs().amax((1, 2, 3), keepdim=True)
@@ -109,6 +110,8 @@ class Modulated(nn.Module):
 
 
 class StyledConv(Modulated):
+    noise_const: Tensor
+
     def __init__(
         self, inputs: int, outputs: int, w_width: int, side: int, clamp: float | None, up: bool
     ) -> None:
@@ -128,7 +131,7 @@ class StyledConv(Modulated):
         y = y * _per_channel(after * ACTIVATION_GAIN, y)
         y += _per_channel(self.bias * ACTIVATION_GAIN, y)
         if noise != "none":
-            plane: Tensor = self.noise_const if noise == "const" else _noise_for(y)
+            plane = self.noise_const if noise == "const" else _noise_for(y)
             y += (plane * (self.noise_strength * ACTIVATION_GAIN)).to(y.dtype)
         return clamped(leaky(y), self.clamp)
 

@@ -10,7 +10,7 @@ from trainers.stylenerf.settings import CameraSettings
 
 
 class Rays(NamedTuple):
-    """`origin` is [N, 3] and `directions` [N, rays, 3], scaled so that t is depth along the axis."""
+    """`origin` is [N, 3] and `directions` [N, rays, 3], scaled so that t is the depth."""
 
     origin: Tensor
     directions: Tensor

@@ -42,6 +42,7 @@ class Foreground(nn.Module):
         super().__init__()
         width, w_width = settings.field_width, settings.w_width
         self.frequencies, self.rows = settings.frequencies, settings.field_layers + 2
+        self.settings = settings
         self.fc_in = StyledLinear(6 * settings.frequencies, width, w_width)
         self.blocks = nn.ModuleList(
             StyledLinear(width, width, w_width) for _ in range(1, settings.field_layers)
@@ -54,8 +55,11 @@ class Foreground(nn.Module):
         hidden = encoded(points, self.frequencies).flatten(1, -2)
         for layer, w in zip([self.fc_in, *self.blocks], rows, strict=False):
             hidden = layer(hidden, w)
-        density = self.sigma_out.of_points(hidden, rows[self.rows - 2])
-        return Probe(density.view(points.shape[:-1]), hidden.unflatten(1, points.shape[1:-1]))
+        learned = self.sigma_out.of_points(hidden, rows[self.rows - 2]).view(points.shape[:-1])
+        density = self.settings.density_gain * learned
+        if peak := self.settings.ball_density:
+            density = density + peak * (1 - points.norm(dim=-1) / self.settings.ball_radius)
+        return Probe(density, hidden.unflatten(1, points.shape[1:-1]))
 
     def values(
         self, hidden: Tensor, rows: Sequence[Tensor], opacity: Tensor | None = None

@@ -51,6 +51,12 @@ class FieldSettings(GeneratorSettings):
     """How a block doubles the resolution."""
     frequencies: Annotated[PositiveInt, FIXED] = 10
     """Octaves in the encoding of a point."""
+    density_gain: Annotated[PositiveFloat, FIXED] = 1
+    """Multiplies the foreground's density, so that a short run can reach opaque surfaces."""
+    ball_density: Annotated[NonNegativeFloat, FIXED] = 0
+    """Added at the origin, and falling away from it. From such a ball, shapes start out convex."""
+    ball_radius: Annotated[PositiveFloat, FIXED] = 0.07
+    """Where that addition turns negative."""
     features: Annotated[PositiveInt, FIXED] = 256
     """Channels that the fields hand to the first block."""
     field_width: Annotated[PositiveInt, FIXED] = 128

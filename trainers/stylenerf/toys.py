@@ -40,7 +40,9 @@ class Toys:
         pose = draw_cameras(self.camera, 1, torch.Generator().manual_seed(index))
         origin, directions = (part[0].numpy() for part in cast(pose, fineness * self.side))
         rng = np.random.RandomState(index)
-        colors = np.tile(rng.uniform(0.05, 0.2, 3).astype(np.float32), (len(directions), 1))
+        colors = np.tile(
+            (rng.uniform(0, 0.6) + rng.uniform(0, 0.15, 3)).astype(np.float32), (len(directions), 1)
+        )
         _paint(colors, origin, directions, toy_head(rng, self.camera))
         colors = colors if self.channels == 3 else colors @ _LUMA
         pixels = colors.reshape(self.side, fineness, self.side, fineness, -1).mean((1, 3))
@@ -82,7 +84,8 @@ def _paint(
 
 def open_toys(settings: PictureSettings, camera: CameraSettings) -> Pictures:
     toys = Toys(settings, camera)
-    contents = cache.key_of("toy heads", camera.model_dump())
+    numbers = (*camera.yaw, *camera.polar, camera.fov, *camera.depth)
+    contents = cache.key_of("toy heads", camera.distribution, list(map(float, numbers)))
     survey = Survey(contents=contents, channels=toys.channels, conversions={}, unreadable={})
     pictures = Pictures(toys, Inventory(Labels.absent(_COUNT), survey, [], [], []), settings)
     pictures.origin = "bundled synthetic toy heads"

@@ -31,11 +31,12 @@ class Clip(NamedTuple):
     """In the data's own units, with NaN for padding and for missing frames.
 
     `motion` is [frames, channels] and `features` [tokens, width]; a batch adds an axis in front.
+    `style` is the take's position among those that are trained on, or -1.
     """
 
     motion: Tensor
     features: Tensor
-    length: Tensor
+    style: Tensor
 
 
 class Clips(Dataset):
@@ -52,6 +53,7 @@ class Clips(Dataset):
         self.features: list[np.ndarray] = [np.zeros((0, 0), np.float32)] * len(motions)
         self.feature_identity: str | None = None
         self.tokens_per_frame = 0.0
+        self._styles = {stretch.take: n for n, stretch in enumerate(self.split.training)}
         self._ends = np.cumsum([len(stretch.frames) for stretch in self.split.training])
 
     def add_features(self, settings: FeatureSettings, world: World) -> None:
@@ -89,7 +91,7 @@ class Clips(Dataset):
         return Clip(
             padded(self.motion_of(stretch), padded_to),
             padded(tokens[: tokens_in(len(frames), ratio)], tokens_in(padded_to, ratio)),
-            torch.tensor(len(frames)),
+            torch.tensor(self._styles.get(stretch.take, -1)),
         )
 
     def motion_of(self, stretch: Stretch) -> np.ndarray:
@@ -124,6 +126,7 @@ class Clips(Dataset):
         return {
             "count": len(self),
             "channel_names": self.survey.names,
+            "takes": [self.survey.takes[stretch.take].name for stretch in self.split.training],
             "fps": self.survey.fps,
             "bundled": not self.settings.path,
             "fingerprint": self.survey.fingerprint,

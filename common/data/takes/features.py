@@ -43,8 +43,9 @@ class FeatureExtractor:
 
     @property
     def identity(self) -> str:
-        weights = self.weights and cache.digest_of(self.weights)
-        return cache.key_of(self.settings.model_dump(exclude={"weights"}), weights)
+        settings = self.settings
+        detail = cache.digest_of(self.weights) if self.weights else settings.bands
+        return cache.key_of(settings.kind, settings.channels, detail)
 
     def count(self, recording: Recording) -> int:
         return math.ceil(round(recording.seconds * self.rate, 6))
@@ -159,5 +160,7 @@ def cached_features(
 
 def _identity(recordings: Sequence[Recording], settings: FeatureSettings) -> str:
     if settings.kind == "files":
-        return cache.key_of(settings.rate, [cache.digest_of(features_file(r)) for r in recordings])
+        return cache.key_of(
+            float(settings.rate), [cache.digest_of(features_file(r)) for r in recordings]
+        )
     return FeatureExtractor(settings, torch.device("cpu")).identity

@@ -19,9 +19,11 @@ class TakeSettings(DataSettings):
     tolerance: NonNegativeFloat = 0.25
     """Seconds by which a take's sound and motion may differ in length."""
     validation: Annotated[tuple[str, ...], FIXED] = AUTO
-    """Names of the takes to validate on, or [] for none; auto is about the last tenth."""
+    """Names of the takes to validate on, or [] for none; auto takes the end of the data."""
     test: Annotated[tuple[str, ...], FIXED] = AUTO
     """Names of the takes for `anyrank evaluate`; auto is none, but in audio2photoreal's layout."""
+    held_out: Annotated[float, Field(gt=0, le=0.5), FIXED] = 0.1
+    """About this share of the frames is what auto validates on."""
     window: Annotated[int, Field(ge=2), FIXED] = 600
     """Frames that the model sees at once."""
     shortest: PositiveInt | None = None

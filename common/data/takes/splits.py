@@ -9,7 +9,6 @@ from common.settings.layers import suggestion
 from common.text import printable, some_of
 
 _ORIGINAL_TEST, _ORIGINAL_VALIDATION = 4, 2
-_HELD_OUT, _MOST_HELD_OUT = 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def split_takes(survey: Survey, settings: TakeSettings) -> Split:
     if is_published and settings.validation == AUTO:
         training, validation = training[:-_ORIGINAL_VALIDATION], training[-_ORIGINAL_VALIDATION:]
     elif training and settings.validation == AUTO:
-        training, validation = _last_tenth(training)
+        training, validation = _split_off(training, settings.held_out)
     if not training:
         raise Refusal("No take is left to train on.", "Name fewer in data.validation or data.test.")
     return Split(training, validation, test)
@@ -63,13 +62,13 @@ def _take_named(rest: dict[str, Stretch], settings: TakeSettings, use: str) -> l
     return [rest.pop(name) for name in names]
 
 
-def _last_tenth(stretches: list[Stretch]) -> tuple[list[Stretch], list[Stretch]]:
-    """Whole takes, unless those would be too much of the data."""
-    count, total = max(1, int(_HELD_OUT * len(stretches))), sum(len(s.frames) for s in stretches)
-    if sum(len(s.frames) for s in stretches[-count:]) <= _MOST_HELD_OUT * total:
+def _split_off(stretches: list[Stretch], share: float) -> tuple[list[Stretch], list[Stretch]]:
+    """The last takes whole, unless those would be over twice the share."""
+    count, total = max(1, int(share * len(stretches))), sum(len(s.frames) for s in stretches)
+    if sum(len(s.frames) for s in stretches[-count:]) <= 2 * share * total:
         return stretches[:-count], stretches[-count:]
     *others, last = stretches
-    cut = len(last.frames) - max(1, int(_HELD_OUT * total))
+    cut = len(last.frames) - max(1, int(share * total))
     if cut <= 0:
         return others, [last]
     return [*others, Stretch(last.take, last.frames[:cut])], [Stretch(last.take, last.frames[cut:])]

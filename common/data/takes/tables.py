@@ -90,12 +90,16 @@ def _rows(text: str) -> Rows:
 
 def _is_frame(row: list[str], last: list[str]) -> bool:
     """A heading has words where the last row has numbers, or counts its columns from 0."""
-    if len(row) > 2 and [cell for cell in row if cell] == list(
-        map(str, range(sum(map(bool, row))))
-    ):
+    counted = row[1:] if not _is_number(row[0]) else row
+    if len(counted) > 2 and counted == list(map(str, range(len(counted)))):
         return False
-    cells = [cell for cell, below in zip(row, last, strict=False) if _is_number(below)] or row
-    return any(map(_is_number, row)) and all(_is_number(c) or _is_missing(c) for c in cells)
+    columns = [n for n, cell in enumerate(last) if _is_number(cell)] or list(range(len(last)))
+    cells = [row[n] for n in columns if n < len(row)]
+    words = [cell for cell in cells if not (_is_number(cell) or _is_missing(cell))]
+    if len(cells) < len(columns):
+        return False
+    # A title has empty cells beside its words, where a frame with a slip in it has numbers.
+    return sum(map(_is_number, cells)) >= len(words) if words else any(cells)
 
 
 def _number(cell: str) -> float:

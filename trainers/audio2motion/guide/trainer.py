@@ -95,10 +95,10 @@ class PoseGuide(MotionTrainer[GuideSettings]):
 
     @classmethod
     def imitate(
-        cls, settings: GuideSettings, parts: Parts, clip: Clip, fps: float
+        cls, settings: GuideSettings, parts: Parts, clip: Clip, facts: Mapping[str, Any]
     ) -> tuple[Tensor, Tensor]:
         source, frames = source_for(settings.seed, 0), len(clip.motion)
-        made = propose_keyframes(settings, parts, fps, clip.features, frames, source)
+        made = propose_keyframes(settings, parts, facts["fps"], clip.features, frames, source)
         return made, clip.motion[:: settings.data.keyframe_every]
 
     @classmethod

@@ -46,7 +46,7 @@ class PoseCodebook(MotionTrainer[CodebookSettings]):
 
     @classmethod
     def imitate(
-        cls, settings: CodebookSettings, parts: Parts, clip: Clip, fps: float
+        cls, settings: CodebookSettings, parts: Parts, clip: Clip, facts: Mapping[str, Any]
     ) -> tuple[Tensor, Tensor]:
         vq, normalizer = parts[GENERATOR], parts[STATISTICS]
         true = clip.motion[:: settings.data.keyframe_every]
