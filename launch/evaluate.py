@@ -33,13 +33,13 @@ def evaluate(
     run: Annotated[Path | None, Argument(help=MODEL_HELP)] = None,
     images: Annotated[Path | None, Option(help="Score these pictures instead of a run.")] = None,
     data: Annotated[
-        Path | None, Option(help="Real pictures or their moments. Default: as in the run.")
+        Path | None, Option(help="Real pictures, their moments, or takes. Default: the run's.")
     ] = None,
     checkpoint: Which = "latest",
     extractor: ExtractorName | None = None,
     weights: Annotated[str | None, Option(help="The extractor's, for offline nodes.")] = None,
     count: Annotated[int | None, Option(help="Pictures to score. Default: scores.count.")] = None,
-    seed: Annotated[int | None, Option(help="Of the generated pictures.")] = None,
+    seed: Annotated[int | None, Option(help="Of the samples.")] = None,
     resolution: Annotated[
         int | None, Option(help="With --images: of both sets. Default: the first image's.")
     ] = None,

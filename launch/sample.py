@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from common.distributed.environment import DeviceChoice, Placement, choose_device
 from common.errors import Refusal
+from common.extras import import_extra
 from launch.models import MODEL_HELP, Assignments, Which, open_model
 from launch.talking import talking
 
@@ -92,6 +93,8 @@ def sample(
     _require_ending("--grid", grid, ".png")
     for flag, path in (("--interpolation", interpolation), ("--orbit", orbit), ("--sweep", sweep)):
         _require_ending(flag, path, ".png", ".gif", ".webp", ".mp4")
+        if path and path.suffix.lower() == ".mp4":
+            import_extra("av", "video", "MP4")
     _require_ending("--mesh", mesh, ".ply", ".obj")
     view = _angles(camera) if camera else ()
     _require_ending("--mixing", mixing, ".png")
@@ -126,7 +129,7 @@ def sample(
         photos,
         grid,
         interpolation,
-        frames or (36 if orbit or sweep else 16),
+        frames or SampleRequest.frames,
         mixing,
         rows,
         audio,
@@ -140,6 +143,7 @@ def sample(
         depth,
         normals,
         mesh,
+        frames or SampleRequest.flight_frames,
     )
     try:
         with torch.no_grad(), talking():

@@ -195,6 +195,13 @@ def test_guide_codebook_and_body_model_chain(smoke, takes, run_dir, tmp_path):
     flags = ["--data", takes, f"--set=codebook.run={vq}"]
     smoke(1, *flags, trainer=PoseGuide, run_dir=guide)
     codebook = {key: t for key, t in tensors_of(vq).items() if key.startswith("vq.")}
+    other = {"trainer": PoseGuide, "run_dir": tmp_path / "other"}
+    assert "vq.codes is 8, but 12" in smoke(1, *flags, "--set=vq.codes=8", status=2, **other)
+    smoke(2, "--data", takes, **other)
+    assert (
+        "only trained its codebook"
+        in anyrank("sample", other["run_dir"], "--audio", takes / "take0.wav", status=2).output
+    )
     assert "no motion by itself" in anyrank("sample", vq, status=2).output
     shutil.rmtree(vq)
     smoke(2, *flags, trainer=PoseGuide, run_dir=guide)
@@ -258,6 +265,8 @@ def test_evaluate_scores_the_samples_that_sample_writes(smoke, takes, run_dir, t
     other = write_takes(tmp_path / "other", count=2)
     report = json.loads(anyrank("evaluate", run_dir, "--data", other, "--json").stdout)
     assert report["method"]["takes"] == ["take0", "take1"]
+    wider = write_takes(tmp_path / "wider", channels=4)
+    assert "needs its own 3" in anyrank("evaluate", run_dir, "--data", wider, status=2).output
 
 
 def test_the_five_metrics_on_known_distributions():

@@ -248,3 +248,12 @@ def test_unusable_paths_are_refused(tmp_path):
     assert len(load(tmp_path, labels="none")) == 7
     with pytest.raises(Refusal, match="neither a folder nor a whole zip"):
         load(tmp_path / "loose.png")
+
+
+@pytest.mark.parametrize("name", ["bilinear", "lanczos", "box"])
+def test_the_resizing_filter_can_be_chosen(tmp_path, name):
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8))
+    picture.save(tmp_path / "a.png")
+    load(tmp_path, resolution=16)
+    expected = picture.resize((16, 16), Image.Resampling[name.upper()])
+    assert np.array_equal(load(tmp_path, resolution=16, filter=name).take([0])[0, 0], expected)

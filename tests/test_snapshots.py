@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import yaml
 
+from common.errors import Refusal
+from common.training.fine_tuning import weights_to_start_from
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import checkpoint, lines_of, tensors_of
@@ -19,6 +21,7 @@ from tests.support.snapshots import (
     TensorFlowNetwork,
     write_snapshot,
 )
+from tests.support.threads import on_ranks
 from tests.support.vectors import Vector
 from trainers import TRAINERS, load_generator
 from trainers.insgen.heads import Head
@@ -165,6 +168,34 @@ def test_every_variant_starts_from_a_plain_snapshot(name, tmp_path, run_dir, tra
     assert "Only" not in output
 
 
+def test_a_mapping_of_another_depth_gets_a_warning(tmp_path, train):
+    path, trainer = (
+        write_snapshot(tmp_path / "a.pkl", plain()),
+        pkgutil.resolve_name(TRAINERS["stylegan2"]),
+    )
+    flags = [*LIKE_PLAIN, "--set=generator.mapping_layers=2", "--init-from", path, "--steps=1"]
+    assert "--set generator.mapping_layers=8 keeps it" in train(*flags, trainer=trainer)
+
+
+def test_a_file_converted_from_tensorflow_is_imported(tmp_path):
+    unused = {"num_layers": 0, "lr_multiplier": 0.1}
+    contents = plain(mapping_kwargs=unused, epilogue_kwargs={"mbstd_group_size": None})
+    assert "as a stylegan2 run" in imported(tmp_path, contents | {"augment_pipe": None})
+
+
+def test_a_snapshot_that_only_some_nodes_see_is_refused(tmp_path):
+    path, trainer = (
+        write_snapshot(tmp_path / "0.pkl", plain()),
+        pkgutil.resolve_name(TRAINERS["stylegan2"]),
+    )
+
+    def start(world):
+        with pytest.raises(Refusal, match="Not every node"):
+            weights_to_start_from(trainer, path.with_stem(str(world.rank)), world)
+
+    on_ranks(2, start)
+
+
 def test_a_snapshot_that_hardly_fits_gets_a_warning(tmp_path, train):
     path = write_snapshot(tmp_path / "ffhq.pkl", plain())
     trainer = pkgutil.resolve_name(TRAINERS["stylegan2"])
@@ -188,7 +219,7 @@ def test_any_other_global_is_refused_by_name_and_not_called(tmp_path, run_dir):
         (lambda: [1, 2, 3], "not laid out like a network snapshot"),
         (lambda: {"G": Persistent({})}, "not laid out like a network snapshot"),
         (lambda: plain(block_kwargs={"activation": "relu"}), "D's activation is relu"),
-        (lambda: plain(depth=7), "G.mapping.fc7.weight is extra"),
+        (lambda: plain(architecture="orig"), "skip.weight is extra"),
     ],
 )
 def test_what_cannot_be_imported_is_explained(tmp_path, contents, message):

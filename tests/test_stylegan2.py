@@ -124,7 +124,7 @@ def test_f31_the_strength_is_capped_with_one_warning(caplog):
     ("strength", "expected"),
     [
         ("{control: fixed}", [0.4] * 6),
-        ("{control: linear}", [0, 0, 0.2, 0.2, 0.4, 0.4]),
+        ("{control: linear, ramp: 0 kimg}", [0, 0, 0.2, 0.2, 0.4, 0.4]),
         ("{control: linear, ramp: 2}", [0, 0, 0.6, 0.6, 0.6, 0.6]),
         ("{target: 1}", [0.4, 0.4, 0.32, 0.32, 0.24, 0.24]),
     ],
@@ -137,8 +137,8 @@ def test_ways_to_control_the_strength(smoke, run_dir, strength, expected):
 @pytest.mark.parametrize(
     ("side", "expected"),
     [
-        (32, (64, 32, 16384, 0.0025, 0.0032, 20)),
-        (256, (64, 16, 16384, 0.0025, 0.2048, 20)),
+        (32, (64, 8, 16384, 0.0025, 0.0032, 20)),
+        (256, (64, 8, 16384, 0.0025, 0.2048, 20)),
         (1024, (32, 4, 32768, 0.002, 6.5536, 10)),
     ],
 )
@@ -167,6 +167,7 @@ def test_auto_does_not_depend_on_the_number_of_processes(train, monkeypatch):
         ("data.resolution=256", "generator.channel_base must be at least 256"),
         ("discriminator.group=3 micro_batch=4", "does not divide"),
         ("augment=bgcf data.resolution=16", "needs 32 px"),
+        ("discriminator.freeze=11", "Only 10 layers"),
         ("subset=5001", "has only 5,000"),
     ],
 )

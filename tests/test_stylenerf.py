@@ -13,7 +13,7 @@ from common.training.reporter import Reporter
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import assert_identical, lines_of, tensors_of
-from tests.support.snapshots import EasyDict, Persistent, write_snapshot
+from tests.support.snapshots import Persistent, as_hydra, write_snapshot
 from tests.support.vectors import Vector
 from tests.test_stylenerf_vectors import settings_of
 from trainers import load_generator
@@ -121,6 +121,8 @@ def test_f22_another_architecture_is_refused_and_fine_tuning_keeps_the_growth(
     assert "8 in the checkpoint, 16 now" in smoke(2, "--set=generator.field_width=16", status=2)
     smoke(1, "--init-from", run_dir, run_dir=tmp_path / "tuned")
     assert lines_of(tmp_path / "tuned")[0]["growth"] == 1
+    smoke(1, "--init-from", run_dir, "--set=data.resolution=64", run_dir=tmp_path / "larger")
+    assert lines_of(tmp_path / "larger")[0]["growth"] == pytest.approx(2 / 3)
 
 
 def test_real_pictures_shrink_by_lanczos():
@@ -167,12 +169,17 @@ def snapshot_of(vector, **changes):
         "n_reg_samples": 4,
         "conv_clamp": 256,
     }
-    synthesis |= {"camera_kwargs": EasyDict(camera), "renderer_kwargs": {"n_ray_samples": 14}}
+    synthesis |= {"z_dim": 0, "camera_kwargs": camera, "renderer_kwargs": {"n_ray_samples": 14}}
     shapes = {"c_dim": 0, "img_resolution": 32, "img_channels": 3}
-    of_g = {"z_dim": 16, "w_dim": 16, "mapping_kwargs": {"num_layers": 2}}
+    of_g = {"z_dim": 16, "w_dim": 16, "mapping_kwargs": as_hydra({"num_layers": "${spec.map}"})}
     weights = vector.under("G.") | changes.pop("weights", {})
-    G = Persistent(weights, shapes | of_g | {"synthesis_kwargs": EasyDict(synthesis | changes)})
-    of_d = {"channel_base": 256, "channel_max": 12, "conv_clamp": 256, "architecture": "skip"}
+    G = Persistent(weights, shapes | of_g | {"synthesis_kwargs": as_hydra(synthesis | changes)})
+    of_d = {
+        "channel_base": 256 / 32768,
+        "channel_max": 12,
+        "conv_clamp": 256,
+        "architecture": "skip",
+    }
     return {"G": G, "G_ema": G, "D": Persistent(vector.under("D."), shapes | of_d)}
 
 
@@ -198,6 +205,7 @@ def test_an_imported_snapshot_gives_the_originals_picture_and_stays_grown(
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"renderer_kwargs": {"abs_sigma": True}}, "abs_sigma is True"),
         ({"upsample_mode": "liif"}, "its upsample_mode is liif"),
         (
             {"weights": {"synthesis.bg_nerf.fc_in.affine.weight": torch.ones(1)}},

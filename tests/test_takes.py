@@ -81,6 +81,8 @@ CLEAN = "jaw,lips\n0.5,1\n0.25,-2\n0,3\n"
         b"\xef\xbb\xbfjaw,lips\r\n0.5,1\r\n0.25,-2\r\n0,3\r\n,\r\n\r\n",
         b"sep=;\njaw;lips\n0,5;1\n0,25;-2\n0;3\n",
         CLEAN.replace(",", "\t").encode("utf-16"),
+        b"# time jaw lips\n0 0.5 1\n0.1 0.25 -2\n0.2 0 3\n",
+        b"Time (Seconds),Frame#,jaw,lips\ns,,deg,deg\n0,1,0.5,1\n0.1,2,0.25,-2\n0.2,3,0,3\n",
         b",jaw,lips\n0,0.5,1\n1,0.25,-2\n2,0,3\n",
         b'"","jaw","lips"\n"1",0.5,1\n"2",0.25,-2\n"3",0,3\n',
         b"Take 3 exported today\n\nFrame, jaw, lips,\n1, 0.5, 1,\n2, 0.25, -2,\n3, 0, 3,\n",
@@ -99,6 +101,7 @@ def test_tables_as_programs_save_them_equal_the_clean_one(raw):
         ("a,b\n1,2\n1,oops\n3,4\n", "line 3 has 'oops' in column b"),
         ("a,b\n1,oops\n1,2\n3,4\n", "line 2 has 'oops' in column b"),
         ("a,b\n1,2\n1\n3,4\n", "line 3 has 1 cells"),
+        ("frame,a\n1,0\n2,0\n3,0\n40,0\n41,0\n", "frame numbers are not evenly spaced"),
         ("a,a\n1,2\n", "two columns are called a"),
         ("a,b\n", "no rows of numbers"),
         ("time,a\n0,1\n0.1,1\n0.2,1\n0.3,1\n2,1\n2.1,1\n", "not evenly spaced"),
@@ -107,6 +110,36 @@ def test_tables_as_programs_save_them_equal_the_clean_one(raw):
 def test_a_broken_table_says_where(text, message):
     with pytest.raises(ValueError, match=message):
         parse_motion(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "missing"),
+    [
+        ("a,b\n,\n1,2\n,\n3,4\n", [True, False, True, False]),
+        ('a\n1\n""\n3\n', [False, True, False]),
+        (",0,1\n0,1.5,\n1,2.5,3\n", [True, False]),
+        ("frame,confidence,success,a\n1,0.9,1,5\n2,0.1,0,0\n", [False, True]),
+    ],
+)
+def test_missing_frames_keep_their_place_in_a_table(text, missing):
+    assert np.isnan(parse_motion(text.encode()).values).any(1).tolist() == missing
+
+
+def test_a_rate_is_never_made_up_to_fit_the_lengths(tmp_path):
+    write_takes(tmp_path, count=1, seconds=60)
+    np.save(tmp_path / "take0.npy", np.zeros((1700, 3)))
+    with pytest.raises(Refusal, match=r"28\.33 a second, which is no usual rate"):
+        opened(tmp_path)
+    assert opened(tmp_path, fps=28.33).survey.fps == 28.33
+    (tmp_path / "take0.npy").unlink()
+    (tmp_path / "take0.csv").write_text(format_motion(np.zeros((1438, 1)), ["a"], 24000 / 1001))
+    assert opened(tmp_path).survey.fps == 24000 / 1001
+
+
+def test_a_channel_in_other_units_does_not_flatten_the_rest(tmp_path):
+    for file in write_takes(tmp_path, channels=20).glob("*.npy"):
+        np.save(file, np.load(file) * ([100] + [1] * 19))
+    assert opened(tmp_path, std_floor=3).statistics["scale"][1:].max() < 1
 
 
 def test_a_written_table_reads_back_and_holds_no_formula():

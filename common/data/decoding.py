@@ -202,9 +202,9 @@ def _squared(picture: Image.Image, settings: PictureSettings, done: list[str]) -
         left, top = (width - extent) // 2, (height - extent) // 2
         picture = picture.crop((left, top, left + extent, top + extent))
     if settings.fit != "pad":
-        return picture.resize((side, side), Image.Resampling.BILINEAR)
+        return picture.resize((side, side), Image.Resampling[settings.filter.upper()])
     width, height = (max(1, round(length * side / extent)) for length in (width, height))
     sheet = Image.new(picture.mode, (side, side), settings.background)
-    inner = picture.resize((width, height), Image.Resampling.BILINEAR)
+    inner = picture.resize((width, height), Image.Resampling[settings.filter.upper()])
     sheet.paste(inner, ((side - width) // 2, (side - height) // 2))
     return sheet

@@ -18,6 +18,8 @@ class PictureSettings(DataSettings):
     """1 is grey and 3 colour; auto is grey only if every picture is stored as grey."""
     fit: Annotated[Fit, FIXED] = "crop"
     """How a picture becomes square: crop to its centre, pad with the background, or stretch."""
+    filter: Annotated[Literal["bilinear", "lanczos", "box"], FIXED] = "bilinear"
+    """For resizing. StyleGAN2-ADA's sets use lanczos, but its FFHQ at 256 px uses box."""
     background: Annotated[Background, FIXED] = "white"
     """What shows through transparency, and what padding is made of."""
     mirror: bool = False
@@ -38,4 +40,6 @@ class PictureSettings(DataSettings):
     @property
     def appearance(self) -> dict[str, object]:
         """What decides the pixels, besides the files and the number of channels."""
-        return self.model_dump(include={"resolution", "fit", "background"})
+        # Stored scores name their method without the usual filter.
+        unusual = self.model_dump(include={"filter"}, exclude_defaults=True)
+        return self.model_dump(include={"resolution", "fit", "background"}) | unusual

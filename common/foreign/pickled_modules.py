@@ -20,6 +20,8 @@ _INERT = re.compile(
     r"torch\.device"
     r"|torch\.nn\.parallel\.distributed\.(DistributedDataParallel|_\w+)"
     r"|torch\.distributed\.algorithms\.join\._JoinConfig"
+    r"|omegaconf\.(base\.(Container)?Metadata|dictconfig\.DictConfig|listconfig\.ListConfig)"
+    r"|omegaconf\.nodes\.\w+Node|typing\.Any|builtins\.(dict|list|int|str|float|bool|object)"
     r"|training\.(diffusion\.Identity|augment\.Identity|diffaug\.DiffAugment)"
 )
 _STORAGES = {
@@ -62,12 +64,18 @@ def _parameter(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
 
 
+def _dictionary(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
 _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "torch_utils.persistence._reconstruct_persistent_obj": _Persistent,
     "dnnlib.util.EasyDict": _AttributeDict,
     "torch.storage._load_from_bytes": _storage,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": _parameter,
+    "collections.defaultdict": _dictionary,
+    "collections.Counter": _dictionary,
 }
 
 
@@ -90,9 +98,7 @@ def read_torch_archive(path: Path) -> Any:
     def substitute(name: str) -> Callable[..., Any] | None:
         if dtype := _STORAGES.get(name.removeprefix("torch.").removesuffix("Storage")):
             return lambda raw: _flat(raw, dtype)
-        if name in ("collections.Counter", "collections.defaultdict", "__builtin__.dict"):
-            return lambda *_: {}
-        return Inert if name.startswith("torch.optim.") else _substitute(name)
+        return Inert if name.startswith(("torch.optim.", "__builtin__.dict")) else _substitute(name)
 
     return read_zipped_pickle(path, substitute)
 
@@ -112,7 +118,7 @@ class PickledModule:
     @property
     def arguments(self) -> dict[str, Any]:
         """The keywords that it was built with."""
-        return self.attributes.get("_init_kwargs", {})
+        return _plain(self.attributes.get("_init_kwargs", {}))
 
     @property
     def children(self) -> dict[str, "PickledModule"]:
@@ -129,3 +135,13 @@ class PickledModule:
         for name, child in self.children.items():
             tensors |= {f"{name}.{key}": tensor for key, tensor in child.state_dict().items()}
         return tensors
+
+
+def _plain(value: Any) -> Any:
+    """With Hydra's containers as plain ones, less the entries that refer to other entries."""
+    if isinstance(value, Inert) and isinstance(value.state, dict):
+        return _plain(value.state.get("_content", value.state.get("_val")))
+    if isinstance(value, dict):
+        entries = ((key, _plain(entry)) for key, entry in value.items())
+        return {key: e for key, e in entries if not (isinstance(e, str) and "${" in e)}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

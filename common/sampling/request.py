@@ -34,6 +34,7 @@ class SampleRequest:
     depth: bool = False
     normals: bool = False
     mesh: Path | None = None
+    flight_frames: int = 36
 
     def allow_only(self, *options: str) -> None:
         """Refuse any other option that was given, rather than ignore it."""

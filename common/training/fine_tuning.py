@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,12 +19,20 @@ _LEAST_SHARE = 0.5
 log = logging.getLogger("anyrank")
 
 
-def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Tensors:
+class Source(NamedTuple):
+    tensors: Tensors
+    origin: Path
+
+
+def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Source:
     """Of a run, a checkpoint or an original's file. Call this on every rank."""
-    if original := world.together(lambda: trainer.original_weights(path)):
-        return original
-    source = world.on_main(lambda: find_checkpoint(path))
-    return world.together(lambda: _read(source))
+    original = world.together(lambda: trainer.original_weights(path))
+    if all(world.any([original is None, original is not None])):
+        raise Refusal(f"Not every node can see {path}.", "Put it on a shared file system.")
+    if original is not None:
+        return Source(original, path)
+    checkpoint = world.on_main(lambda: find_checkpoint(path))
+    return Source(world.together(lambda: _read(checkpoint)), checkpoint.path)
 
 
 def take_what_fits(state: State, source: Checkpoint) -> None:
@@ -56,7 +65,7 @@ def take_from(state: State, stored: Tensors, origin: Path) -> None:
     if not taken:
         raise Refusal(
             f"Nothing in {origin} fits this model.",
-            "Use the trainer and the architecture in its config.yaml.",
+            "Use the trainer and the preset that it was trained with; a run's are in config.yaml.",
         )
     log.info("Took %d tensors from %s. Optimisers and counters start afresh.", len(taken), origin)
     if (share := sum(tensor.numel() for tensor in taken) / wanted) < _LEAST_SHARE:

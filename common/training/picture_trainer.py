@@ -36,16 +36,8 @@ class PictureTrainer(Trainer[S, Pictures]):
 
     averaged_generator: ClassVar[str] = "G_ema"
     sample_options: ClassVar[tuple[str, ...]] = (
-        *(
-            "truncation",
-            "classes",
-            "like",
-            "grid",
-            "interpolation",
-            "frames",
-            "mixing",
-            "mixing_rows",
-        ),
+        *("truncation", "classes", "like", "grid", "interpolation"),
+        *("frames", "flight_frames", "mixing", "mixing_rows"),
     )
 
     @classmethod

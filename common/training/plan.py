@@ -66,7 +66,7 @@ class Plan:
 
     def _new(self, complete: Callable[[Layer], Layer]) -> Resolved:
         preset = self.request.preset or self.presets.default
-        layer = complete(self.presets.layer(preset) | self.overrides)
+        layer = complete(self.presets.layer(preset) | self.overrides) | self.overrides
         return Resolved(layers.validate(self.trainer.schema, layer), preset)
 
     def _overrides(self) -> Layer:

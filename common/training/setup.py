@@ -18,13 +18,13 @@ from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_parts
 from common.settings.layers import show
 from common.settings.run import RunSettings
-from common.training.fine_tuning import take_from, weights_to_start_from
+from common.training.fine_tuning import Source, take_from, weights_to_start_from
 from common.training.kernels import configure_kernels
 from common.training.layout import require_usable_layout
 from common.training.plan import Plan, Resolved
 from common.training.schedule import Schedule
 from common.training.seeds import reseed
-from common.training.state import State, Tensors
+from common.training.state import State
 from common.training.trainer import AnyTrainer
 
 log = logging.getLogger("anyrank")
@@ -116,7 +116,7 @@ def _build(
     data: Dataset,
     world: World,
     checkpoint: Checkpoint | None,
-    source: Tensors | None,
+    source: Source | None,
 ) -> Session:
     settings = resolved.settings
     if len(data) == 0:
@@ -130,7 +130,7 @@ def _build(
         missing = state.tensors() if checkpoint.manifest.imported else {}
         state.restore(missing | read_parts(checkpoint))
     elif source is not None:
-        take_from(state, trainer.fit_weights(source), Path(str(settings.init_from)))
+        take_from(state, trainer.fit_weights(source.tensors), source.origin)
     if not checkpoint:
         trainer.begin()
     progress = checkpoint.manifest.progress if checkpoint else Progress()

@@ -3,7 +3,8 @@
 import pickle
 import sys
 import types
-from collections import OrderedDict
+import typing
+from collections import OrderedDict, defaultdict
 from contextlib import contextmanager
 from unittest import mock
 
@@ -24,6 +25,22 @@ reconstruct = _named(lambda meta: None, "torch_utils.persistence._reconstruct_pe
 EasyDict = _named(type("", (dict,), {}), "dnnlib.util.EasyDict")
 Identity = _named(type("", (torch.nn.Module,), {}), "training.diffusion.Identity")
 TensorFlowNetwork = _named(type("", (), {}), "dnnlib.tflib.network.Network")
+DictConfig = _named(type("", (), {}), "omegaconf.dictconfig.DictConfig")
+ListConfig = _named(type("", (), {}), "omegaconf.listconfig.ListConfig")
+AnyNode = _named(type("", (), {}), "omegaconf.nodes.AnyNode")
+
+
+def as_hydra(value, parent=None):
+    """StyleNeRF's arguments are such trees, whose nodes also point back up."""
+    node = {dict: DictConfig, list: ListConfig}.get(type(value), AnyNode)()
+    node._parent, node._metadata = parent, [typing.Any, dict, defaultdict(dict)]
+    if isinstance(value, dict):
+        node._content = {key: as_hydra(entry, node) for key, entry in value.items()}
+    elif isinstance(value, list):
+        node._content = [as_hydra(entry, node) for entry in value]
+    else:
+        node._val = value
+    return node
 
 
 class Persistent:
@@ -69,6 +86,8 @@ def _importable(*things):
 
 def write_snapshot(path, contents):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _importable(reconstruct, EasyDict, Identity, TensorFlowNetwork):
+    with _importable(
+        reconstruct, EasyDict, Identity, TensorFlowNetwork, DictConfig, ListConfig, AnyNode
+    ):
         path.write_bytes(pickle.dumps(contents))
     return path

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ class MotionTrainer(Trainer[S, Clips]):
     """The live model and a stored one go the same way, and so get the same scores."""
 
     usual_count = 1
+    learns_keyframes: ClassVar[bool] = False
 
     def __init__(self, settings: S, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -130,19 +131,27 @@ class MotionTrainer(Trainer[S, Clips]):
         windows, scores = data.windows(stretches), settings.scores
         windows = windows[:: -(-len(windows) // scores.count)]
 
-        def total(chunk: range) -> float:
+        stride = settings.data.keyframe_every if cls.learns_keyframes else 1
+
+        def total(chunk: range) -> tuple[float, int]:
             with torch.no_grad(), seeded(world.device, "validation", scores.seed, chunk.start):
                 clips = on(world.device, data.batch(windows[chunk.start : chunk.stop]))
-                return len(chunk) * float(cls.held_out_loss(settings, parts, clips))
+                present = int(clips.motion[:, ::stride, 0].isfinite().sum())
+                return present * float(cls.held_out_loss(settings, parts, clips)), present
 
         size, goal = settings.micro_batch, Goal(score=VALIDATION_LOSS)
-        loss = sum(in_chunks(world, "validating", len(windows), size, total)) / len(windows)
+        sums, counts = zip(*in_chunks(world, "validating", len(windows), size, total), strict=True)
+        if not sum(counts):
+            raise Refusal("Every held-out keyframe is missing.", "Name others in data.validation.")
+        loss = sum(sums) / sum(counts)
         takes = [data.survey.takes[stretch.take].name for stretch in stretches]
         method = {"takes": takes, "windows": len(windows), "chunk": size, "seed": scores.seed}
         return Evaluation(scores={VALIDATION_LOSS: loss}, method=method, ranking=goal, health=goal)
 
     @classmethod
     def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
+        if settings.scores.guide:
+            raise Refusal("Only a body model is scored with a guide.", "Leave out scores.guide.")
         data, stretches = cls.held_out(settings, model, world)
         parts = cls.exported(settings, model, world.device)
         return cls.validate(settings, parts, data, stretches, world)

@@ -92,15 +92,16 @@ class Denoiser(Listener):
         keep_keyframes: Tensor,
         style: Tensor | None = None,
     ) -> Conditions:
-        """`keyframes` are 0 in padding. `style` numbers the training takes; None averages."""
+        """`keyframes` are 0 in padding. `style` numbers the training takes; -1 averages."""
         if self.settings.aligned_audio:
             tokens = self.aligner(features, self.shapes.frames)
         else:
             tokens = self.cond_projection(features)
         audio, summary = self.heard(self.cond_encoder(tokens), keep_audio)
         if self.settings.take_styles:
-            vectors = self.styles.mean(0) if style is None else F.embedding(style, self.styles)
-            summary = summary + _STYLE_GAIN * vectors
+            vectors = torch.cat([self.styles.mean(0, keepdim=True), self.styles])
+            chosen = vectors[0] if style is None else F.embedding(style + 1, vectors)
+            summary = summary + _STYLE_GAIN * chosen
         if not self.settings.keyframes:
             return Conditions(audio, summary, keyframes[:, :0])
         poses = self.frame_norm_cond(self.frame_cond_projection(keyframes))

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.data.takes.agreement import unnamed
 from common.data.takes.audio import Recording
 from common.data.takes.layouts import read_motion
-from common.data.takes.survey import unnamed
 from common.errors import Refusal
 from common.runs.stored import StoredModel, find_model
 from common.sampling.request import SampleRequest
@@ -33,13 +33,17 @@ class Guide:
     """A stored guide, with the codebook that it holds."""
 
     def __init__(
-        self, path: Path, settings: DiffusionSettings, body: StoredModel, device: torch.device
+        self,
+        model: StoredModel,
+        settings: DiffusionSettings,
+        body: StoredModel,
+        device: torch.device,
     ) -> None:
         _require_takes_keyframes(settings, body)
-        self.model, self.device = find_model(path.expanduser()), device
+        self.model, self.device = model, device
         if self.model.trainer != PoseGuide.name:
             raise Refusal(
-                f"{path} is a run of {self.model.trainer}.",
+                f"{model.path} is a run of {self.model.trainer}.",
                 f"Name one of {PoseGuide.name}; it holds its codebook.",
             )
         self.settings = layers.parse(GuideSettings, self.model.config, str(self.model.path))
@@ -69,7 +73,7 @@ def requested_keyframes(
     if request.guide and request.keyframes:
         raise Refusal("Both --guide and --keyframes would give the keyframes.", "Leave one out.")
     if request.guide:
-        guide = Guide(request.guide, settings, model, request.device)
+        guide = Guide(find_model(request.guide.expanduser()), settings, model, request.device)
         return guide.keyframes(speech.recording, range(speech.frames))
     if not request.keyframes and settings.model.keyframes:
         log.warning("Sampling without keyframes. --guide RUN or --keyframes FILE would give some.")
@@ -84,7 +88,7 @@ def _keyframes_in(
     """From a file with a row for every frame, or for every keyframe."""
     _require_takes_keyframes(settings, body)
     names, every = body.facts["channel_names"], settings.data.keyframe_every
-    count = -(-frames // every)
+    count, fps = -(-frames // every), body.facts["fps"]
     try:
         motion = read_motion(path)
         values = motion.values
@@ -94,14 +98,17 @@ def _keyframes_in(
             values = values[:, list(map(motion.names.index, names))]
         if values.shape[1] != len(names):
             raise ValueError(f"it has {values.shape[1]} channels")
-        if abs(len(values) - count) > 1:
-            if len(values) <= (count - 2) * every:
-                raise ValueError(f"it has {len(values)} rows")
-            values = values[::every]
+        is_sparse = abs(len(values) - count) <= 1
+        if not is_sparse and abs(len(values) - frames) > 1 + settings.data.tolerance * fps:
+            raise ValueError(f"it has {len(values)} rows")
+        if motion.fps and abs(motion.fps * (every if is_sparse else 1) / fps - 1) > 0.01:
+            raise ValueError(f"its times are at {motion.fps:.5g} fps")
+        values = values if is_sparse else values[::every]
     except (OSError, ValueError) as error:
         raise Refusal(
             f"Cannot take keyframes from {path}: {error}.",
-            f"This audio needs {frames} frames, or {count} keyframes, of {len(names)} channels.",
+            f"This audio needs {frames} frames at {fps:.5g} fps, "
+            f"or {count} keyframes, of {len(names)} channels.",
         ) from None
     return torch.from_numpy(values[:count].astype(np.float32))
 

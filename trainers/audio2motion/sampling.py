@@ -32,15 +32,21 @@ def rows_from(rows: Tensor, start: int, count: int) -> Tensor:
     return F.pad(found, (0, 0, 0, count - len(found)))
 
 
-def style_number(settings: DiffusionSettings, facts: Mapping[str, Any]) -> int | None:
-    if (name := settings.sampling.style) is None:
-        return None
+def style_number(settings: DiffusionSettings, facts: Mapping[str, Any]) -> int:
+    """By default the last take's. An average of styles is one that nobody has."""
+    name = settings.sampling.style
     if not settings.model.take_styles:
-        raise Refusal("This model has no styles.", "Leave it out, or train with model.take_styles.")
+        if name is not None:
+            raise Refusal("This model has no styles.", "Leave it out, or set model.take_styles.")
+        return -1
+    if name is None:
+        return len(facts["takes"]) - 1
+    if name == "average" and name not in facts["takes"]:
+        return -1
     if name not in (takes := facts["takes"]):
         raise Refusal(
             f"The model was not trained on a take called '{name}'.{suggestion(name, takes)}",
-            f"Choose from {some_of(takes, 10)}.",
+            f"Choose average, or one of {some_of(takes, 10)}.",
         )
     return takes.index(name)
 
@@ -118,7 +124,7 @@ class MotionSampler:
         keep = torch.ones(len(starts), dtype=torch.bool, device=features.device)
         masks = [(keep, keep & (keyframes is not None)), (~keep, ~keep)]
         guided = self.settings.sampling.guidance != 1
-        style = None if self.style is None else torch.full_like(keep, self.style, dtype=torch.int64)
+        style = torch.full_like(keep, self.style, dtype=torch.int64)
         return [self.denoiser.conditions(*given, *mask, style) for mask in masks[: 1 + guided]]
 
     def _predict(self, x: Tensor, timestep: int, conditions: list[Conditions]) -> Tensor:

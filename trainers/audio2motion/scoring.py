@@ -13,7 +13,7 @@ from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
 from common.metrics.motion import motion_scores
-from common.runs.stored import StoredModel
+from common.runs.stored import StoredModel, find_model
 from trainers.audio2motion.base import STATISTICS, Parts, on
 from trainers.audio2motion.keyframes import Guide, Keyframes
 from trainers.audio2motion.results import source_for
@@ -37,9 +37,11 @@ def score_samples(
     if sum(int(motion.diff(dim=0)[:, 0].isfinite().sum()) for motion in true) < _FEWEST_FRAMES:
         raise Refusal("Too few frames are held out.", "Name a folder of takes with --data.")
     sampler, path = MotionSampler(parts, settings, model.facts), scores.guide
-    guide = (
-        world.together(lambda: Guide(Path(path), settings, model, world.device)) if path else None
-    )
+    guide = None
+    if path:
+        # In a live run, the ranks might each find a different checkpoint the latest.
+        stored = world.on_main(lambda: find_model(Path(path)))
+        guide = world.together(lambda: Guide(stored, settings, model, world.device))
 
     @lru_cache(maxsize=1)
     def proposed(stretch: Stretch) -> Keyframes:

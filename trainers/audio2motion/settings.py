@@ -97,7 +97,7 @@ class SamplingSettings(Section):
     temperature: NonNegativeFloat = 1
     """Deviation of the starting noise. Below 1, samples are nearer the likeliest one."""
     style: str | None = None
-    """With model.take_styles: the training take to move like; null is the average of all."""
+    """With model.take_styles: the training take to move like, or average; null is the last."""
     clamp: bool = False
     """Keep every channel within the range that it has in the training frames."""
 

@@ -133,8 +133,7 @@ def denoising_losses(
     )
     if denoiser.training and settings.audio_jitter:
         features = features + settings.audio_jitter * _offsets_for(features)
-    style = clips.style if denoiser.training else None
-    conditions = denoiser.conditions(features, keyframes, keep_audio, keep_keyframes, style)
+    conditions = denoiser.conditions(features, keyframes, keep_audio, keep_keyframes, clips.style)
     x = noised(clean, torch.randn_like(clean), t, settings.schedule)
     residual = denoiser(x, t.to(x.device, non_blocking=True), conditions) - clean
     losses = {"position": masked_error(residual, present).mean()}

@@ -119,7 +119,7 @@ class InsGen(StyleGAN2[S]):
         for name, queue in _QUEUES.items():
             parts[name] = fitted(snapshot, name, _of_head(weights[name]), head)
             kept = {"keys": weights[name]["queue"], "pointer": weights[name]["queue_ptr"]}
-            parts[queue] = fitted(snapshot, name, kept, Queue(kept["keys"].shape[1]))
+            parts[queue] = fitted(snapshot, name, kept, Queue(getattr(settings.contrast, queue)))
         return parts
 
 

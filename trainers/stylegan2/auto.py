@@ -14,11 +14,13 @@ def resolve_auto(values: dict[str, Any]) -> dict[str, Any]:
     side = _count(given, PictureSettings().resolution)
     fits_one_gpu = max(1, min(4096 // side, 32))
     batch = _count(values.get("batch"), min(8 * fits_one_gpu, 64))
+    # Eight processes get a share each, unless that would split a deviation group.
+    most = min(fits_one_gpu, max(batch // 8, 4))
     widths = {"channel_base": 32768 if side >= 512 else 16384}
     rate = {"lr": 0.002 if side >= 1024 else 0.0025}
     meanings = {
         "batch": batch,
-        "micro_batch": max(n for n in range(1, fits_one_gpu + 1) if batch % n == 0 and _groups(n)),
+        "micro_batch": max(n for n in range(1, most + 1) if batch % n == 0 and _groups(n)),
         "generator": widths,
         "discriminator": widths,
         "g_optimizer": rate,

@@ -1,6 +1,5 @@
 """StyleGAN2's discriminator, under the original's key names."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.errors import Refusal
 from trainers.stylegan2.layers import Conv, Dense, channels_last
 from trainers.stylegan2.mapping import Mapping
 from trainers.stylegan2.network_settings import DiscriminatorSettings, Shapes
@@ -49,7 +49,12 @@ class Discriminator(Trunk):
         self.freeze(settings.freeze)
 
     def freeze(self, count: int) -> None:
-        for layer in itertools.islice(self.layers(), count):
+        layers = list(self.layers())
+        if count > len(layers):
+            raise Refusal(
+                f"discriminator.freeze is {count}.", f"Only {len(layers)} layers can be frozen."
+            )
+        for layer in layers[:count]:
             layer.requires_grad_(False)
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:

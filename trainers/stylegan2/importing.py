@@ -15,6 +15,7 @@ from common.text import some_of
 from common.training.state import Tensors
 from trainers.stylegan2.ada.draws import Pipeline, steps_of
 from trainers.stylegan2.ada.strength import Strength
+from trainers.stylegan2.mapping import mapping_depth
 from trainers.stylegan2.snapshots import Snapshot
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # Arguments of the original that leave no trace in the weights' shapes, and that ours never vary.
 _ONLY_VALUES = {"activation": "lrelu", "resample_filter": [1, 3, 3, 1], "lr_multiplier": 0.01}
+_WHOLE_MICRO_BATCH = 1024
 
 
 def import_snapshot(
@@ -77,20 +79,25 @@ def unsupported(snapshot: Snapshot, differences: list[str]) -> Refusal:
     )
 
 
-def arguments_of(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    """A network's arguments, with the nested ones drawn up to the top."""
+def arguments_of(
+    snapshot: Snapshot, name: str, only_values: Mapping[str, Any] = _ONLY_VALUES
+) -> dict[str, Any]:
+    """A network's arguments, with the nested ones drawn up to the top unless it has the name."""
     module = snapshot.generator if name == "G" else snapshot.modules.get(name)
     given = module.arguments if module else {}
+    if module and not mapping_depth(module.state_dict()):
+        # Files converted from TensorFlow describe mapping layers that D does not have.
+        given = {key: value for key, value in given.items() if key != "mapping_kwargs"}
     inner = _groups_in(given)
     groups = [given, *inner, *(group for outer in inner for group in _groups_in(outer))]
     if differences := [
         f"{name}'s {key} is {group[key]}"
         for group in groups
-        for key, only in _ONLY_VALUES.items()
-        if layers.show(group.get(key, only)) != layers.show(only)
+        for key, only in only_values.items()
+        if group.get(key, only) != only
     ]:
         raise unsupported(snapshot, differences)
-    return {key: value for group in groups for key, value in group.items()}
+    return {key: value for group in reversed(groups) for key, value in group.items()}
 
 
 def _groups_in(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -100,6 +107,7 @@ def _groups_in(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
 def shared_settings(snapshot: Snapshot) -> Layer:
     """Those that do not concern the synthesis network. Defaults are the original's."""
     G, D = arguments_of(snapshot, "G"), arguments_of(snapshot, "D")
+    weights = snapshot.weights()
     layer = {
         "data.resolution": G["img_resolution"],
         "data.channels": G["img_channels"],
@@ -107,7 +115,7 @@ def shared_settings(snapshot: Snapshot) -> Layer:
         "conditional": G["c_dim"] > 0,
         "generator.latent": G["z_dim"],
         "generator.w_width": G["w_dim"],
-        "generator.mapping_layers": G.get("num_layers", 8),
+        "generator.mapping_layers": mapping_depth(weights["G_ema"]),
         "augment": pipeline_of(snapshot),
         # The count of pictures may be unknown, and a ramp from 0 would wipe out the average.
         "ema.ramp": 0,
@@ -117,8 +125,8 @@ def shared_settings(snapshot: Snapshot) -> Layer:
         | widths("discriminator", D)
         | {
             "discriminator.architecture": D.get("architecture", "resnet"),
-            "discriminator.group": D.get("mbstd_group_size") or 4,
-            "discriminator.label_layers": D.get("num_layers", 8),
+            "discriminator.group": D.get("mbstd_group_size", 4) or _WHOLE_MICRO_BATCH,
+            "discriminator.label_layers": mapping_depth(weights.get("D", {})) or 0,
         }
     )
 

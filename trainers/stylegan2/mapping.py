@@ -51,3 +51,9 @@ class StyleMapping(Mapping):
             return ws
         pulled = self.w_avg.lerp(ws[:, :cutoff], psi)
         return torch.cat([pulled, ws[:, pulled.shape[1] :]], 1)
+
+
+def mapping_depth(weights: dict[str, Tensor]) -> int | None:
+    """Of the network with this state dict; None if it has no mapping."""
+    keys = [key for key in weights if key.startswith("mapping.")]
+    return sum(key.startswith("mapping.fc") for key in keys) // 2 if keys else None

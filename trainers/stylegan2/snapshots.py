@@ -42,6 +42,11 @@ class Snapshot:
             return None
         return _read(path, repr(stamp_of(path)))
 
+    @staticmethod
+    def forget() -> None:
+        """Free the one that was read last."""
+        _read.cache_clear()
+
     @contextmanager
     def understanding(self) -> Iterator[None]:
         """A pickle can hold anything, where a snapshot would have something else."""

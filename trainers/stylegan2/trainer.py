@@ -1,6 +1,7 @@
 """StyleGAN2-ADA's training step."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -34,6 +35,7 @@ from trainers.stylegan2.importing import (
     shared_settings,
     widths,
 )
+from trainers.stylegan2.mapping import mapping_depth
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.path_length import PathLength
 from trainers.stylegan2.sampling import StyleSampler
@@ -41,6 +43,8 @@ from trainers.stylegan2.settings import OptimizerSettings, StyleGAN2Settings, St
 from trainers.stylegan2.snapshots import Snapshot
 
 S = TypeVar("S", bound=StyleSettings, default=StyleGAN2Settings)
+
+log = logging.getLogger("anyrank")
 
 
 class Fakes(NamedTuple):
@@ -189,9 +193,11 @@ class StyleGAN2(PictureTrainer[S]):
     def adapt(self, step: Step) -> None:
         settings, batch = self.settings.strength, self.settings.batch
         kimg = settings.kimg or (100 if self.settings.init_from else 500)
-        ramp = samples_in(settings.ramp or self.settings.steps, batch, len(self.data))
+        ramp, run = (
+            samples_in(s, batch, len(self.data)) for s in (settings.ramp, self.settings.steps)
+        )
         stride = settings.interval * batch / (1000 * kimg)
-        self.strength.update(stride, (step.samples_seen + batch) / ramp)
+        self.strength.update(stride, (step.samples_seen + batch) / (ramp or run))
 
     @property
     def d_optimizers(self) -> list[torch.optim.Optimizer]:
@@ -219,6 +225,24 @@ class StyleGAN2(PictureTrainer[S]):
         if ema.ramp and not self.settings.init_from:
             half_life = min(half_life, ema.ramp * samples_seen)
         return 0.5 ** (self.settings.batch / max(half_life, 1e-8))
+
+    def fit_weights(self, offered: Tensors) -> Tensors:
+        """Part of a mapping fits by shape, but gives the rest of the network nonsense."""
+        for name, setting in (
+            ("G", "generator.mapping_layers"),
+            ("D", "discriminator.label_layers"),
+        ):
+            theirs, ours = (
+                mapping_depth(offered.get(name, {})),
+                mapping_depth(getattr(self, name).state_dict()),
+            )
+            if None not in (theirs, ours) and theirs != ours:
+                log.warning(
+                    "%s's mapping has %d layers, but the one to start from has %d, so it must be "
+                    "learned anew. --set %s=%d keeps it.",
+                    *(name, ours, theirs, setting, theirs),
+                )
+        return offered
 
     @classmethod
     def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
@@ -270,6 +294,7 @@ class StyleGAN2(PictureTrainer[S]):
     @classmethod
     def original_weights(cls, path: Path) -> Tensors | None:
         snapshot = Snapshot.find(path)
+        Snapshot.forget()
         return snapshot.weights() if snapshot else None
 
 

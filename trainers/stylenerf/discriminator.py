@@ -35,4 +35,5 @@ class SkipDiscriminator(Discriminator):
         return x.float() + self.b4.get_submodule("fromrgb")(channels_last(smaller, torch.float32))
 
     def layers(self) -> Iterator[nn.Module]:
-        return (layer for b in self.blocks for layer in (b.fromrgb, b.conv0, b.conv1))
+        names = ("fromrgb", "conv0", "conv1")
+        return (getattr(b, name) for b in self.blocks for name in names if hasattr(b, name))

@@ -23,20 +23,33 @@ _NAMES = {
     "n_ray_samples": "rendering.samples",
     "n_bg_samples": "rendering.background_samples",
 }
+# Choices that leave no trace in the weights, and that ours never vary.
+_ONLY_VALUES = {
+    **dict.fromkeys(["hierarchical", "inverse_sphere", "no_bbox", "angular_camera"], True),
+    **dict.fromkeys(["abs_sigma", "no_background", "dists_normalized", "ray_align_corner"], False),
+    **dict.fromkeys(["no_residual_img", "shared_rgb_style", "use_viewdirs"], False),
+    "positional_encoding": "normal",
+    "downscale_p_by": 1,
+    "depth_transform": None,
+    "range_radius": [1, 1],
+}
 _FIELD = "synthesis.fg_nerf."
 _BACKGROUND = "synthesis.bg_nerf."
 
 
 def snapshot_settings(snapshot: Snapshot) -> Layer:
-    G, weights = arguments_of(snapshot, "G"), snapshot.weights()["G_ema"]
+    G, weights = arguments_of(snapshot, "G", _ONLY_VALUES), snapshot.weights()["G_ema"]
     _require_known(snapshot, G, weights)
     layer = shared_settings(snapshot) | {"discriminator.architecture": "orig"}
     layer |= {ours: G[name] for name, ours in _NAMES.items() if G.get(name) is not None}
+    # The original's mark for a model that was trained without growing.
+    if snapshot.generator.state_dict()["synthesis.alpha"] < 0:
+        layer["rendering.samples"] = 20
     layer["camera.distribution"] = "normal" if G.get("gaussian_camera") else "uniform"
     width, encoding = weights[_FIELD + "fc_in.weight"].shape[:2]
     background, inputs = weights[_BACKGROUND + "fc_in.weight"].shape[:2]
-    blocks = (re.fullmatch(r"synthesis\.b([0-9]+)\.conv1\.bias", key) for key in weights)
-    widths = {int(found[1]): len(weights[found[0]]) for found in blocks if found}
+    layer |= _widths("generator", weights, r"synthesis\.b([0-9]+)\.conv1\.bias")
+    layer |= _widths("discriminator", snapshot.weights().get("D", {}), r"b([0-9]+)\.fromrgb\.bias")
     network = {
         "frequencies": encoding // 6,
         "features": len(weights[_FIELD + "feat_out.bias"]),
@@ -45,8 +58,6 @@ def snapshot_settings(snapshot: Snapshot) -> Layer:
         "background_width": background,
         "background_layers": _depth(weights, _BACKGROUND),
         "background_latent": inputs - encoding // 6 * 8,
-        "channel_base": max((side * count for side, count in widths.items()), default=32768),
-        "channel_max": max(widths.values(), default=1024),
         "clamp": G.get("conv_clamp"),
     }
     return layer | {f"generator.{name}": value for name, value in network.items()}
@@ -65,6 +76,14 @@ def _require_known(snapshot: Snapshot, G: Mapping[str, Any], weights: Mapping[st
     }
     if found := [difference for difference, holds in differences.items() if holds]:
         raise unsupported(snapshot, found)
+
+
+def _widths(section: str, weights: Mapping[str, Tensor], pattern: str) -> Layer:
+    """`pattern` finds a bias at each resolution."""
+    matches = filter(None, (re.fullmatch(pattern, key) for key in weights))
+    widths = {int(found[1]): len(weights[found[0]]) for found in matches} or {32: 512}
+    base = max(side * width for side, width in widths.items())
+    return {f"{section}.channel_base": base, f"{section}.channel_max": max(widths.values())}
 
 
 def _depth(weights: Mapping[str, Tensor], prefix: str) -> int:

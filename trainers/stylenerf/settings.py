@@ -37,7 +37,7 @@ class CameraSettings(Section):
     def _check_camera(self) -> Self:
         if self.depth[0] >= self.depth[1] or any(a > b for a, b in (self.yaw, self.polar)):
             raise ValueError("yaw, polar and depth each go from the lower value to the higher")
-        if not 0 < sum(self.polar) / 2 < math.pi or max(map(abs, self.yaw + self.polar)) > 7:
+        if self.polar[0] < 0 or self.polar[1] > math.pi or max(map(abs, self.yaw)) > 7:
             raise ValueError("yaw and polar are in radians, and polar lies between 0 and pi")
         return self
 
@@ -132,6 +132,8 @@ class StyleNeRFSettings(StyleSettings):
                 f"generator.rendered is {rendered}, but must be a power of two up to "
                 f"data.resolution ({side})"
             )
+        if self.sampling.noise != "const":
+            raise ValueError("sampling.noise means nothing here: StyleNeRF's layers have no noise")
         if grid and 2 * rendered % grid:
             raise ValueError(f"nerf_path.grid must divide {2 * rendered}, the first block's side")
         if rendered < 32 and self.augment.startswith(("filter", "bgcf")):

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
+from common.errors import Refusal
 from common.runs.stored import StoredModel
 from common.sampling.output import write_samples
 from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.schema import samples_in
 from common.training.phase import MicroBatch
+from common.training.state import Tensors
 from common.training.step import Step
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.snapshots import Snapshot
@@ -51,6 +53,17 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     )
     G: Generator
     D: SkipDiscriminator
+
+    def __init__(self, settings: StyleNeRFSettings, data: Pictures, device: torch.device) -> None:
+        super().__init__(settings, data, device)
+        growth = settings.growth
+        self.growing = [
+            samples_in(s, settings.batch, len(data)) for s in (growth.start, growth.end)
+        ]
+        if self.growing[0] > self.growing[1]:
+            raise Refusal(
+                f"growth.start ({growth.start}) is after growth.end ({growth.end}).", "Set both."
+            )
 
     def step(self, step: Step) -> None:
         synthesis = self.G.synthesis
@@ -93,11 +106,18 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
         return self.settings.generator.rendered << self.stage.blocks
 
     def _scheduled_growth(self, samples: int) -> float:
-        growth, sizes = self.settings.growth, (self.settings.batch, len(self.data))
-        start, end = (samples_in(span, *sizes) for span in (growth.start, growth.end))
-        return (
-            1.0 if samples >= end else (samples - start) / (end - start) if samples > start else 0.0
-        )
+        start, end = self.growing
+        return 1.0 if samples >= end else max(samples - start, 0) / (end - start or 1)
+
+    def fit_weights(self, offered: Tensors) -> Tensors:
+        """A model of another resolution stays at the one that it had reached."""
+        offered = dict(super().fit_weights(offered))
+        for part in offered.keys() & {"G", "G_ema"}:
+            if "synthesis.alpha" in (weights := offered[part]):
+                theirs = sum(key.endswith(".torgb.bias") for key in weights)
+                alpha = weights["synthesis.alpha"] * theirs / max(len(self.G.synthesis.blocks), 1)
+                offered[part] = weights | {"synthesis.alpha": alpha.clamp(max=1)}
+        return offered
 
     def preview(self, stem: Path) -> Path:
         return write_preview(

@@ -109,7 +109,7 @@ def _write_flight(
         for make, wanted in ((depth_map, request.depth), (normal_map, request.normals))
         if wanted
     ]
-    count, still, frames = request.frames, path.suffix.lower() == ".png", []
+    count, still, frames = request.flight_frames, path.suffix.lower() == ".png", []
     for frame in range(count):
         camera = flight(sampler.synthesis.settings.camera, frame / count)
         if sampler.camera is not None:

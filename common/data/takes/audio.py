@@ -14,7 +14,8 @@ from common.errors import Refusal
 from common.extras import import_extra
 
 RATE = 16_000
-SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
+# The last two cannot be read, but are then named rather than ignored.
+SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac")
 _BLOCK = 1 << 20
 
 

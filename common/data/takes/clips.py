@@ -14,11 +14,12 @@ from torch.utils.data import default_collate
 from common.data import cache
 from common.data.dataset import Dataset
 from common.data.shared_rows import shared_rows
+from common.data.takes.agreement import unnamed
 from common.data.takes.features import cached_features
 from common.data.takes.settings import FeatureSettings, TakeSettings
 from common.data.takes.splits import Stretch, split_takes
 from common.data.takes.statistics import feature_statistics, motion_statistics
-from common.data.takes.survey import Survey, survey_takes, unnamed
+from common.data.takes.survey import Survey, survey_takes
 from common.data.takes.synthetic import survey_synthetic
 from common.distributed.world import World
 from common.errors import Refusal
@@ -66,9 +67,10 @@ class Clips(Dataset):
         ours = self.survey.names
         if len(ours) == len(names) and unnamed(len(names)) in (ours, names):
             return
-        if lacking := [name for name in names if name not in ours]:
+        is_unnamed = ours == unnamed(len(ours))
+        if lacking := [name for name in names if is_unnamed or name not in ours]:
             raise Refusal(
-                f"{self.survey.origin} has {len(ours)} channels, without {some_of(lacking)}.",
+                f"The {len(ours)} channels of {self.survey.origin} do not give {some_of(lacking)}.",
                 f"The model needs its own {len(names)}.",
             )
         if ours != names:
@@ -168,6 +170,12 @@ def open_clips(settings: TakeSettings, features: FeatureSettings | None, world: 
         survey, motions = _shared_survey(Path(settings.path), settings, world)
     else:
         survey, motions = survey_synthetic(settings.part)
+    if survey.is_original and features and features.channels == 1:
+        survey.warnings.append(
+            "Speaker and partner are mixed; features.channels=2 keeps them apart."
+        )
+    if settings.stage_to:
+        survey.warnings.append("data.stage_to is for pictures. Takes are read from the cache.")
     for warning in survey.warnings:
         log.warning("%s", warning)
     clips = world.together(lambda: Clips(survey, motions, settings))
@@ -189,6 +197,10 @@ def _shared_survey(
         return survey
 
     survey = world.on_main(read)
+    for take in survey.takes:
+        # The same folder may be mounted elsewhere on this node.
+        assert take.recording.path
+        take.recording.path = path / take.recording.path.relative_to(Path(survey.origin).absolute())
     entry = cache.entry("motion", survey.fingerprint)
     rows = shared_rows(world, entry, lambda: motions, jointly=False)
     return survey, np.split(rows, np.cumsum([take.frames for take in survey.takes])[:-1])

@@ -66,6 +66,8 @@ class Folder:
             if not isinstance(channels := found.get("channels", []), list):
                 raise TypeError("channels is no list")
             names = [printable(str(c["name"] if isinstance(c, dict) else c)) for c in channels]
+            if len(set(names)) < len(names):
+                raise ValueError("a channel is named twice")
             if (fps := found.get("fps")) is not None and not 1 <= float(fps) <= 1000:
                 raise ValueError(f"fps is {fps}")
             return fps and float(fps), names or None
@@ -127,18 +129,22 @@ def open_folder(path: Path, settings: TakeSettings) -> Folder:
             "Name a folder in which each NAME.wav lies beside its NAME.npy or NAME.csv.",
         )
     files = list(_files_in(path))
-    is_original = any(file.name.endswith(tuple(_ORIGINAL_ENDINGS.values())) for file in files)
-    return (OriginalFolder if is_original else Folder)(path, files, settings)
+    scenes = [file for file in files if file.name.endswith(tuple(_ORIGINAL_ENDINGS.values()))]
+    if deeper := [file.parent for file in scenes if file.parent != path]:
+        raise Refusal(
+            f"{path} has audio2photoreal's scenes in subfolders, and each person needs a model.",
+            f"Name one person's folder, such as {deeper[0]}.",
+        )
+    return (OriginalFolder if scenes else Folder)(path, files, settings)
 
 
 def holds_takes(path: Path) -> bool:
     """Whether it has sound and no pictures, or any sound beside motion of the same name."""
-    files = list(_files_in(path)) if path.is_dir() else []
+    files = list(_files_in(path)) if path.is_dir() else [path]
     sounds = {file.with_suffix("") for file in files if file.suffix.lower() in audio.SUFFIXES}
     motions = {file.with_suffix("") for file in files if file.suffix.lower() in _MOTION_SUFFIXES}
-    return bool(sounds & motions) or (
-        bool(sounds) and not any(is_picture(f.name, bytes) for f in files)
-    )
+    has_pictures = any(is_picture(file.name, bytes) for file in files)
+    return bool(sounds & motions if has_pictures else sounds)
 
 
 def read_motion(file: Path) -> Motion:
@@ -163,6 +169,9 @@ def load_numbers(file: Path) -> np.ndarray:
 
 
 def _files_in(path: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not is_litter(name))
-        yield from (Path(parent, name) for name in sorted(names) if not is_litter(name))
+    seen = set()
+    for parent, folders, names in os.walk(path, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in seen
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not is_litter(name))
+        yield from (Path(parent, name) for name in sorted(names) if is_new and not is_litter(name))

@@ -37,8 +37,10 @@ def feature_statistics(features: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _floored(deviation: np.ndarray, share: float) -> np.ndarray:
-    typical = np.sqrt(np.square(deviation).mean()) or 1.0
-    return np.maximum(deviation, max(share, 1e-6) * typical)
+    """The upper quartile is typical: a few channels in other units do not move it."""
+    moving = deviation[deviation > 1e-6 * deviation.max()]
+    typical = np.quantile(moving, 0.75) if len(moving) else 1.0
+    return np.maximum(deviation, max(share, 1e-6) * typical if typical > 1e-12 else 1.0)
 
 
 def _published(file: Path, prefix: str, channels: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,31 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from common.data import cache
+from common.data.takes.agreement import Candidate, channel_names, conformed, frame_rate
 from common.data.takes.audio import RATE, Recording, SoundFile
 from common.data.takes.layouts import DESCRIPTION, Files, Folder, open_folder
 from common.data.takes.settings import TakeSettings
-from common.data.takes.tables import Motion
 from common.errors import Refusal
+from common.extras import import_extra
 from common.text import printable, some_of
 
-_USUAL_RATES = (
-    10,
-    12,
-    15,
-    20,
-    24,
-    25,
-    30000 / 1001,
-    30,
-    48,
-    50,
-    60000 / 1001,
-    60,
-    90,
-    100,
-    120,
-    240,
-)
 _MOST_LISTED = 20
 _SILENCE = 1e-4
 
@@ -70,7 +53,8 @@ class Survey:
     def describe(self, split: dict[str, list[str]]) -> dict[str, str]:
         """Lines by topic. `split` has the takes' names by their use."""
         converted = ", ".join(f"{count:,} {what}" for what, count in self.converted.items())
-        rows = {use.capitalize(): some_of(names) for use, names in split.items()}
+        rows = {"Channels": some_of(self.names, 8)}
+        rows |= {use.capitalize(): some_of(names) for use, names in split.items()}
         rows |= {"Converted": converted, "Ignored": some_of(self.ignored)}
         return {topic: text for topic, text in rows.items() if text}
 
@@ -93,29 +77,25 @@ class Survey:
             )
 
 
-@dataclass
-class _Candidate:
-    name: str
-    file: str
-    recording: SoundFile
-    motion: Motion
-
-
 def survey_takes(path: Path, settings: TakeSettings) -> tuple[Survey, list[np.ndarray]]:
     """Also each take's motion, in which a missing frame is NaN throughout."""
     folder = open_folder(path, settings)
+    import_extra("soundfile", "audio", "Reading sound")
     survey = Survey(str(path), is_original=folder.is_original, ignored=folder.ignored)
     read = (_read(folder, name, files, survey) for name, files in folder.takes.items())
     candidates = [candidate for candidate in read if candidate]
     if not candidates:
         return survey, []
     fps, names = folder.described()
-    survey.names = _channel_names(candidates, names, path)
-    survey.fps, survey.fps_source = _frame_rate(candidates, settings.fps, fps)
+    survey.names = channel_names(candidates, names, path)
+    if given := settings.fps or fps:
+        survey.fps, survey.fps_source = given, "data.fps" if settings.fps else DESCRIPTION
+    else:
+        survey.fps, survey.fps_source = frame_rate(candidates, settings.tolerance)
     motions = []
     for candidate in candidates:
         try:
-            values = _conformed(candidate, survey, settings.tolerance)
+            values = conformed(candidate, survey.names, survey.fps, settings.tolerance)
         except ValueError as error:
             survey.problems.append((candidate.file, str(error)))
             continue
@@ -130,9 +110,9 @@ def survey_takes(path: Path, settings: TakeSettings) -> tuple[Survey, list[np.nd
     return survey, motions
 
 
-def _read(folder: Folder, name: str, files: Files, survey: Survey) -> _Candidate | None:
+def _read(folder: Folder, name: str, files: Files, survey: Survey) -> Candidate | None:
     first = folder.name_of([*files.motions, *files.sounds][0])
-    if not files.sounds and not name.count("/") and first.lower().endswith(".csv"):
+    if not files.sounds and not name.count("/") and first.lower().endswith((".csv", ".tsv")):
         # Perhaps a list of the takes.
         survey.warnings.append(f"Ignored {first}, which has no recording of its name.")
         survey.ignored.append(first)
@@ -149,8 +129,6 @@ def _read(folder: Folder, name: str, files: Files, survey: Survey) -> _Candidate
     try:
         recording = SoundFile(files.sounds[0])
     except Refusal as refusal:
-        if "pip install" in refusal.remedy:
-            raise
         survey.problems.append((folder.name_of(files.sounds[0]), refusal.cause.rstrip(".")))
     try:
         motion = folder.read_motion(file)
@@ -159,77 +137,15 @@ def _read(folder: Folder, name: str, files: Files, survey: Survey) -> _Candidate
     except (OSError, ValueError) as error:
         survey.problems.append((folder.name_of(file), str(error)))
         return None
-    return _Candidate(name, folder.name_of(file), recording, motion) if recording else None
+    return Candidate(name, folder.name_of(file), recording, motion) if recording else None
 
 
-def _channel_names(
-    candidates: list[_Candidate], described: list[str] | None, path: Path
-) -> list[str]:
-    """Those that most takes have."""
-    ((width, _),) = Counter(c.motion.values.shape[1] for c in candidates).most_common(1)
-    named = [c.motion.names for c in candidates if c.motion.names and len(c.motion.names) == width]
-    if described and len(described) != width:
-        raise Refusal(
-            f"{path / DESCRIPTION} names {len(described)} channels, but the takes have {width}.",
-            "Correct it, or remove it. Arrays are [frames, channels].",
-        )
-    votes = Counter(map(frozenset, named))
-    usual = max(named, key=lambda names: votes[frozenset(names)], default=None)
-    return described or usual or unnamed(width)
-
-
-def unnamed(channels: int) -> list[str]:
-    return [f"channel_{n}" for n in range(channels)]
-
-
-def _frame_rate(
-    candidates: list[_Candidate], given: float | None, described: float | None
-) -> tuple[float, str]:
-    if given or described:
-        return given or described or 0, "data.fps" if given else DESCRIPTION
-    stated = [c.motion.fps for c in candidates if c.motion.fps]
-    rates = sorted(stated or [len(c.motion.values) / c.recording.seconds for c in candidates])
-    rate = rates[len(rates) // 2]
-    # A frame more or less must not make 29.97 of 30.
-    frames = max(len(c.motion.values) for c in candidates)
-    slack = 1e-4 if stated else 2 / frames
-    near = [usual for usual in _USUAL_RATES if abs(rate / usual - 1) <= max(slack, 0.01)]
-    whole = [u for u in near if u == round(u) and abs(rate / u - 1) <= slack]
-    nearest = min(whole or near, key=lambda usual: abs(usual - rate), default=round(rate, 3))
-    return float(nearest), "as the files say" if stated else "judging by the lengths"
-
-
-def _conformed(candidate: _Candidate, survey: Survey, tolerance: float) -> np.ndarray:
-    values, names, seconds = (
-        candidate.motion.values,
-        candidate.motion.names,
-        candidate.recording.seconds,
-    )
-    if values.shape[1] != len(survey.names):
-        hint = "; is it transposed?" if len(values) == len(survey.names) else ""
-        raise ValueError(f"{values.shape[1]} channels, where others have {len(survey.names)}{hint}")
-    if names and names != survey.names:
-        if lacking := [name for name in survey.names if name not in names]:
-            raise ValueError(f"it has no column {some_of(lacking)}")
-        values = values[:, [names.index(name) for name in survey.names]]
-    if abs(len(values) / survey.fps - seconds) > tolerance + 1 / survey.fps:
-        raise ValueError(
-            f"{len(values):,} frames are {len(values) / survey.fps:.2f} s at {survey.fps:.5g} fps, "
-            f"but the sound lasts {seconds:.2f} s"
-        )
-    if survey.fps < 1 or (values.shape[1] > 5 * len(values) and survey.fps < 5):
-        raise ValueError(f"only {len(values)} frames in {seconds:.1f} s; is it transposed?")
-    with np.errstate(over="ignore"):
-        values = values.astype(np.float32, order="C")
-    values[~np.isfinite(values).all(1)] = np.nan
-    return values
-
-
-def _count_conversions(candidate: _Candidate, values: np.ndarray, survey: Survey) -> None:
+def _count_conversions(candidate: Candidate, values: np.ndarray, survey: Survey) -> None:
     recording = candidate.recording
     survey.converted += Counter(
         {
             f"resampled from {recording.rate} Hz": recording.rate != RATE,
+            "with several audio channels": recording.channels > 1,
             "missing frames": int(np.isnan(values[:, 0]).sum()),
         }
     )

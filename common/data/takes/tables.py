@@ -11,12 +11,15 @@ import numpy as np
 
 from common.text import decode_text, printable
 
-_DELIMITERS = ",;\t|"
-_TIME = re.compile(r"(t|time|timestamp|seconds?|secs?)([ _]?[(\[]?(?P<unit>m?s)(ec)?[)\]]?)?")
-# Columns that say where a row is, and Live Link Face's count of its channels.
-_NO_CHANNEL = re.compile(
-    r"|#|index|unnamed: 0.*|frames?([ _]?(id|index|number))?|timecode|blendshapecount"
+Rows = list[tuple[int, list[str]]]
+
+# These match a heading in lower case, without anything but its letters and digits.
+_TIME = re.compile(
+    r"(t|time|timestamp|timecode|elapsed|(?=s))(in)?(?P<unit>ms|(milli)?sec(ond)?s?|s)?"
 )
+_COUNTER = re.compile(r"|index|unnamed0.*|frames?(id|idx|index|no|nr|num|number|count)?")
+# What Live Link Face and OpenFace say about a frame.
+_BOOKKEEPING = re.compile(r"blendshapecount|faceid|confidence|success")
 _MISSING = re.compile(r"|nan|na|n/a|null|none|#n/a")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _MOST_TITLE_ROWS = 10
@@ -24,7 +27,7 @@ _MOST_TITLE_ROWS = 10
 
 @dataclass(frozen=True)
 class Motion:
-    """`values` is float32 [frames, channels], with NaN where something is missing."""
+    """`values` is [frames, channels], with NaN where something is missing."""
 
     values: np.ndarray
     names: list[str] | None = None
@@ -34,18 +37,18 @@ class Motion:
 def parse_motion(raw: bytes) -> Motion:
     """A ValueError says what is wrong."""
     rows = _rows(re.sub(r"\A\"?sep=.\"?\s*?[\r\n]", "", decode_text(raw)))
-    first = next((n for n, (_, row) in enumerate(rows) if _is_frame(row, rows[-1][1])), None)
-    if first is None or first > _MOST_TITLE_ROWS:
-        raise ValueError("it has no rows of numbers")
-    body = rows[first:]
-    if first == 0:
-        return Motion(_numbers(body, dict(enumerate(range(1, len(body[0][1]) + 1)))))
-    headings = rows[first - 1][1]
-    times = {n: found for n, h in enumerate(headings) if (found := _TIME.fullmatch(h.lower()))}
+    headings, body = _split(rows)
+    if not headings:
+        return Motion(_numbers(body, {n: n + 1 for n in range(len(body[0][1]))}))
+    plain = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
+    clocks = {
+        n: found for n, word in enumerate(plain) if word != "s" and (found := _TIME.fullmatch(word))
+    }
+    counters = [n for n, word in enumerate(plain) if _COUNTER.fullmatch(word)]
     channels = {
         n: _unquoted(heading)
         for n, heading in enumerate(headings)
-        if n not in times and not _NO_CHANNEL.fullmatch(heading.lower())
+        if n not in clocks and n not in counters and not _BOOKKEEPING.fullmatch(plain[n])
     }
     names = list(channels.values())
     if twice := [name for name in names if names.count(name) > 1]:
@@ -53,9 +56,17 @@ def parse_motion(raw: bytes) -> Motion:
     for line, row in body:
         if len(row) <= max(channels, default=0) or any(row[len(headings) :]):
             raise ValueError(f"line {line} has {len(row)} cells, but the heading {len(headings)}")
-    clock = next((n for n in times if _is_number(body[0][1][n])), None)
-    fps = None if clock is None else _rate(body, clock, times[clock]["unit"] == "ms")
-    return Motion(_numbers(body, channels), names, fps)
+    values = _numbers(body, channels)
+    if "success" in plain:
+        values[_column(body, plain.index("success")) == 0] = np.nan
+    for column in counters:
+        _period(body, column, "frame numbers")
+    periods = (
+        _period(body, n, "times") / (1000 if (clock["unit"] or "").startswith("m") else 1)
+        for n, clock in clocks.items()
+    )
+    # Steps of 1 or more count frames or milliseconds, whatever their heading says.
+    return Motion(values, names, next((1 / period for period in periods if 0 < period < 1), None))
 
 
 def format_motion(values: np.ndarray, names: list[str], fps: float) -> str:
@@ -67,32 +78,43 @@ def format_motion(values: np.ndarray, names: list[str], fps: float) -> str:
     return text.getvalue()
 
 
-Rows = list[tuple[int, list[str]]]
-
-
 def _rows(text: str) -> Rows:
     """With their line numbers. Where commas are decimal, the delimiter is the rarer sign."""
-    lines = [line for line in text.splitlines() if line.strip()]
-    last = re.sub(r'"[^"]*"', "", lines[-1]) if lines else ""
-    delimiter = next((sign for sign in reversed(_DELIMITERS) if sign in last), ",")
+    lines = [line for line in text.splitlines() if re.search(r"\w", line)]
+    last = re.sub(r'"[^"]*"', "", lines[-1]).strip(" ") if lines else ""
+    delimiter = next((sign for sign in "\t;|, " if sign in last), ",")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [
-            (reader.line_num, [cell.strip("\ufeff\u200b\0").strip() for cell in r]) for r in reader
-        ]
+        rows = [(reader.line_num, [c.strip("\ufeff\u200b\0").strip() for c in r]) for r in reader]
     except csv.Error as error:
         raise ValueError(f"it is no CSV file ({error})") from None
     filled = [n for n, (_, row) in enumerate(rows) if any(row)]
-    # A row of empty cells between others is a missing frame; an empty line is nothing.
-    kept = rows[filled[0] : filled[-1] + 1] if filled else []
-    return [(line, row) for line, row in kept if any(row) or len(row) > 1]
+    # A row of empty cells before others is a missing frame. An empty line is nothing.
+    kept = [(line, row) for line, row in rows[filled[0] : filled[-1] + 1] if row] if filled else []
+    return [(line, row[row[0] == "#" and delimiter == " " :]) for line, row in kept]
+
+
+def _split(rows: Rows) -> tuple[list[str], Rows]:
+    """The heading, if there is one, and the frames. Titles and a row of units are passed over."""
+    cells = [row for _, row in rows]
+    first = next((n for n in range(len(rows)) if _is_frame(cells[n], cells[-1])), None)
+    if first is None or first > _MOST_TITLE_ROWS:
+        raise ValueError("it has no rows of numbers")
+    above = [n for n in range(first) if any(cells[n])]
+    if not above:
+        return [], rows
+    most = max(len(set(cells[n]) - {""}) for n in above)
+    heading = next(cells[n] for n in above if len(set(cells[n]) - {""}) == most)
+    return cells[above[-1]] if most == 1 else heading, rows[above[-1] + 1 :]
 
 
 def _is_frame(row: list[str], last: list[str]) -> bool:
     """A heading has words where the last row has numbers, or counts its columns from 0."""
-    counted = row[1:] if not _is_number(row[0]) else row
-    if len(counted) > 2 and counted == list(map(str, range(len(counted)))):
-        return False
+    counted = row if _is_number(row[0]) else row[1:]
+    if counted and counted == list(map(str, range(len(counted)))):
+        is_evident = len(counted) > 2 or counted != row or any("." in cell for cell in last)
+        if is_evident and len(row) > 1:
+            return False
     columns = [n for n, cell in enumerate(last) if _is_number(cell)] or list(range(len(last)))
     cells = [row[n] for n in columns if n < len(row)]
     words = [cell for cell in cells if not (_is_number(cell) or _is_missing(cell))]
@@ -134,18 +156,23 @@ def _numbers(rows: Rows, columns: Mapping[int, object]) -> np.ndarray:
     return values
 
 
-def _rate(rows: Rows, column: int, in_milliseconds: bool) -> float | None:
-    times = _numbers(rows, {column: "of times"})[:, 0] / (1000 if in_milliseconds else 1)
-    frames = np.flatnonzero(np.isfinite(times))
-    if len(frames) < 2 or times[frames[-1]] <= times[frames[0]]:
-        return None
-    period = (times[frames[-1]] - times[frames[0]]) / (frames[-1] - frames[0])
-    drift = np.abs(times[frames] - times[frames[0]] - period * (frames - frames[0]))
-    if drift.max() > period:
+def _column(rows: Rows, column: int) -> np.ndarray:
+    cells = (row[column] if column < len(row) else "" for _, row in rows)
+    return np.array([_number(cell) if _is_number(cell) else np.nan for cell in cells])
+
+
+def _period(rows: Rows, column: int, what: str) -> float:
+    """The even step from row to row; 0 where the column holds no rising numbers."""
+    values = _column(rows, column)
+    frames = np.flatnonzero(np.isfinite(values))
+    if len(frames) < 2 or values[frames[-1]] <= values[frames[0]]:
+        return 0
+    elapsed, counted = values[frames] - values[frames[0]], frames - frames[0]
+    period = elapsed[-1] / counted[-1]
+    if (drift := np.abs(elapsed - period * counted)).max() > period:
         line = rows[frames[drift.argmax()]][0]
-        raise ValueError(f"its times are not evenly spaced, around line {line}")
-    # Steps of 1 or more count frames or milliseconds, whatever their heading says.
-    return 1 / period if period < 1 else None
+        raise ValueError(f"its {what} are not evenly spaced, around line {line}")
+    return float(period)
 
 
 def _unquoted(name: str) -> str:

@@ -1,6 +1,7 @@
 """The guide's trainer."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.data.takes.clips import Clip, Clips
+from common.distributed.world import World
 from common.errors import Refusal
+from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, StoredModel, find_model
 from common.sampling.request import SampleRequest
 from common.settings import layers
@@ -29,12 +32,15 @@ from trainers.audio2motion.vq.trainer import PoseCodebook
 
 _OF_THE_CODEBOOK = ("vq.", "data.part", "data.keyframe_every")
 
+log = logging.getLogger("anyrank")
+
 
 class PoseGuide(MotionTrainer[GuideSettings]):
     """Train a transformer that proposes keyframes for speech, to guide a body model."""
 
     name = "audio2motion.guide"
     schema = GuideSettings
+    learns_keyframes = True
 
     def __init__(self, settings: GuideSettings, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -58,16 +64,41 @@ class PoseGuide(MotionTrainer[GuideSettings]):
         micro.log("guide/accuracy", accuracy)
         return loss
 
+    def scorer(self, world: World) -> Callable[[], Evaluation]:
+        score, rules = super().scorer(world), self.settings.scores
+        if self.settings.first_guide_step and (rules.patience or rules.stop_on_divergence):
+            raise Refusal("This run might stop before the guide has begun.", "Set codebook.run.")
+
+        def with_stage() -> Evaluation:
+            """Scores from before the guide's first step must not compete with the later ones."""
+            evaluation = score()
+            stage = {} if self.optimizer.state else {"stage": "codebook"}
+            return evaluation.model_copy(update={"method": evaluation.method | stage})
+
+        return with_stage
+
+    @classmethod
+    def exported(cls, settings: GuideSettings, model: StoredModel, device: torch.device) -> Parts:
+        if "guide" in model.parts and model.step <= settings.first_guide_step:
+            raise Refusal(
+                f"Up to step {model.step}, this guide has only trained its codebook.",
+                f"Train it beyond step {settings.first_guide_step}.",
+            )
+        return super().exported(settings, model, device)
+
     @classmethod
     def complete_settings(cls, layer: Layer) -> Layer:
         if not (path := layer.get("codebook.run")):
             return layer
-        theirs = layers.as_layer(_codebook(path)[0])
-        return layer | {key: v for key, v in theirs.items() if key.startswith(_OF_THE_CODEBOOK)}
+        return layer | _decided_by(_codebook(path)[0])
 
     def begin(self) -> None:
         """The copy includes the statistics, by which the codebook's poses are normalised."""
         if not (path := self.settings.codebook.run):
+            if self.settings.init_from:
+                log.warning(
+                    "Without codebook.run, training the codebook changes what its codes mean."
+                )
             return
         settings, model = _codebook(path)
         if any(model.facts[key] != self.data.facts[key] for key in ("channel_names", "fps")):
@@ -75,6 +106,10 @@ class PoseGuide(MotionTrainer[GuideSettings]):
                 f"{path} is a codebook for other channels, or for another frame rate.",
                 "Give the guide the --data that the codebook was trained on.",
             )
+        ours = layers.as_layer(self.settings)
+        for key, value in _decided_by(settings).items():
+            if ours[key] != value:
+                raise Refusal(f"{key} is {ours[key]}, but {value} in {path}.", "Leave it out.")
         parts = PoseCodebook.exported(settings, model, self.device)
         self.vq.load_state_dict(parts[GENERATOR].state_dict())
         self.statistics.load_state_dict(parts[STATISTICS].state_dict(), strict=False)
@@ -130,6 +165,10 @@ def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[
     counted = present[..., None].expand(-1, -1, settings.vq.stages).flatten()
     is_right = (logits.argmax(-1) == targets).flatten().float()
     return mean_over(counted, losses), mean_over(counted, is_right)
+
+
+def _decided_by(codebook: CodebookSettings) -> Layer:
+    return {k: v for k, v in layers.as_layer(codebook).items() if k.startswith(_OF_THE_CODEBOOK)}
 
 
 def _codebook(path: str) -> tuple[CodebookSettings, StoredModel]:

@@ -22,6 +22,7 @@ class PoseCodebook(MotionTrainer[CodebookSettings]):
 
     name = "audio2motion.vq"
     schema = CodebookSettings
+    learns_keyframes = True
 
     def __init__(self, settings: CodebookSettings, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)

@@ -21,7 +21,7 @@ _SYM6 = np.array(
 LOW_PASS = _SYM6 / _SYM6.sum()
 REACH = len(LOW_PASS) // 2
 # Up to this length, one product with a filter's whole matrix is quicker than the convolution.
-_LONGEST_FOR_MATRIX = 160
+_LONGEST_FOR_MATRIX = 128
 
 
 def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
@@ -39,12 +39,22 @@ def reflected(x: Tensor, before: int, after: int) -> Tensor:
 
 def doubled(images: Tensor, rows: tuple[int, int], columns: tuple[int, int]) -> Tensor:
     """Reflected by these margins, then interpolated to twice the resolution."""
-    return _on_both_axes(images, _double, rows, columns)
+    (height, width), like = images.shape[2:], (images.dtype, images.device)
+    if max(height, width) > _LONGEST_FOR_MATRIX:
+        return _double(reflected(_double(reflected(images, *columns)).mT, *rows)).mT
+    across, down = (
+        _mirroring(size, *margins, *like) @ _matrix(_double, size + sum(margins), *like)
+        for size, margins in ((width, columns), (height, rows))
+    )
+    return down.T @ (images @ across)
 
 
 def halved(images: Tensor) -> Tensor:
     """Low-passed without padding, and at half the resolution."""
-    return _on_both_axes(images, _halve, (), ())
+    if max(images.shape[2:]) > 3 * _LONGEST_FOR_MATRIX:
+        return _halve(_halve(images).mT).mT
+    down, across = (_matrix(_halve, n, images.dtype, images.device) for n in images.shape[2:])
+    return down.T @ (images @ across)
 
 
 def bilinear(images: Tensor, grid: Tensor) -> Tensor:
@@ -78,8 +88,8 @@ def bilinear_by_gathering(images: Tensor, grid: Tensor) -> Tensor:
     return sum(terms[1:], terms[0]).view(count, channels, *grid.shape[1:3])
 
 
-def _double(x: Tensor, before: int, after: int) -> Tensor:
-    x, taps = reflected(x, before, after), _taps(x, 2 * LOW_PASS)
+def _double(x: Tensor) -> Tensor:
+    taps = _taps(x, 2 * LOW_PASS)
     return F.conv_transpose2d(x, taps, stride=(1, 2), padding=(0, REACH - 1), groups=len(taps))
 
 
@@ -92,23 +102,15 @@ def _taps(x: Tensor, values: np.ndarray) -> Tensor:
     return beside(x, values).expand(x.shape[1], 1, 1, -1)
 
 
-def _on_both_axes(
-    x: Tensor, along_last: Callable[..., Tensor], rows: tuple[int, ...], columns: tuple[int, ...]
+def _mirroring(
+    size: int, before: int, after: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    height, width = x.shape[2:]
-    if max(height, width) > _LONGEST_FOR_MATRIX:
-        return along_last(along_last(x, *columns).mT, *rows).mT
-    across = _matrix(along_last, width, columns, x.dtype, x.device)
-    return _matrix(along_last, height, rows, x.dtype, x.device).T @ (x @ across)
+    return reflected(torch.eye(size, dtype=dtype, device=device), before, after)
 
 
 @lru_cache(maxsize=512)
 def _matrix(
-    along_last: Callable[..., Tensor],
-    size: int,
-    arguments: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
+    along_last: Callable[[Tensor], Tensor], size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     identity = torch.eye(size, dtype=torch.float64)[None, None]
-    return along_last(identity, *arguments)[0, 0].to(device, dtype, non_blocking=True)
+    return along_last(identity)[0, 0].to(device, dtype, non_blocking=True)
