@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from common.distributed.world import World
+from common.training import attempt
 from common.training.reporter import Reporter
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
@@ -37,10 +38,10 @@ def fresh_trainer():
     return StyleNeRF(settings, StyleNeRF.open_data(settings, World()), torch.device("cpu"))
 
 
-def test_f07_a_preview_changes_no_value_stride_or_random_draw(
+def test_f07_a_summary_or_preview_changes_no_value_stride_or_random_draw(
     smoke, run_dir, tmp_path, monkeypatch
 ):
-    preview, compared = Reporter.preview_if_due, []
+    compared = []
 
     def snapshot(state):
         tensors = [t for part in state.tensors().values() for t in part.values()]
@@ -53,15 +54,21 @@ def test_f07_a_preview_changes_no_value_stride_or_random_draw(
         draws = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
         return [(t.numpy().tobytes(), t.stride()) for t in tensors], modes, draws
 
-    def watched(self, finished):
-        before = snapshot(self.session.state)
-        preview(self, finished)
-        compared.append(snapshot(self.session.state) == before)
+    def watched(show, session_of):
+        def show_and_compare(first, *rest, **options):
+            before = snapshot(session_of(first).state)
+            show(first, *rest, **options)
+            compared.append(snapshot(session_of(first).state) == before)
 
-    smoke(4, run_dir=tmp_path / "unseen")
-    monkeypatch.setattr(Reporter, "preview_if_due", watched)
+        return show_and_compare
+
+    smoke(4, "--set=preview_every=0", run_dir=tmp_path / "unseen")
+    monkeypatch.setattr(
+        Reporter, "preview_if_due", watched(Reporter.preview_if_due, lambda r: r.session)
+    )
+    monkeypatch.setattr(attempt, "introduce", watched(attempt.introduce, lambda session: session))
     smoke(4, "--set=preview_every=1")
-    assert compared == [True] * 4
+    assert compared == [True] * 5
     assert [Image.open(file).size for file in run_dir.glob("samples/*")] == [(256, 256)] * 4
     assert_identical(run_dir, tmp_path / "unseen")
 

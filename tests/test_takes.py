@@ -83,6 +83,7 @@ CLEAN = "jaw,lips\n0.5,1\n0.25,-2\n0,3\n"
         CLEAN.replace(",", "\t").encode("utf-16"),
         b"# time jaw lips\n0 0.5 1\n0.1 0.25 -2\n0.2 0 3\n",
         b"Time (Seconds),Frame#,jaw,lips\ns,,deg,deg\n0,1,0.5,1\n0.1,2,0.25,-2\n0.2,3,0,3\n",
+        b"jaw,lips,Remarks\n0.5,1,checked\n  \n0.25,-2,\n0,3\n",
         b",jaw,lips\n0,0.5,1\n1,0.25,-2\n2,0,3\n",
         b'"","jaw","lips"\n"1",0.5,1\n"2",0.25,-2\n"3",0,3\n',
         b"Take 3 exported today\n\nFrame, jaw, lips,\n1, 0.5, 1,\n2, 0.25, -2,\n3, 0, 3,\n",

@@ -38,7 +38,7 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
 
     def __init__(self, settings: DiffusionSettings, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)
-        style_number(settings, data.facts)
+        style_number(settings, data.facts)  # Refuses now what would fail at the first preview.
         self.denoiser = Denoiser(settings.model, self.shapes(settings, data.facts)).to(device)
         self.denoiser_ema = frozen_copy(self.denoiser) if settings.ema.enabled else None
         self.optimizer = ScheduledAdamW(self.denoiser, settings.optimizer)

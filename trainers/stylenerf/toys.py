@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common.data import cache
 from common.data.inventory import Inventory
@@ -38,18 +39,26 @@ class Toys:
         # Small pictures get four rays a pixel.
         fineness = 2 if self.side < 128 else 1
         pose = draw_cameras(self.camera, 1, torch.Generator().manual_seed(index))
-        origin, directions = (part[0].numpy() for part in cast(pose, fineness * self.side))
-        rng = np.random.RandomState(index)
-        colors = np.tile(
-            (rng.uniform(0, 0.6) + rng.uniform(0, 0.15, 3)).astype(np.float32), (len(directions), 1)
-        )
-        _paint(colors, origin, directions, toy_head(rng, self.camera))
+        colors, _ = trace_toy(index, self.camera, pose, fineness * self.side)
         colors = colors if self.channels == 3 else colors @ _LUMA
         pixels = colors.reshape(self.side, fineness, self.side, fineness, -1).mean((1, 3))
         return (255 * pixels.transpose(2, 0, 1)).round().astype(np.uint8)
 
 
-def toy_head(rng: np.random.RandomState, camera: CameraSettings) -> np.ndarray:
+def trace_toy(
+    index: int, camera: CameraSettings, pose: Tensor, side: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each ray's colour from 0 to 1, and its depth, which is infinite where it meets nothing."""
+    origin, directions = (part[0].numpy() for part in cast(pose, side))
+    rng = np.random.RandomState(index)
+    backdrop = rng.uniform(0, 0.6) + rng.uniform(0, 0.15, 3)
+    colors = np.tile(backdrop.astype(np.float32), (len(directions), 1))
+    speeds = np.linalg.norm(directions, axis=1)
+    distances = _paint(colors, origin, directions / speeds[:, None], _toy_head(rng, camera))
+    return colors, distances / speeds
+
+
+def _toy_head(rng: np.random.RandomState, camera: CameraSettings) -> np.ndarray:
     """A row for each ball: centre, radius and colour. It faces +x, and fills most of the view."""
     size, ear, nose, snout = rng.uniform([0.52, 0.2, 0.16, 1.0], [0.66, 0.3, 0.24, 1.2])
     fur, ears, tip = (
@@ -68,8 +77,7 @@ def toy_head(rng: np.random.RandomState, camera: CameraSettings) -> np.ndarray:
 
 def _paint(
     colors: np.ndarray, origin: np.ndarray, directions: np.ndarray, balls: np.ndarray
-) -> None:
-    directions = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+) -> np.ndarray:
     nearest = np.full(len(directions), np.inf, np.float32)
     for ball in balls:
         offset, radius = ball[:3] - origin, ball[3]
@@ -80,6 +88,7 @@ def _paint(
         normals = (distance[hit, None] * directions[hit] - offset) / radius
         nearest[hit] = distance[hit]
         colors[hit] = ball[4:] * (0.3 + 0.7 * (normals @ _LIGHT).clip(0, 1))[:, None]
+    return nearest
 
 
 def open_toys(settings: PictureSettings, camera: CameraSettings) -> Pictures:

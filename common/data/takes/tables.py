@@ -48,7 +48,10 @@ def parse_motion(raw: bytes) -> Motion:
     channels = {
         n: _unquoted(heading)
         for n, heading in enumerate(headings)
-        if n not in clocks and n not in counters and not _BOOKKEEPING.fullmatch(plain[n])
+        if n not in clocks
+        and n not in counters
+        and not _BOOKKEEPING.fullmatch(plain[n])
+        and not _holds_remarks(body, n)
     }
     names = list(channels.values())
     if twice := [name for name in names if names.count(name) > 1]:
@@ -88,9 +91,14 @@ def _rows(text: str) -> Rows:
         rows = [(reader.line_num, [c.strip("\ufeff\u200b\0").strip() for c in r]) for r in reader]
     except csv.Error as error:
         raise ValueError(f"it is no CSV file ({error})") from None
+    blank = {n for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if not line.strip(" ")}
     filled = [n for n, (_, row) in enumerate(rows) if any(row)]
     # A row of empty cells before others is a missing frame. An empty line is nothing.
-    kept = [(line, row) for line, row in rows[filled[0] : filled[-1] + 1] if row] if filled else []
+    kept = (
+        [(line, row) for line, row in rows[filled[0] : filled[-1] + 1] if line not in blank]
+        if filled
+        else []
+    )
     return [(line, row[row[0] == "#" and delimiter == " " :]) for line, row in kept]
 
 
@@ -154,6 +162,11 @@ def _numbers(rows: Rows, columns: Mapping[int, object]) -> np.ndarray:
                         f"line {line} has '{cell}' in column {columns[column]}"
                     ) from None
     return values
+
+
+def _holds_remarks(rows: Rows, column: int) -> bool:
+    cells = [row[column] for _, row in rows if column < len(row)]
+    return not any(map(_is_number, cells)) and not all(map(_is_missing, cells))
 
 
 def _column(rows: Rows, column: int) -> np.ndarray:

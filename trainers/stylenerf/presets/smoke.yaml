@@ -3,7 +3,7 @@ steps: 12
 batch: 8
 micro_batch: 2
 log_every: 1
-preview_every: 0
+preview_every: 4
 generator:
   {latent: 8, w_width: 8, mapping_layers: 2, rendered: 8, frequencies: 2, features: 6,
    field_width: 8, field_layers: 2, background_width: 4, background_layers: 2,
