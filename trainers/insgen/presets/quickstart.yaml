@@ -1,3 +1,3 @@
 # A small model that learns the bundled clothes in minutes on two CPU cores.
-steps: 2000
+steps: 1800
 contrast: {momentum: 0.99}

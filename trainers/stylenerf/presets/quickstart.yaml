@@ -1,5 +1,5 @@
 # A small model that learns the bundled toy heads in minutes on two CPU cores.
-steps: 4000
+steps: 3600
 batch: 16
 micro_batch: 8
 log_every: 100
@@ -19,6 +19,6 @@ r1: {gamma: 0.5}
 path_length: {weight: 0}
 style_mixing: 0
 ema: {kimg: 1, ramp: 0.05}
-growth: {start: 2200, end: 2800}
+growth: {start: 2000, end: 2500}
 nerf_path: {grid: 8}
 mesh: {level: 15}
