@@ -187,5 +187,6 @@ def _require_apart(outputs: list[Path], inputs: list[Path]) -> None:
     for output, source in itertools.product(outputs, inputs):
         if output.resolve().is_relative_to(source.resolve()):
             raise Refusal(
-                f"Writing {output} would change your files in {source}.", "Choose another place."
+                f"Writing {output} would change your pictures or takes in {source}.",
+                "Choose another place.",
             )

@@ -21,7 +21,10 @@ class Codebook(nn.Module):
         self.embed_avg = nn.Buffer(torch.zeros(settings.codes, settings.width))
 
     def nearest(self, vectors: Tensor) -> Tensor:
-        return (self.embed.square().sum(1) - 2 * vectors @ self.embed.T).argmin(-1)
+        # An untrained encoder's outputs lie so close together that rounding would hide the order.
+        centre = self.embed.mean(0)
+        codes = self.embed - centre
+        return (codes.square().sum(1) - 2 * (vectors - centre) @ codes.T).argmin(-1)
 
     def initialize(self, vectors: Tensor) -> None:
         """By k-means, from random vectors; from some of them twice if they are too few."""
