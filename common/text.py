@@ -1,6 +1,7 @@
 """Text that comes from people's files, and lists of it in messages."""
 
 import codecs
+import re
 from collections.abc import Sequence
 
 
@@ -12,6 +13,11 @@ def decode_text(raw: bytes) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
         return raw.decode("cp1252")
+
+
+def decode_table(raw: bytes) -> str:
+    """Without the first line in which Excel names the delimiter."""
+    return re.sub(r"\A\"?sep=.\"?\s*?[\r\n]", "", decode_text(raw))
 
 
 def printable(name: str) -> str:

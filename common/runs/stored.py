@@ -48,6 +48,15 @@ class StoredModel:
 
         return read_part(self.path, part) if part in self.parts else {}
 
+    def reader(self, generator: str) -> "PartReader":
+        """`generator` is a run's name for the part that an export calls GENERATOR."""
+
+        def read(part: str) -> dict[str, "Tensor"]:
+            is_in_run = part == GENERATOR and part not in self.parts
+            return self.read(generator if is_in_run else part)
+
+        return read
+
 
 PartReader = Callable[[str], dict[str, "Tensor"]]
 

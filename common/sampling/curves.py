@@ -1,15 +1,15 @@
 """A picture of motion: its liveliest channels, under the waveform."""
 
-import io
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from common.data.takes.audio import Recording
-from common.files import write_atomically
+from common.sampling.output import save_picture
 
 _MOST_CHANNELS = 8
 _LABELS, _ROW, _MARGIN = 170, 64, 6
@@ -57,8 +57,5 @@ def draw_curves(
             for is_present, run in itertools.groupby(points, lambda point: np.isfinite(point[1])):
                 if is_present:
                     pen.line(list(run), colour, 2)
-    encoded = io.BytesIO()
-    sheet.save(encoded, "PNG")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, encoded.getvalue())
+    save_picture(torch.from_numpy(np.array(sheet)).permute(2, 0, 1), path)
     return path

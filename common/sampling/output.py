@@ -1,10 +1,12 @@
 """Writing generated pictures: as files in folders, as grids and as animations."""
 
+import io
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +57,12 @@ def write_samples(sampler: Sampler, request: SampleRequest) -> None:
 def save_picture(pixels: Tensor, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, encode_png(pixels.numpy()))
+
+
+def save_array(values: np.ndarray, path: Path) -> None:
+    encoded = io.BytesIO()
+    np.save(encoded, values)
+    write_atomically(path, encoded.getvalue())
 
 
 def save_grid(pictures: list[Tensor], columns: int, path: Path) -> None:

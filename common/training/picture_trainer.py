@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from common.data.picture_settings import PictureSettings
 from common.data.pictures import Pictures, open_pictures
@@ -15,7 +15,7 @@ from common.errors import Refusal
 from common.metrics.scorer import PictureScorer, choice_of
 from common.metrics.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
-from common.runs.stored import GENERATOR, PartReader, StoredModel
+from common.runs.stored import PartReader, StoredModel
 from common.sampling.output import write_preview, write_samples
 from common.sampling.request import SampleRequest
 from common.sampling.sampler import Sampler
@@ -104,19 +104,12 @@ class PictureTrainer(Trainer[S, Pictures]):
         return cls.stored_sampler(settings, model, device, 1.0).parts()
 
     def _live(self, truncation: float) -> Sampler:
-        def read(part: str) -> dict[str, Tensor]:
-            return getattr(
-                self, self.averaged_generator if part == GENERATOR else part
-            ).state_dict()
-
+        read = self.live_reader(self.averaged_generator)
         return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
 
     @classmethod
     def stored_sampler(
         cls, settings: S, model: StoredModel, device: torch.device, truncation: float
     ) -> Sampler:
-        def read(part: str) -> dict[str, Tensor]:
-            is_in_run = part == GENERATOR and part not in model.parts
-            return model.read(cls.averaged_generator if is_in_run else part)
-
+        read = model.reader(cls.averaged_generator)
         return cls.sampler(settings, model.facts, read, device, truncation)

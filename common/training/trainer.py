@@ -15,7 +15,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.foreign.imported import Imported, ImportRequest
 from common.runs.scores import Evaluation
-from common.runs.stored import StoredModel
+from common.runs.stored import GENERATOR, PartReader, StoredModel
 from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.presets import Presets
@@ -73,6 +73,10 @@ class Trainer(ABC, Generic[S, D]):
             for name, part in vars(self).items()
             if isinstance(part, nn.Module | Optimizer | Tensor)
         }
+
+    def live_reader(self, generator: str) -> PartReader:
+        """Reads the live modules as `StoredModel.reader` does the stored ones."""
+        return lambda part: getattr(self, generator if part == GENERATOR else part).state_dict()
 
     def preview(self, stem: Path) -> Path | None:
         """Write something to look at, as `stem` plus a suffix. On one rank; changes nothing."""

@@ -18,7 +18,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.foreign.imported import ImportRequest
 from common.runs.scores import Evaluation, Goal
-from common.runs.stored import GENERATOR, PartReader, StoredModel
+from common.runs.stored import PartReader, StoredModel
 from common.sampling.curves import draw_curves
 from common.training.seeds import seeded
 from common.training.state import Tensors
@@ -179,10 +179,7 @@ class MotionTrainer(Trainer[S, Clips]):
 
     @classmethod
     def exported(cls, settings: S, model: StoredModel, device: torch.device) -> Parts:
-        def read(part: str) -> dict[str, Tensor]:
-            is_in_run = part == GENERATOR and part not in model.parts
-            return model.read(cls.generator_part(settings) if is_in_run else part)
-
+        read = model.reader(cls.generator_part(settings))
         return cls._loaded(settings, model.facts, read, device)
 
     @classmethod
@@ -194,10 +191,7 @@ class MotionTrainer(Trainer[S, Clips]):
         originals.explain_import(request.path)
 
     def _live(self) -> Parts:
-        def read(part: str) -> dict[str, Tensor]:
-            name = self.generator_part(self.settings) if part == GENERATOR else part
-            return getattr(self, name).state_dict()
-
+        read = self.live_reader(self.generator_part(self.settings))
         return self._loaded(self.settings, self.data.facts, read, self.device)
 
     @classmethod

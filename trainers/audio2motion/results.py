@@ -1,12 +1,10 @@
 """`anyrank sample` for motion: what is heard, and the files that are written."""
 
-import io
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +17,7 @@ from common.files import write_atomically
 from common.pacing import Pace
 from common.runs.stored import StoredModel
 from common.sampling.curves import draw_curves
+from common.sampling.output import save_array
 from common.sampling.request import SampleRequest
 from common.training.seeds import seed_for
 from trainers.audio2motion.base import require_same_hearing
@@ -70,9 +69,7 @@ def write_motions(
         pace.reached(index)
         motion = make(source_for(request.seed, index)).cpu().numpy()
         stem = f"{speech.name}-seed{request.seed}-{index:03d}"
-        array = io.BytesIO()
-        np.save(array, motion)
-        write_atomically(request.out / f"{stem}.npy", array.getvalue())
+        save_array(motion, request.out / f"{stem}.npy")
         write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
         seconds = (0, len(motion) / fps)
         draw_curves(request.out / f"{stem}.png", speech.recording, seconds, names, motion)

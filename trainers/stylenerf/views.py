@@ -1,6 +1,5 @@
 """Looking at samples from several sides: previews, animations, and maps of depth and normals."""
 
-import io
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.files import write_atomically
 from common.sampling.animation import save_animation
-from common.sampling.output import grid_of, save_grid, save_picture
+from common.sampling.output import grid_of, save_array, save_grid, save_picture
 from common.sampling.request import SampleRequest
 from common.sampling.sampler import Inputs
 from trainers.stylenerf.cameras import axes_of, camera_at
@@ -95,9 +93,8 @@ def normal_map(sampler: NeRFSampler, inputs: Inputs) -> Tensor:
 
 def _write_depth(sampler: NeRFSampler, inputs: Inputs, path: Path) -> None:
     save_picture(depth_map(sampler, inputs), path)
-    array = io.BytesIO()
-    np.save(array, torch.stack(sampler.depth(inputs, _map_side(sampler))).numpy())
-    write_atomically(path.with_suffix(".npy"), array.getvalue())
+    planes = torch.stack(sampler.depth(inputs, _map_side(sampler)))
+    save_array(planes.numpy(), path.with_suffix(".npy"))
 
 
 def _write_flight(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from common.data.sources.labels import WITHOUT_CLASSES
 from common.data.sources.matching import Matcher
 from common.errors import Refusal
-from common.text import decode_text, some_of
+from common.text import decode_table, some_of
 
 Rows = list[list[str]]
 
@@ -39,7 +39,7 @@ def parse_table(
 ) -> list[tuple[str, str]] | None:
     """Each file with its class. None if the table is about something else."""
     try:
-        text = re.sub(r"\A\"?sep=.\"?\s*?[\r\n]", "", decode_text(raw))
+        text = decode_table(raw)
         if not (reading := _best_reading(text, matcher, origin)):
             return None
         rows = list(_rows(text, reading.delimiter))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.text import decode_text, printable
+from common.text import decode_table, printable
 
 Rows = list[tuple[int, list[str]]]
 
@@ -36,7 +36,7 @@ class Motion:
 
 def parse_motion(raw: bytes) -> Motion:
     """A ValueError says what is wrong."""
-    rows = _rows(re.sub(r"\A\"?sep=.\"?\s*?[\r\n]", "", decode_text(raw)))
+    rows = _rows(decode_table(raw))
     headings, body = _split(rows)
     if not headings:
         return Motion(_numbers(body, {n: n + 1 for n in range(len(body[0][1]))}))

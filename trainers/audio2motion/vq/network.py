@@ -87,7 +87,7 @@ def train_codebook(
         micro.log("vq/perplexity", perplexity(codes[..., -1], vq.settings.codes))
         return terms
 
-    if not vq.quantizer.is_initialized:
+    if not vq.quantizer.has_codes:
         step.gather("kmeans", offer)
     optimizer.run(step, "vq", loss)
 

@@ -74,7 +74,7 @@ class Quantizer(nn.Module):
         self.layers = nn.ModuleList(nn.ModuleDict({"_codebook": book}) for book in self.codebooks)
 
     @property
-    def is_initialized(self) -> bool:
+    def has_codes(self) -> bool:
         return bool(self.codebooks[0].inited)
 
     def forward(
