@@ -78,9 +78,12 @@ def write_views(sampler: NeRFSampler, request: SampleRequest) -> None:
 
 
 def depth_map(sampler: NeRFSampler, inputs: Inputs) -> Tensor:
+    return _shaded(sampler, *sampler.depth(inputs, _map_side(sampler)))
+
+
+def _shaded(sampler: NeRFSampler, depth: Tensor, opacity: Tensor) -> Tensor:
     """uint8, white where the foreground begins and black where it ends or is empty."""
     near, far = sampler.synthesis.settings.camera.depth
-    depth, opacity = sampler.depth(inputs, _map_side(sampler))
     return _as_pixels(sampler, ((far * opacity - depth) / (far - near))[None])
 
 
@@ -92,9 +95,9 @@ def normal_map(sampler: NeRFSampler, inputs: Inputs) -> Tensor:
 
 
 def _write_depth(sampler: NeRFSampler, inputs: Inputs, path: Path) -> None:
-    save_picture(depth_map(sampler, inputs), path)
-    planes = torch.stack(sampler.depth(inputs, _map_side(sampler)))
-    save_array(planes.numpy(), path.with_suffix(".npy"))
+    planes = sampler.depth(inputs, _map_side(sampler))
+    save_picture(_shaded(sampler, *planes), path)
+    save_array(torch.stack(planes).numpy(), path.with_suffix(".npy"))
 
 
 def _write_flight(

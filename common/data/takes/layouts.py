@@ -142,6 +142,8 @@ def holds_takes(path: Path) -> bool:
     """Whether it has sound and no pictures, or any sound beside motion of the same name."""
     files = list(_files_in(path)) if path.is_dir() else [path]
     sounds = {file.with_suffix("") for file in files if file.suffix.lower() in audio.SUFFIXES}
+    if not sounds:
+        return False
     motions = {file.with_suffix("") for file in files if file.suffix.lower() in _MOTION_SUFFIXES}
     has_pictures = any(is_picture(file.name, bytes) for file in files)
     return bool(sounds & motions if has_pictures else sounds)
