@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-quick test-inception chaos bench-recovery bench-data format
+.PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
+.PHONY: bench bench-scale bench-recovery bench-data format
 
 install: $(INSTALLED)
 
@@ -42,6 +43,12 @@ FAULTS ?= 100
 SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+bench-scale: install
+	$(BIN)/python -m benchmarks.scale
 
 bench-recovery: install
 	$(BIN)/python -m benchmarks.restart_time

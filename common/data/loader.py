@@ -1,5 +1,6 @@
 """Reads this rank's micro-batches ahead of training."""
 
+import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -31,17 +32,21 @@ class Loader:
         self.batches = batches
         self.position = position
         self.share = world.share(settings.micro_batches)
+        self.seconds_waited = 0.0
         self._pool = ThreadPoolExecutor(settings.data.workers, "loader")
         self._ahead: deque[list[dict[int, Future[Any]]]] = deque()
 
     def next_step(self) -> list[dict[int, Any]]:
         """For each global batch of the step, this rank's micro-batches by index, on its device."""
+        began = time.perf_counter()
         while len(self._ahead) <= _STEPS_AHEAD:
             self._ahead.append([self._submit_batch() for _ in range(self.batches)])
-        return [
+        batches = [
             {index: self._receive(pending) for index, pending in batch.items()}
             for batch in self._ahead.popleft()
         ]
+        self.seconds_waited += time.perf_counter() - began
+        return batches
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -29,19 +29,24 @@ def bootstrap(
     rendezvous_timeout: float = 300,
     collective_timeout: float = 1800,
     refusal: Refusal | None = None,
+    share_gpus: bool = False,
 ) -> World:
     """Join the other ranks under torchrun or srun, or run alone.
 
     With several ranks this initialises torch.distributed's default group: NCCL on GPUs, else
     gloo. If any rank passes a `refusal`, or has no usable device, all of them raise it.
+    With `share_gpus`, ranks may be on the same card, and so use gloo.
     """
     placement = read_placement(os.environ)
     name = "cpu"
     try:
-        name = name if refusal else choose_device(placement, device, torch.cuda.device_count())
+        visible = torch.cuda.device_count()
+        name = name if refusal else choose_device(placement, device, visible, share_gpus)
     except Refusal as error:
         refusal = error
-    member = _bind(name).model_copy(update={"refusal": refusal and refusal.args})
+    member = _bind(name).model_copy(
+        update={"refusal": refusal and refusal.args, "shares_gpu": share_gpus}
+    )
     if placement.world_size == 1:
         refuse_together([member])
         return World(placement, torch.device(name), [member])
@@ -54,14 +59,15 @@ def bootstrap(
         raise refusal or failure from None
     refuse_together(meeting.members)
     _choose_interface(meeting.members)
+    backend, patience = backend_for(name, share_gpus), timedelta(seconds=collective_timeout)
     host_group = rendezvous.connect(
-        lambda: _form_groups(placement, name, meeting, timedelta(seconds=collective_timeout))
+        lambda: _form_groups(placement, name, backend, meeting, patience)
     )
     return World(placement, torch.device(name), meeting.members, meeting.token, host_group)
 
 
-def backend_for(device: str) -> str:
-    return "gloo" if device == "cpu" else "nccl"
+def backend_for(device: str, share_gpus: bool = False) -> str:
+    return "gloo" if device == "cpu" or share_gpus else "nccl"
 
 
 def refuse_together(members: list[Member]) -> None:
@@ -86,9 +92,15 @@ def _first_objection(members: list[Member]) -> Refusal | None:
                 f"Rank 0 is on {members[0].device}, but rank {rank} is on {member.device}.",
                 "Give every rank a GPU, or use --device cpu.",
             )
-        if member.gpu_uuid and users.setdefault(member.gpu_uuid, rank) != rank:
+        if member.shares_gpu != members[0].shares_gpu:
             return Refusal(
-                f"Ranks {users[member.gpu_uuid]} and {rank} would share {member.device} "
+                f"Rank {rank} and rank 0 were given different cuda.share.",
+                "Start every node with the same command and the same files.",
+            )
+        exclusive = None if member.shares_gpu else member.gpu_uuid
+        if exclusive and users.setdefault(exclusive, rank) != rank:
+            return Refusal(
+                f"Ranks {users[exclusive]} and {rank} would share {member.device} "
                 f"on {member.process.host}.",
                 "Start as many tasks on each node as it has GPUs (--gpus-per-node), or fewer.",
             )
@@ -114,15 +126,15 @@ def _choose_interface(members: list[Member]) -> None:
 
 
 def _form_groups(
-    placement: Placement, device: str, meeting: Meeting, timeout: timedelta
+    placement: Placement, device: str, backend: str, meeting: Meeting, timeout: timedelta
 ) -> dist.ProcessGroup | None:
     if device != "cpu":
         torch.cuda.set_device(device)  # The current device is per thread.
     dist.init_process_group(
-        backend_for(device),
+        backend,
         store=meeting.store,
         rank=placement.rank,
         world_size=placement.world_size,
         timeout=timeout,
     )
-    return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timeout)
+    return None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)

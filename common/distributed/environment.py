@@ -44,7 +44,9 @@ def read_placement(env: Environment) -> Placement:
     return placement
 
 
-def choose_device(placement: Placement, wanted: DeviceChoice, visible_gpus: int) -> str:
+def choose_device(
+    placement: Placement, wanted: DeviceChoice, visible_gpus: int, share: bool = False
+) -> str:
     """The logical device of this rank, counted within CUDA_VISIBLE_DEVICES."""
     if wanted == "cpu" or (wanted == "auto" and visible_gpus == 0):
         return "cpu"
@@ -54,7 +56,7 @@ def choose_device(placement: Placement, wanted: DeviceChoice, visible_gpus: int)
             "Check the driver, the PyTorch build and the job's GPU request, or use --device cpu.",
         )
     # srun may give each task GPUs of its own. Real sharing is found once the ranks have met.
-    if placement.launcher == "srun":
+    if placement.launcher == "srun" or share:
         return f"cuda:{placement.local_rank % visible_gpus}"
     if placement.local_world_size > visible_gpus:
         raise Refusal(

@@ -1,12 +1,13 @@
 """Summing the gradients of all micro-batches: by all-reduce, or along one fixed tree."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from common.distributed.environment import Placement
 from common.distributed.world import World
 
 Gradients = dict[str, Tensor]
@@ -88,13 +89,10 @@ class TreeSum:
         own = layout.empty(len(self.tree.nodes), ranks * width)
         for row in own:
             layout.fill(row, self.tree.nodes.pop(0)[1])
-        spans = [subtrees(self.world.share(self.count, rank)) for rank in range(ranks)]
+        spans, counts = _subtrees_of_ranks(self.count, ranks)
         outgoing = own.view(len(own), ranks, width).transpose(0, 1).contiguous()
-        slices = self.world.exchange(outgoing, [len(of_rank) for of_rank in spans])
-        whole: Tree[Tensor] = Tree(torch.Tensor.add_)
-        for span, part in zip((s for of_rank in spans for s in of_rank), slices, strict=True):
-            whole.push(span, part)
-        return self.world.gather(whole.root()).flatten()[: layout.size]
+        slices = self.world.exchange(outgoing, counts)
+        return self.world.gather(_root_of(spans, slices)).flatten()[: layout.size]
 
 
 class Tree(Generic[T]):
@@ -121,6 +119,27 @@ def subtrees(share: range) -> list[range]:
     for index in share:
         tree.push(range(index, index + 1), None)
     return [span for span, _ in tree.nodes]
+
+
+@lru_cache(maxsize=8)
+def _subtrees_of_ranks(count: int, ranks: int) -> tuple[list[range], list[int]]:
+    """All of them in order, and how many each rank has."""
+    world = World(Placement(world_size=ranks))
+    spans = [subtrees(world.share(count, rank)) for rank in range(ranks)]
+    return [span for of_rank in spans for span in of_rank], [len(of_rank) for of_rank in spans]
+
+
+def _root_of(spans: list[range], rows: Tensor) -> Tensor:
+    """Adds up in place. Subtrees of one size take one operation a level, however many they are."""
+    if len(set(map(len, spans))) == 1:
+        while len(rows) > 1:
+            rows[:-1:2].add_(rows[1::2])
+            rows = rows[::2]
+        return rows[0]
+    whole: Tree[Tensor] = Tree(torch.Tensor.add_)
+    for span, row in zip(spans, rows, strict=True):
+        whole.push(span, row)
+    return whole.root()
 
 
 def _are_siblings(left: range, right: range) -> bool:

@@ -21,6 +21,9 @@ from common.errors import ExplainedError, Interrupted, PeerLost
 
 T = TypeVar("T")
 
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Member(BaseModel, frozen=True):
     """What a rank tells the others about itself when they meet."""
@@ -32,6 +35,7 @@ class Member(BaseModel, frozen=True):
     hardware: str = ""
     address: str = "127.0.0.1"
     refusal: tuple[str, str] | None = None
+    shares_gpu: bool = False
 
 
 @dataclass
@@ -70,43 +74,58 @@ class World:
         self.any([False])
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether some rank has set it."""
+        """For each flag, whether some rank has set it.
+
+        Each round doubles the ranks heard from. gloo's all-reduce would go round a ring of all.
+        """
         if self.size == 1:
             return list(flags)
-        votes = torch.tensor(flags, dtype=torch.int32)
+        votes = torch.tensor(flags, dtype=torch.uint8)
         with _collective():
-            dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self.host_group)
+            for distance in (1 << power for power in range((self.size - 1).bit_length())):
+                heard = torch.zeros_like(votes)
+                transfers = (
+                    dist.irecv(heard, (self.rank - distance) % self.size, self.host_group),
+                    dist.isend(votes, (self.rank + distance) % self.size, self.host_group),
+                )
+                for transfer in filter(None, transfers):
+                    transfer.wait()
+                votes |= heard
         return [bool(vote) for vote in votes.tolist()]
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            with _collective():
-                dist.all_reduce(tensor, group=self._group_for(tensor))
-        return tensor
+        if self.size == 1:
+            return tensor
+        sent = self._sendable(tensor)
+        with _collective():
+            dist.all_reduce(sent, group=self._group_for(sent))
+        return tensor if sent is tensor else tensor.copy_(sent)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's equally shaped tensor, stacked in rank order."""
         if self.size == 1:
             return tensor[None]
-        stacked = tensor.new_empty((self.size, *tensor.shape))
+        sent = self._sendable(tensor).contiguous().view(-1)
+        gathered = sent.new_empty(self.size * len(sent))
         with _collective():
-            dist.all_gather(list(stacked), tensor.contiguous(), group=self._group_for(tensor))
-        return stacked
+            _all_gather(gathered, sent, group=self._group_for(sent))
+        return gathered.view(self.size, *tensor.shape).to(tensor.device)
 
     def exchange(self, outgoing: Tensor, incoming_rows: Sequence[int]) -> Tensor:
         """Send `outgoing[r]` to rank r, and concatenate the rows that arrive, in rank order."""
         if self.size == 1:
             return outgoing[0]
-        incoming = outgoing.new_empty((sum(incoming_rows), *outgoing.shape[2:]))
+        sent = self._sendable(outgoing)
+        incoming = sent.new_empty((sum(incoming_rows), *sent.shape[2:]))
         with _collective():
             dist.all_to_all_single(
                 incoming,
-                outgoing.flatten(0, 1),
+                sent.flatten(0, 1),
                 list(incoming_rows),
-                [outgoing.shape[1]] * self.size,
-                group=self._group_for(outgoing),
+                [sent.shape[1]] * self.size,
+                group=self._group_for(sent),
             )
-        return incoming
+        return incoming.to(outgoing.device)
 
     def gather_objects(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -152,6 +171,10 @@ class World:
         # After an error the peers may be inside a collective, which closing would wait for.
         if error_type is None:
             self.close()
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        """Ranks that share a card have only gloo, which is surest with tensors on the host."""
+        return tensor.cpu() if self.members[0].shares_gpu else tensor
 
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self.host_group if tensor.device.type == "cpu" else None

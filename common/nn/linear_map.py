@@ -15,6 +15,8 @@ def linear_map(x: Tensor, apply: Map, transpose: Map) -> Tensor:
     Gradient penalties differentiate twice, which for some operations torch does slowly (grouped
     convolutions) or not on every device and release (grid_sample).
     """
+    if torch.compiler.is_compiling():
+        return apply(x)  # A compiled phase differentiates once.
     return _LinearMap.apply(x, apply, transpose)  # type: ignore[no-untyped-call]
 
 

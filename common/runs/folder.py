@@ -40,6 +40,7 @@ class RunFolder:
         self.attempts = JsonLines(path / "attempts.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.samples = path / "samples"
+        self.profiles = path / "profiles"
         self.logs = path / "logs"
         self.stop_file = path / "stop-requested"
         self.lease = path / ".lease"

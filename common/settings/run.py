@@ -33,6 +33,22 @@ class ScoreSettings(Section):
         return self
 
 
+class CudaSettings(Section):
+    tf32: Literal["none", "convolutions", "all"] = "convolutions"
+    """Which fp32 operations may round their inputs to TF32; all includes matrix products."""
+    autotune: bool = True
+    """Have cuDNN time its algorithms for each new shape. Always off with deterministic."""
+    share: bool = False
+    """Let ranks share a card, and sum over gloo. For tests; a resume does not inherit this."""
+
+
+class ProfileSettings(Section):
+    steps: tuple[PositiveInt, ...] = ()
+    """Steps of which to write a trace into profiles/. The first of an attempt includes warm-up."""
+    ranks: tuple[NonNegativeInt, ...] = (0,)
+    """The ranks that record them."""
+
+
 class RunSettings(Section):
     steps: Span = 1000
     """Total length of the run: steps, 'N epochs' or 'N kimg'. It can be raised later."""
@@ -50,6 +66,10 @@ class RunSettings(Section):
     """Batch norm spans one micro-batch of each rank. Results then depend on the rank count."""
     device: DeviceChoice = "auto"
     """auto takes a GPU per rank where there is one. A resume does not inherit this."""
+    cuda: CudaSettings = CudaSettings()
+    compile: bool = False
+    """Run the networks through torch.compile, except in phases that differentiate twice."""
+    profile: ProfileSettings = ProfileSettings()
     init_from: Annotated[str | None, FIXED] = None
     """A run, checkpoint or snapshot to take the weights that fit from. Counters start afresh."""
     data: DataSettings = DataSettings()
@@ -95,5 +115,10 @@ class RunSettings(Section):
             raise ValueError(
                 "sync_batch_norm makes results depend on the number of processes, "
                 "so it cannot be combined with deterministic"
+            )
+        if self.deterministic and self.compile:
+            raise ValueError(
+                "compiled kernels round differently from one attempt to the next, "
+                "so compile cannot be combined with deterministic"
             )
         return self

@@ -40,11 +40,13 @@ def _plan_as_json(plan: Plan) -> str:
         if path and not Path(path).expanduser().exists():
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
-    device = choose_device(placement, settings.device, torch.cuda.device_count())
+    device = choose_device(
+        placement, settings.device, torch.cuda.device_count(), settings.cuda.share
+    )
     facts = dataclasses.asdict(placement)
     warnings = [facts.pop("warning"), idle_warning(settings, placement.world_size)]
     facts |= {
-        "backend": backend_for(device),
+        "backend": backend_for(device, settings.cuda.share),
         "device": device,
         "device_mapping": describe_device(device, os.environ),
         "micro_batches": list(World(placement).share(settings.micro_batches)),

@@ -3,9 +3,9 @@
 Outside a phase (previews, sampling, evaluation) these functions leave all state as it is.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,15 +14,19 @@ from torch import Tensor
 from common.distributed.world import World
 from common.training.state import Addresses
 
+TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
 
-def report(receiver: Callable[[Tensor], None], rows: Tensor) -> None:
+
+def report(receiver: Callable[[Tensor], None], rows: Tensor, *, on_host: bool = False) -> None:
     """Have `receiver` called once, on every rank, when the phase commits.
 
     It gets the rows of all micro-batches, concatenated along the first axis in index order.
     `receiver` must be a method of the trainer or of one of its modules.
+    With `on_host` they arrive as float32 on the CPU, without a further wait for the GPU.
     """
-    if effects := _current.get():
-        effects.add_rows(effects.addresses.of_method(receiver), rows)
+    if effects := _current.effects:
+        address = effects.addresses.of_method(receiver)
+        effects.add_rows(TO_HOST + address if on_host else address, rows)
 
 
 def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
@@ -31,7 +35,7 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
     `derive` is a method of one of the trainer's modules. It may read parameters and buffers,
     but neither data nor random numbers.
     """
-    effects = _current.get()
+    effects = _current.effects
     if effects is None or effects.deriving:
         return derive()
     return effects.leaf(effects.addresses.of_method(derive))
@@ -39,7 +43,7 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
 
 def on_commit(update: Callable[[], object]) -> None:
     """From within a `once_per_phase` method: change state if and when the phase commits."""
-    if effects := _current.get():
+    if effects := _current.effects:
         if not effects.deriving:
             raise RuntimeError("on_commit() belongs in a once_per_phase method; use report()")
         effects.updates.setdefault(effects.deriving, []).append(update)
@@ -47,7 +51,7 @@ def on_commit(update: Callable[[], object]) -> None:
 
 def batch_norm_world() -> World | None:
     """The ranks that batch norm spans, or None where it sees one micro-batch."""
-    effects = _current.get()
+    effects = _current.effects
     return effects.batch_norm_world if effects else None
 
 
@@ -65,14 +69,15 @@ class Effects:
         self.updates: dict[str, list[Callable[[], object]]] = {}
         self.deriving: str | None = None
         self._rows: dict[str, list[Tensor]] = {}
+        self._unfiled: list[tuple[str, Tensor]] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = _current.set(self)
+        outer, _current.effects = _current.effects, self
         try:
             yield
         finally:
-            _current.reset(token)
+            _current.effects = outer
 
     def leaf(self, address: str) -> Tensor:
         """A stand-in for a derived tensor, at which the micro-batches' backward passes end."""
@@ -88,12 +93,26 @@ class Effects:
         return self.leaves[address]
 
     def add_rows(self, key: str, rows: Tensor) -> None:
-        self._rows.setdefault(key, []).append(torch.atleast_1d(rows.detach()).to(self.device))
+        self._unfiled.append((key, torch.atleast_1d(rows.detach()).to(self.device)))
+
+    def file_rows(self) -> None:
+        """Every micro-batch thus starts with an empty list, and one compiled graph fits all."""
+        for key, rows in self._unfiled:
+            self._rows.setdefault(key, []).append(rows)
+        self._unfiled = []
 
     def take_rows(self) -> dict[str, Tensor]:
         """Everything reported since the last call."""
+        self.file_rows()
         rows, self._rows = self._rows, {}
         return {key: torch.cat(parts) for key, parts in rows.items()}
 
 
-_current: ContextVar[Effects | None] = ContextVar("effects", default=None)
+class _Current(threading.local):
+    """Not a ContextVar, which torch.compile cannot trace."""
+
+    def __init__(self) -> None:
+        self.effects: Effects | None = None
+
+
+_current = _Current()

@@ -14,7 +14,10 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
     if settings.deterministic:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
+    if world.device.type == "cuda":
+        torch.backends.cudnn.benchmark = settings.cuda.autotune and not settings.deterministic
+        torch.backends.cudnn.allow_tf32 = settings.cuda.tf32 != "none"
+        torch.backends.cuda.matmul.allow_tf32 = settings.cuda.tf32 == "all"
     if settings.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(settings.deterministic)
         # That mode would also fill every new tensor with NaN, at the cost of a pass over it.

@@ -66,5 +66,6 @@ def _join(trainer: type[AnyTrainer], request: Request, console: Console) -> Atte
         plan.settings.device,
         rendezvous_timeout=plan.settings.rendezvous_timeout,
         collective_timeout=_COLLECTIVE_TIMEOUT,
+        share_gpus=plan.settings.cuda.share,
     )
     return Attempt(plan, world, console)

@@ -11,9 +11,11 @@ from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
 from common.errors import Interrupted
 from common.runs.outcome import Outcome
+from common.training.compiling import Compiler
 from common.training.console import Console
 from common.training.judge import Judge
 from common.training.phase import StepContext
+from common.training.profiling import traced_if_chosen
 from common.training.replicas import require_equal_replicas, require_finite_parameters
 from common.training.reporter import Reporter
 from common.training.saver import Saver
@@ -35,8 +37,9 @@ class Loop:
         self.progress = progress = session.progress
         self.first_step = progress.step
         trainer = session.trainer
+        compiler = Compiler(trainer.methods_to_compile()) if settings.compile else None
         self.context = StepContext(
-            world, settings, session.state.addresses, progress, trainer.autocasts
+            world, settings, session.state.addresses, progress, trainer.autocasts, compiler
         )
         self.loader = Loader(
             trainer.data, world, settings, trainer.batches_per_step, progress.samples
@@ -57,13 +60,20 @@ class Loop:
             finished = self._is_out_of_steps() or self.judge.reason_to_stop is not None
             if finished or stopping:
                 return self._conclude(finished)
+            stopping = self.advance()
+
+    def advance(self) -> bool:
+        """One step, with whatever is due after it. True if some rank was asked to stop."""
+        step, chosen = self.progress.step + 1, self.settings.profile
+        with traced_if_chosen(chosen, step, self.world, self.folder.profiles):
             self._take_step()
-            stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
-            last, scoring = self._is_out_of_steps(), self.judge.is_due()
-            self.reporter.after_step(last, self.saver.saved_step, scores_follow=scoring)
-            if self._should_save(clock) or last or stopping or scoring:
-                self._save()
-            self.reporter.preview_if_due(last)
+        stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
+        last, scoring = self._is_out_of_steps(), self.judge.is_due()
+        self.reporter.after_step(last, self.saver.saved_step, scores_follow=scoring)
+        if self._should_save(clock) or last or stopping or scoring:
+            self._save()
+        self._preview_if_due(last)
+        return stopping
 
     def abandon(self) -> None:
         self.loader.close()
@@ -87,13 +97,17 @@ class Loop:
     def _evaluate(self) -> bool:
         """False if a request to stop came in between."""
         try:
-            with self.reporter.off_the_clock():
+            with self.reporter.off_the_clock(), self.context.stock_layers.unchanged():
                 self.reporter.log_scores(self.judge.evaluate().scores)
         except Interrupted:
             return False
         if self.judge.reason_to_stop:
-            self.reporter.preview_if_due(finished=True)
+            self._preview_if_due(finished=True)
         return True
+
+    def _preview_if_due(self, finished: bool) -> None:
+        with self.context.stock_layers.unchanged():
+            self.reporter.preview_if_due(finished)
 
     def _clock_is_due(self) -> bool:
         return time.monotonic() - self._last_save > 60 * self.settings.save_minutes

@@ -19,7 +19,7 @@ log = logging.getLogger("anyrank")
 
 def introduce(session: Session, world: World, folder: Path) -> None:
     settings, progress = session.settings, session.progress
-    backend = backend_for(world.device.type)
+    backend = backend_for(world.device.type, settings.cuda.share)
     ranks = f"{world.size} ranks over {backend}" if world.size > 1 else "1 rank"
     mode = ", deterministic" if settings.deterministic else ""
     start = f"resuming from step {progress.step}" if progress.step else "new"

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,12 @@ from common.distributed.world import World
 from common.errors import Failure
 from common.runs.progress import Progress
 from common.settings.run import RunSettings
-from common.training.effects import Effects
+from common.training.compiling import Compiler
+from common.training.effects import TO_HOST, Effects
 from common.training.reports import Pooled, ReportPool
 from common.training.seeds import reseed
 from common.training.state import Addresses
+from common.training.stock_layers import StockLayers
 
 Loss = Tensor | Mapping[str, Tensor]
 
@@ -39,10 +41,14 @@ class StepContext:
     addresses: Addresses
     progress: Progress
     autocasts: bool = True
+    compiler: Compiler | None = None
     reports: ReportPool = field(init=False)
+    stock_layers: StockLayers = field(init=False)
 
     def __post_init__(self) -> None:
         self.reports = ReportPool(self.world)
+        self.stock_layers = StockLayers(self.addresses.modules.values())
+        self.addresses.add("(stock layers)", self.stock_layers)
 
 
 @dataclass
@@ -93,17 +99,25 @@ class Phase:
     ) -> bool:
         context = self.context
         with self._others_frozen(), self.effects.recording():
-            for index, data in self.data.items():
-                self._run_micro_batch(work, index, data)
+            compiler = context.compiler
+            with compiler.phase(self.name, self.effects) if compiler else nullcontext():
+                for index, data in self.data.items():
+                    with context.stock_layers.reporting():
+                        self._run_micro_batch(work, index, data)
+                    self.effects.file_rows()
             doing(f"summing phase {self.name}")
             rows = self.effects.take_rows()
-            pooled = context.reports.pool(rows, set(self.effects.leaves), self.touched)
+            pooled = context.reports.pool(rows, set(self.effects.leaves), self.touched, self.name)
             # A rank whose micro-batches did not need a shared tensor still needs its update.
             for address in pooled.derived:
                 self.effects.leaf(address)
         leaves = {**self.parameters, **self.effects.leaves}
         layout = FlatLayout({name: leaves[name] for name in pooled.touched})
-        flat = self.sum.total(layout) if pooled.touched else torch.zeros(1)
+        flat = (
+            self.sum.total(layout)
+            if pooled.touched
+            else torch.zeros(1, device=context.world.device)
+        )
         flat *= weight / (self.scale * context.settings.micro_batches)
 
         reseed(context.world.device, *self.position, "commit")
@@ -153,15 +167,24 @@ class Phase:
         return torch.stack([term.reshape(()) for term in terms.values()]).sum()
 
     def _summarize(self, pooled: Pooled, flat: Tensor) -> dict[str, float]:
-        """One number for everything that must be finite, fetched in one transfer from the GPU."""
+        """One number for everything that must be finite. This is the phase's one wait for the GPU,
+        so rows that are wanted on the host come along.
+        """
         values = {key: rows.float().mean() for key, rows in pooled.rows.items() if rows.numel()}
         # The extremes are finite only if every element is, and cannot overflow as a sum could.
         low, high = flat.aminmax()
         values["the gradient"] = torch.maximum(-low, high).float().to(self.context.world.device)
-        stacked = torch.stack(list(values.values()))
+        wanted = {key: rows for key, rows in pooled.rows.items() if key.startswith(TO_HOST)}
+        parts = [
+            torch.stack(list(values.values())),
+            *(r.float().flatten() for r in wanted.values()),
+        ]
         # On a GPU the collectives were only queued: this is where a missing rank is waited for.
         with waiting_for_peers():
-            return dict(zip(values, stacked.tolist(), strict=True))
+            numbers, *fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for (key, rows), on_host in zip(wanted.items(), fetched, strict=True):
+            pooled.rows[key] = on_host.view(rows.shape)
+        return dict(zip(values, numbers.tolist(), strict=True))
 
     def _update(
         self, gradients: dict[str, Tensor], before_update: Callable[[], object] | None
@@ -191,7 +214,7 @@ class Phase:
             if key.startswith(_LOGGED):
                 progress.log(key.removeprefix(_LOGGED), summaries[key])
             else:
-                self.context.addresses.method(key)(rows)
+                self.context.addresses.method(key.removeprefix(TO_HOST))(rows)
         progress.skips_in_a_row.pop(self.name, None)
         if self.scaled:
             progress.loss_scale.grow()

@@ -19,7 +19,7 @@ from common.training.flags import Request
 from common.training.trainer import AnyTrainer
 
 # These describe where the run is now, not what it is.
-_NOT_INHERITED = ("device", "data.stage_to")
+_NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
 
 
 @dataclass(frozen=True)

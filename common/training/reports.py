@@ -43,14 +43,30 @@ class Pooled:
     touched: list[str]
 
 
+class Census:
+    """The contents of all ranks, in the form in which a phase needs them."""
+
+    def __init__(self, contents: list[Contents], rank: int) -> None:
+        distinct = set(contents)
+        self.own = contents[rank]
+        self.derived = sorted({name for of_rank in distinct for name in of_rank.derived})
+        self.touched = sorted({name for of_rank in distinct for name in of_rank.touched})
+        self.runs = _runs_of_equal_ranks(contents)
+        longest = max(of_rank.size for of_rank in distinct)
+        self.padding = longest + _ALIGNMENT - longest % _ALIGNMENT - self.own.size
+
+
 class ReportPool:
     """Ranks may report different keys and row counts, or nothing at all when they are idle."""
 
     def __init__(self, world: World) -> None:
         self.world = world
         self._known: dict[int, Contents] = {}
+        self._last: dict[str, Census] = {}
 
-    def pool(self, rows: dict[str, Tensor], derived: set[str], touched: set[str]) -> Pooled:
+    def pool(
+        self, rows: dict[str, Tensor], derived: set[str], touched: set[str], phase: str = ""
+    ) -> Pooled:
         """`derived` names the shared tensors that this rank used, `touched` its gradients."""
         # Widest type first, so that every entry is aligned once they are packed as bytes.
         rows = dict(sorted(rows.items(), key=lambda item: (-item[1].element_size(), item[0])))
@@ -58,13 +74,10 @@ class ReportPool:
         own = Contents(entries, tuple(sorted(derived)), tuple(sorted(touched)))
         if self.world.size == 1:
             return Pooled(dict(sorted(rows.items())), list(own.derived), list(own.touched))
-        contents = self._gather_contents(own)
-        distinct = set(contents)
-        return Pooled(
-            self._gather_rows(rows, contents),
-            sorted({name for of_rank in distinct for name in of_rank.derived}),
-            sorted({name for of_rank in distinct for name in of_rank.touched}),
-        )
+        if self.world.any([phase not in self._last or self._last[phase].own != own])[0]:
+            self._last[phase] = Census(self._gather_contents(own), self.world.rank)
+        census = self._last[phase]
+        return Pooled(self._gather_rows(rows, census), census.derived, census.touched)
 
     def _gather_contents(self, own: Contents) -> list[Contents]:
         digest = hashlib.blake2b(repr(own).encode(), digest_size=7).digest()
@@ -77,14 +90,12 @@ class ReportPool:
             self._known.update(zip(keys, self.world.gather_objects(own), strict=True))
         return [self._known[key] for key in keys]
 
-    def _gather_rows(self, rows: dict[str, Tensor], contents: list[Contents]) -> dict[str, Tensor]:
-        longest = max(of_rank.size for of_rank in set(contents))
-        padding = longest + _ALIGNMENT - longest % _ALIGNMENT - contents[self.world.rank].size
+    def _gather_rows(self, rows: dict[str, Tensor], census: Census) -> dict[str, Tensor]:
         packed = [part.flatten().view(torch.uint8) for part in rows.values()]
-        packed.append(torch.zeros(padding, dtype=torch.uint8, device=self.world.device))
+        packed.append(torch.zeros(census.padding, dtype=torch.uint8, device=self.world.device))
         gathered = self.world.gather(torch.cat(packed))
         parts: dict[str, list[Tensor]] = {}
-        for ranks, entries in _runs_of_equal_ranks(contents):
+        for ranks, entries in census.runs:
             offset = 0
             for entry in entries:
                 block = gathered[ranks.start : ranks.stop, offset : offset + entry.size]

@@ -1,6 +1,7 @@
 """A trainer's state as named tensors: finding it, capturing it and putting it back."""
 
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,8 +33,19 @@ class Addresses:
         self.parameters = parameters
         self._paths = {id(owner): path for path, owner in reversed(self._owners.items())}
 
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """Each one once, also where several parts share it."""
+        owners = {path: self._owners[path] for path in sorted(self._paths.values())}
+        return {path: owner for path, owner in owners.items() if isinstance(owner, nn.Module)}
+
+    def add(self, path: str, owner: object) -> None:
+        """Let a helper of the loop receive reports."""
+        self._owners[path], self._paths[id(owner)] = owner, path
+
     def of_method(self, method: Callable[..., object]) -> str:
-        path = self._paths.get(id(getattr(method, "__self__", None)))
+        owner = method.__self__ if isinstance(method, MethodType) else None
+        path = self._paths.get(id(owner))
         if path is None:
             raise TypeError(f"{method!r} must be a method of the trainer or of one of its modules")
         return f"{path}:{method.__name__}"

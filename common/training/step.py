@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from common.training.phase import Loss, MicroBatch, Phase, StepContext
 from common.training.seeds import reseed
@@ -44,11 +45,13 @@ class Step:
         """
         if not optimizers:
             raise TypeError("optimize() needs an optimiser; gather() runs a phase without one")
-        return self._phase(name, batch, optimizers).run(loss, weight, before_update)
+        with record_function(f"phase {name}"):
+            return self._phase(name, batch, optimizers).run(loss, weight, before_update)
 
     def gather(self, name: str, work: Callable[[MicroBatch], None], *, batch: int = 0) -> bool:
         """Run `work` on all micro-batches without gradients, and apply what it reports."""
-        return self._phase(name, batch, ()).run(work)
+        with record_function(f"phase {name}"):
+            return self._phase(name, batch, ()).run(work)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add a value that belongs to the whole step, such as a schedule's, to the metrics."""

@@ -20,6 +20,7 @@ from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
+from common.training.compiling import Method, forward_methods
 from common.training.state import Stateful, Tensors
 from common.training.step import Step
 
@@ -73,6 +74,10 @@ class Trainer(ABC, Generic[S, D]):
             for name, part in vars(self).items()
             if isinstance(part, nn.Module | Optimizer | Tensor)
         }
+
+    def methods_to_compile(self) -> list[Method]:
+        """Methods of its modules, for the `compile` setting. They should not branch on values."""
+        return forward_methods(self.state().values())
 
     def live_reader(self, generator: str) -> PartReader:
         """Reads the live modules as `StoredModel.reader` does the stored ones."""

@@ -28,7 +28,8 @@ class Memory(NamedTuple):
 def _turns(length: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     angles = torch.arange(length)[:, None] * 10000 ** -(torch.arange(0, width, 2) / width)
     signed = torch.stack([-angles.sin(), angles.sin()], -1).flatten(1)
-    return angles.cos().repeat_interleave(2, 1).to(device), signed.to(device)
+    cos = angles.cos().repeat_interleave(2, 1)
+    return cos.to(device, non_blocking=True), signed.to(device, non_blocking=True)
 
 
 class Attention(nn.Module):

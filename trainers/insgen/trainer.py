@@ -7,6 +7,7 @@ from typing_extensions import TypeVar
 from common.data.pictures import Pictures
 from common.nn.averaging import follow
 from common.settings.layers import Layer
+from common.training.compiling import Method
 from common.training.state import Tensors
 from common.training.step import Step
 from trainers.insgen.heads import Head, Queue
@@ -53,6 +54,9 @@ class InsGen(StyleGAN2[S]):
         self.DHead.catch_up(self.contrast.momentum)
         self.GHead.catch_up(self.contrast.momentum)
         super().train_discriminator(step)
+
+    def methods_to_compile(self) -> list[Method]:
+        return [*super().methods_to_compile(), self.D_ema.features]
 
     @property
     def d_optimizers(self) -> list[torch.optim.Optimizer]:

@@ -74,7 +74,8 @@ class Conv(nn.Module):
         self.clamp = clamp and clamp * gain
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = (self.weight * self.scale).to(x.dtype), (self.bias * self.gain).to(x.dtype)
+        weight = channels_last(self.weight * self.scale, x.dtype)
+        bias = (self.bias * self.gain).to(x.dtype)
         if self.down:
             y = F.conv2d(blur(x, 2), weight, bias, stride=2)
         elif self.padding:
@@ -123,9 +124,10 @@ class StyledConv(Modulated):
 
     def forward(self, x: Tensor, w: Tensor, noise: Noise) -> Tensor:
         before, weight, after = self.demodulated(w, x.dtype)
-        x, weight = x * _per_channel(before, x), weight.to(x.dtype)
+        x, weight = x * _per_channel(before, x), weight.transpose(0, 1) if self.up else weight
+        weight = channels_last(weight, x.dtype)
         if self.up:
-            y = blur(F.conv_transpose2d(x, weight.transpose(0, 1), stride=2), 1, gain=4)
+            y = blur(F.conv_transpose2d(x, weight, stride=2), 1, gain=4)
         else:
             y = F.conv2d(x, weight, padding=1)
         y = y * _per_channel(after * ACTIVATION_GAIN, y)

@@ -38,4 +38,4 @@ def _spread(x: Tensor, gain: float) -> Tensor:
 @cache
 def _kernel(channels: int, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     taps = torch.tensor([1.0, 3.0, 3.0, 1.0]) / 8
-    return (gain * taps.outer(taps)).repeat(channels, 1, 1, 1).to(device, dtype)
+    return (gain * taps.outer(taps)).repeat(channels, 1, 1, 1).to(device, dtype, non_blocking=True)

@@ -20,6 +20,7 @@ from common.runs.stored import GENERATOR, PartReader
 from common.sampling.sampler import class_names_of
 from common.settings.layers import Layer
 from common.settings.schema import samples_in
+from common.training.compiling import Method
 from common.training.phase import MicroBatch
 from common.training.picture_trainer import PictureTrainer
 from common.training.state import Tensors
@@ -84,7 +85,7 @@ class StyleGAN2(PictureTrainer[S]):
         self.G_optimizer = self.adam_like_g(self.G)
         self.D_optimizer = self.adam_like_d(self.D)
         self.path_length = PathLength().to(device)
-        self.strength = Strength(settings.strength, device)
+        self.strength = Strength(settings.strength)
 
     def step(self, step: Step) -> None:
         self.train_generator(step)
@@ -199,6 +200,9 @@ class StyleGAN2(PictureTrainer[S]):
         stride = settings.interval * batch / (1000 * kimg)
         self.strength.update(stride, (step.samples_seen + batch) / (ramp or run))
 
+    def methods_to_compile(self) -> list[Method]:
+        return [self.G.synthesis.forward, self.D.features]
+
     @property
     def d_optimizers(self) -> list[torch.optim.Optimizer]:
         """Those that D's main phase steps."""
@@ -289,7 +293,7 @@ class StyleGAN2(PictureTrainer[S]):
     @classmethod
     def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
         """The state that a snapshot holds besides G, D and G_ema."""
-        return controller_parts(snapshot, Strength(settings.strength, torch.device("cpu")))
+        return controller_parts(snapshot, Strength(settings.strength))
 
     @classmethod
     def original_weights(cls, path: Path) -> Tensors | None:

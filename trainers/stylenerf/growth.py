@@ -48,4 +48,4 @@ def _lanczos(source: int, target: int, device: torch.device) -> Tensor:
     taps = centres.floor() + torch.arange(1 - _LOBES, 1 + _LOBES)
     weights = (taps - centres).sinc() * ((taps - centres) / _LOBES).sinc()
     matrix = torch.zeros(target, source).scatter_add(1, taps.long().clamp(0, source - 1), weights)
-    return (matrix / matrix.sum(1, keepdim=True)).to(device)
+    return (matrix / matrix.sum(1, keepdim=True)).to(device, non_blocking=True)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from common.sampling.output import write_samples
 from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.schema import samples_in
+from common.training.compiling import Method
 from common.training.phase import MicroBatch
 from common.training.state import Tensors
 from common.training.step import Step
@@ -24,7 +26,7 @@ from trainers.stylegan2.trainer import Fakes, StyleGAN2
 from trainers.stylenerf.cameras import camera_at
 from trainers.stylenerf.discriminator import SkipDiscriminator
 from trainers.stylenerf.generator import Generator, grid_of_pixels
-from trainers.stylenerf.growth import shrunk
+from trainers.stylenerf.growth import Stage, shrunk
 from trainers.stylenerf.importing import snapshot_settings
 from trainers.stylenerf.mesh import write_mesh
 from trainers.stylenerf.sampling import NeRFSampler
@@ -56,6 +58,8 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
 
     def __init__(self, settings: StyleNeRFSettings, data: Pictures, device: torch.device) -> None:
         super().__init__(settings, data, device)
+        # The host's copy of G's alpha, which is read from the device only once.
+        self._grown: float | None = None
         growth = settings.growth
         self.growing = [
             samples_in(s, settings.batch, len(data)) for s in (growth.start, growth.end)
@@ -67,10 +71,13 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
 
     def step(self, step: Step) -> None:
         synthesis = self.G.synthesis
+        if self._grown is None:
+            self._grown = float(synthesis.alpha)
         # A model that was imported or is being fine-tuned may be further than the schedule.
-        synthesis.alpha.clamp_(min=self._scheduled_growth(step.samples_seen))
-        self.stage = synthesis.stage
-        step.log("growth", synthesis.alpha)
+        self._grown = max(self._grown, float(np.float32(self._scheduled_growth(step.samples_seen))))
+        synthesis.alpha.fill_(self._grown)
+        self.stage = Stage.at(self._grown, len(synthesis.blocks))
+        step.log("growth", self._grown)
         super().step(step)
 
     def g_loss(self, micro: MicroBatch) -> dict[str, Tensor]:
@@ -100,6 +107,10 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
 
     def reals(self, batch: PictureBatch) -> tuple[Tensor, Tensor]:
         return super().reals(batch._replace(pixels=shrunk(batch.pixels, self.side)))
+
+    def methods_to_compile(self) -> list[Method]:
+        synthesis = self.G.synthesis
+        return [synthesis.fg_nerf.forward, synthesis.bg_nerf.forward, self.D.features]
 
     @property
     def side(self) -> int:

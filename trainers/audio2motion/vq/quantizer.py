@@ -38,6 +38,10 @@ class Codebook(nn.Module):
         self.embed_avg.copy_(sums)
         self.inited.fill_(1)
 
+    def update_where_marked(self, rows: Tensor) -> None:
+        """Each row ends in whether it counts. On the host, choosing them waits for nothing."""
+        self.update(rows[rows[:, -1] > 0, :-1].to(self.embed.device, non_blocking=True))
+
     def update(self, vectors: Tensor) -> None:
         if not len(vectors):
             return
@@ -61,7 +65,7 @@ class Codebook(nn.Module):
         # Each vector revives one code at most: a second at the same place would never be chosen.
         turn = dead.cumsum(0) - 1
         dead &= turn < len(vectors)
-        shuffled = vectors[torch.randperm(len(vectors)).to(vectors.device)]
+        shuffled = vectors[torch.randperm(len(vectors)).to(vectors.device, non_blocking=True)]
         places = shuffled[turn.clamp(0, len(vectors) - 1)]
         self.cluster_size.masked_fill_(dead, usual)
         self.embed_avg.copy_(torch.where(dead[:, None], usual * places, self.embed_avg))
@@ -72,10 +76,13 @@ class Quantizer(nn.Module):
         super().__init__()
         self.codebooks = [Codebook(settings) for _ in range(settings.stages)]
         self.layers = nn.ModuleList(nn.ModuleDict({"_codebook": book}) for book in self.codebooks)
+        self._had_codes = False
 
     @property
     def has_codes(self) -> bool:
-        return bool(self.codebooks[0].inited)
+        """Once it has, the device is not asked again."""
+        self._had_codes = self._had_codes or bool(self.codebooks[0].inited)
+        return self._had_codes
 
     def forward(
         self, latents: Tensor, learn_from: Tensor | None = None
@@ -86,7 +93,8 @@ class Quantizer(nn.Module):
             for book in self.codebooks:
                 codes.append(book.nearest(residual.detach()))
                 if learn_from is not None:
-                    effects.report(book.update, residual[learn_from])
+                    rows = torch.cat([residual, learn_from[..., None]], -1).flatten(0, -2)
+                    effects.report(book.update_where_marked, rows, on_host=True)
                 left = residual - book.embed[codes[-1]]
                 errors.append(left.square().mean(-1))
                 residual = left.detach()

@@ -1,7 +1,7 @@
 """Reading pictures between their pixels, by operations that can be differentiated twice."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -90,7 +90,16 @@ def bilinear_by_gathering(images: Tensor, grid: Tensor) -> Tensor:
 
 def _double(x: Tensor) -> Tensor:
     taps = _taps(x, 2 * LOW_PASS)
-    return F.conv_transpose2d(x, taps, stride=(1, 2), padding=(0, REACH - 1), groups=len(taps))
+
+    def through(convolve: Callable[..., Tensor], y: Tensor) -> Tensor:
+        # The margins differ from batch to batch, and cuDNN would tune itself anew for each.
+        tunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        try:
+            return convolve(y, taps, stride=(1, 2), padding=(0, REACH - 1), groups=len(taps))
+        finally:
+            torch.backends.cudnn.benchmark = tunes
+
+    return linear_map(x, partial(through, F.conv_transpose2d), partial(through, F.conv2d))
 
 
 def _halve(x: Tensor) -> Tensor:

@@ -15,25 +15,25 @@ log = logging.getLogger("anyrank")
 
 
 class Strength(nn.Module):
-    """Only the signs are on the device, so that reading p never waits for it."""
+    """Its state is on the host, whatever the `device`, so that p never waits for a GPU."""
 
     follows_from_data = True
 
-    def __init__(self, settings: StrengthSettings, device: torch.device) -> None:
+    def __init__(self, settings: StrengthSettings, device: torch.device | None = None) -> None:
         super().__init__()
         self.settings = settings
         start = 0 if settings.control == "linear" else settings.p
         self.p = nn.Buffer(torch.tensor(start, dtype=torch.float64))
         self.updates_at_limit = nn.Buffer(torch.tensor(0))
         # The sum and the number of the real logits' signs since the last update.
-        self.signs = nn.Buffer(torch.zeros(2, device=device))
+        self.signs = nn.Buffer(torch.zeros(2))
 
     def __float__(self) -> float:
         settings = self.settings
         return settings.p if settings.control == "fixed" else min(float(self.p), settings.limit)
 
     def watch(self, real_logits: Tensor) -> None:
-        effects.report(self.count, real_logits.flatten().sign())
+        effects.report(self.count, real_logits.flatten().sign(), on_host=True)
 
     def count(self, signs: Tensor) -> None:
         self.signs[0] += signs.sum()

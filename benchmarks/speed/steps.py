@@ -1,0 +1,90 @@
+"""One trainer's step, in turns with the matrix product that it is measured against."""
+
+import resource
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from benchmarks.speed.cases import Case
+from benchmarks.speed.live import cycle_of, live_run
+from benchmarks.speed.timing import interleave, matrix_rate, spread, timed
+from common.data.loader import Loader
+from common.distributed.bootstrap import bootstrap
+from common.distributed.environment import DeviceChoice
+from common.distributed.world import World
+from common.training.loop import Loop
+
+_SHORTEST_TURN = 1.0
+_LOADER_STEPS = 200
+
+
+class Arithmetic(TorchDispatchMode):
+    """Counts the products and convolutions. torch's own counter cannot follow autograd.grad."""
+
+    flops = 0
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if formula := flop_registry.get(operation.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any]:
+    """Call this in a process of its own, whose peak memory is then the case's."""
+    world = bootstrap(device)
+    with live_run(case.trainer, case.preset, case.changes, world) as loop:
+        cycle, settings = cycle_of(loop), loop.settings
+        with Arithmetic() as counted:
+            first = timed(loop.advance, world.device, cycle)
+        steps, gigaflop = (
+            cycle * max(1, round(_SHORTEST_TURN / first / cycle)),
+            counted.flops / cycle / 1e9,
+        )
+        memory = _peak_memory(world.device)
+        half = world.device.type == "cuda" and settings.precision != "fp32"
+        waits = []
+
+        def step() -> float:
+            before = loop.loader.seconds_waited
+            seconds = timed(loop.advance, world.device, steps)
+            waits.append((loop.loader.seconds_waited - before) / steps / seconds)
+            return seconds
+
+        def rate() -> float:
+            return matrix_rate(world.device, torch.float16 if half else torch.float32)
+
+        seconds, rates = interleave({"step": step, "rate": rate}, rounds).values()
+        units = [step * rate for step, rate in zip(seconds, rates, strict=True)]
+        frames = getattr(settings.data, "window", None)
+        items = loop.session.schedule.samples_per_step * (frames or 1)
+        results = {
+            "seconds_per_step": spread(seconds),
+            f"{'frames' if frames else 'pictures'}_per_second": spread(items / s for s in seconds),
+            "peak_mib": memory,
+            "gflop_per_step": gigaflop,
+            "matrix_gflop_per_second": spread(rates),
+            "share_of_matrix_rate": spread(gigaflop / u for u in units),
+            "share_waiting_for_data": spread(waits[1:]),
+            "loader_samples_per_second": _loader_rate(loop, world),
+        }
+    if case.original and world.device.type == "cpu":
+        results |= {"units": spread(units), "speed_up": spread(case.original / u for u in units)}
+    return results
+
+
+def _loader_rate(loop: Loop, world: World) -> float:
+    loader = Loader(loop.session.trainer.data, world, loop.settings, 1, 0)
+    seconds = timed(loader.next_step, world.device, _LOADER_STEPS)
+    loader.close()
+    return loop.settings.batch / seconds
+
+
+def _peak_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10

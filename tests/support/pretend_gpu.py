@@ -1,0 +1,156 @@
+"""A stand-in for a GPU: CPU tensors whose memory is marked as being on `cuda:N`.
+
+It refuses what CUDA refuses (operands on two devices, operations without a deterministic kernel),
+and notes what would make the host wait. It shows nothing about kernels, streams, memory or speed.
+"""
+
+import contextlib
+import traceback
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+HOST = torch.device("cpu")
+_READS_VALUES = {
+    *("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal"),
+    *("nonzero", "masked_select", "bincount", "unique"),
+}
+_MAY_MIX = {"__set__", "_has_compatible_shallow_copy_type", "_parse_to", "grad", "backward"}
+# From the documentation of torch.use_deterministic_algorithms.
+_NEVER_DETERMINISTIC = (
+    *("_adaptive_avg_pool2d_backward", "grid_sampler_2d_backward", "nll_loss2d_forward"),
+    *("reflection_pad1d_backward", "reflection_pad2d_backward", "upsample_linear1d_backward"),
+    *("upsample_bilinear2d_backward", "upsample_bicubic2d_backward"),
+)
+
+
+def place_of(tensor):
+    return getattr(tensor.untyped_storage(), "place", HOST)
+
+
+def tensors_in(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+class PretendGPU(TorchFunctionMode):
+    """`waits` names the function behind each wait, and `used` holds the cards that were touched."""
+
+    def __init__(self):
+        super().__init__()
+        self.current = torch.device("cuda", 0)
+        self.waits = []
+        self.used = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), function.__name__
+        if name == "__get__" and function.__self__.__name__ in ("device", "is_cuda"):
+            place = place_of(args[0])
+            return place if function.__self__.__name__ == "device" else place != HOST
+        if name in ("to", "cpu") and isinstance(args[0], Tensor):
+            return self._moved(args[0], *(args[1:] if name == "to" else [HOST]), **kwargs)
+        tensors = tensors_in((args, kwargs))
+        place = next((place_of(t) for t in tensors if place_of(t) != HOST), HOST)
+        if place != HOST:
+            self._check(name, args, kwargs, tensors)
+        if kwargs.get("device") and name != "_parse_to":
+            place = self._resolved(kwargs["device"])
+            kwargs["device"] = HOST if place.type == "cuda" else place
+            if place.type == "cuda" and name in ("tensor", "as_tensor"):
+                self._wait()
+        if place.type == "cuda" and kwargs.get("generator"):
+            raise RuntimeError(f"{name} on {place} was given a CPU generator")
+        result = function(*args, **kwargs)
+        return result if name == "copy_" else self._marked(result, place)
+
+    def _moved(self, tensor, *args, copy=False, **kwargs):
+        device, dtype, queued, layout = torch._C._nn._parse_to(*args, **kwargs)
+        if args and isinstance(args[0], Tensor):
+            device = place_of(args[0])
+        source = place_of(tensor)
+        target = self._resolved(device) if device else source
+        if source != target and not (queued and source == HOST):
+            self._wait()
+        layout = layout or torch.preserve_format
+        moved = tensor.to(
+            dtype or tensor.dtype, copy=copy or source != target, memory_format=layout
+        )
+        return self._marked(moved, target)
+
+    def _check(self, name, args, kwargs, tensors):
+        if name in ("numpy", "__array__"):
+            raise TypeError("A tensor on the card cannot become an array")
+        if name in ("__getitem__", "__setitem__") and place_of(args[0]) != HOST:
+            indices = tensors_in(args[1])
+            if any(index.dtype == torch.bool or place_of(index) == HOST for index in indices):
+                self._wait()
+        elif name == "copy_":
+            if place_of(args[0]) != place_of(args[1]) and not kwargs.get("non_blocking"):
+                self._wait()
+        elif name not in _MAY_MIX:
+            # A single number on the host may join in, but cannot be written to.
+            writes = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
+            counted = [t for t in tensors if t.ndim or (writes and t is args[0])]
+            places = {place_of(t) for t in counted} | {place_of(t) for t in tensors} - {HOST}
+            if len(places) > 1:
+                raise RuntimeError(f"{name} has tensors on {sorted(map(str, places))}")
+        if name in _READS_VALUES:
+            self._wait()
+
+    def _resolved(self, device):
+        return (
+            self.current if torch.device(device) == torch.device("cuda") else torch.device(device)
+        )
+
+    def _marked(self, result, place):
+        for tensor in tensors_in(result) if place.type == "cuda" else ():
+            tensor.untyped_storage().place = place
+            self.used.add(place.index)
+        return result
+
+    def _wait(self):
+        for frame, _ in traceback.walk_stack(None):
+            module = frame.f_globals["__name__"]
+            if module == "torch.nn.utils.clip_grad":
+                return  # It asks torch's C++ where the gradients are, which knows the truth.
+            if module != __name__ and not module.startswith("torch"):
+                self.waits.append(f"{module}.{frame.f_code.co_name}")
+                return
+
+
+class _DeterministicKernels(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        lacking = name in _NEVER_DETERMINISTIC or (name == "cumsum" and args[0].is_floating_point())
+        on_card = any(place_of(tensor) != HOST for tensor in tensors_in(args))
+        strict = torch.are_deterministic_algorithms_enabled()
+        if strict and lacking and (on_card or "backward" in name):
+            raise RuntimeError(f"{name} has no deterministic kernel on CUDA")
+        return operation(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def pretend_gpu(cards=2):
+    gpu = PretendGPU()
+    runtime = mock.patch.multiple(
+        torch.cuda,
+        device_count=lambda: cards,
+        set_device=lambda device: setattr(gpu, "current", torch.device(device)),
+        get_device_properties=lambda device: SimpleNamespace(uuid=str(device), name="pretend"),
+        device=lambda device: contextlib.nullcontext(),
+        manual_seed=lambda seed: None,
+        get_rng_state=lambda device: None,
+        set_rng_state=lambda state, device: None,
+    )
+    with (
+        runtime,
+        mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor),
+        torch.backends.cudnn.flags(enabled=True),
+        gpu,
+        _DeterministicKernels(),
+    ):
+        yield gpu
