@@ -27,7 +27,7 @@ test: lint
 	$(BIN)/pytest
 
 test-quick: lint
-	$(BIN)/pytest -m 'not ranks'
+	$(BIN)/pytest -m 'not ranks and not slow'
 
 # torchvision does not work beside the torch of .venv, so Inception gets an environment of its own.
 .venv-inception/.installed: pyproject.toml
@@ -38,6 +38,11 @@ test-quick: lint
 
 test-inception: .venv-inception/.installed
 	.venv-inception/bin/python -m pytest tests/inception
+
+# Installs nothing: a GPU node often has its own torch and no network.
+GPU_PYTHON ?= $(if $(VIRTUAL_ENV)$(CONDA_PREFIX),python,$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
+test-gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu $(TESTS)
 
 FAULTS ?= 100
 SEED ?= 0

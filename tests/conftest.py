@@ -12,14 +12,20 @@ _LAUNCHER_VARIABLES = ("SLURM", "TORCHELASTIC", "ANYRANK", "MASTER_", "RANK", "L
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
-    """Tests see no launcher, no GPU and no cache of the machine that runs them."""
+    """Tests see no launcher and no cache of the machine that runs them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
             patch.delenv(name)
         patch.setenv("ANYRANK_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hidden_gpus():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 

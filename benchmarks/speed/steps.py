@@ -39,7 +39,7 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
     world = bootstrap(device)
     with live_run(case.trainer, case.preset, case.changes, world) as loop:
         cycle, settings = cycle_of(loop), loop.settings
-        with Arithmetic() as counted:
+        with Arithmetic() as counted:  # type: ignore[no-untyped-call]
             first = timed(loop.advance, world.device, cycle)
         steps, gigaflop = (
             cycle * max(1, round(_SHORTEST_TURN / first / cycle)),

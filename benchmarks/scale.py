@@ -1,0 +1,137 @@
+"""What one rank does as the job grows to 256, each with one micro-batch of BigGAN's `smoke`.
+
+The step is the real one, on torch's fake process group. The rendezvous is real, between threads.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.speed.live import live_run
+from common.distributed.environment import Placement
+from common.distributed.rendezvous import Meeting, Rendezvous
+from common.distributed.world import Member, World
+
+SIZES = (2, 8, 32, 256)
+
+
+class Meter(TorchDispatchMode):
+    """Counts operations, messages, and the most bytes that a step's new tensors hold at once."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.counts: Counter[str] = Counter()
+        self._live: dict[int, int] = {}
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if operation.namespace != "c10d":
+            self.counts["operations"] += 1
+            self._hold(result, besides=args)
+        elif "send" in operation.__name__:
+            self.counts["votes sent"] += 1
+        elif "recv" not in operation.__name__:
+            self.counts["collectives"] += 1
+            self.counts["bytes received"] += sum(tensor.nbytes for tensor in tree_leaves(args[0]))
+        return result
+
+    def _hold(self, result: Any, besides: Any) -> None:
+        old = {id(t.untyped_storage()) for t in tree_leaves(besides) if torch.is_tensor(t)}
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
+            if id(storage) not in old:
+                self._live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, id(storage), None)
+        self.counts["peak bytes"] = max(self.counts["peak bytes"], sum(self._live.values()))
+
+
+class Echo(World):
+    """Among ranks that all hold what this one does. The fake group leaves an exchange unwritten."""
+
+    def exchange(self, outgoing: torch.Tensor, incoming_rows: Any) -> torch.Tensor:
+        return super().exchange(outgoing, incoming_rows).zero_()
+
+
+@contextmanager
+def first_of(ranks: int) -> Iterator[World]:
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        yield Echo(Placement(world_size=ranks), members=[Member()] * ranks)
+    finally:
+        dist.destroy_process_group()
+
+
+def one_step(ranks: int, deterministic: bool) -> Counter[str]:
+    changes = [f"batch={2 * ranks}", "micro_batch=2", f"deterministic={deterministic}"]
+    with first_of(ranks) as world, live_run("biggan", "smoke", changes, world) as loop:
+        loop.advance()
+        with Meter() as meter:
+            loop.advance()
+        calls: Counter[str] = Counter()
+        sys.setprofile(lambda frame, event, _: calls.update([event]))
+        loop.advance()
+        sys.setprofile(None)
+        if loop.progress.skipped_updates:
+            raise RuntimeError("An update was skipped, so these are not a whole step's counts")
+    return meter.counts + Counter({"Python calls": calls["call"]})
+
+
+class CountingStore(dist.Store):
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self.store, self.counts = store, Counter[str]()
+
+    def set(self, key: str, value: Any) -> None:
+        self.counts.update({"store requests": 1, "store bytes": len(value)})
+        self.store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        value = self.store.get(key)
+        self.counts.update({"store requests": 1, "store bytes": len(value)})
+        return value
+
+
+class _AtStore(Rendezvous):
+    def at(self, store: dist.Store, member: Member) -> Meeting:
+        return (self._introduce if self.placement.rank else self._welcome_all)(store, member)
+
+
+def store_traffic(ranks: int) -> Counter[str]:
+    """The most that any rank but 0 has."""
+    member, shared = Member(), dist.HashStore()
+    counted = [CountingStore(shared) for _ in range(ranks - 1)]
+
+    def meet(rank: int, store: dist.Store) -> None:
+        _AtStore(Placement(rank=rank, world_size=ranks), 60).at(store, member)
+
+    with ThreadPoolExecutor(ranks) as threads:
+        list(threads.map(meet, range(ranks), [shared, *counted]))
+    return max((store.counts for store in counted), key=Counter.total)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    tables = {
+        "A step": [one_step(ranks, False) for ranks in SIZES],
+        "With --deterministic": [one_step(ranks, True) for ranks in SIZES],
+        "The rendezvous": [store_traffic(ranks) for ranks in SIZES],
+    }
+    for title, columns in tables.items():
+        print(f"{title:22}", *(f"{ranks:>6} ranks" for ranks in SIZES))
+        for name in sorted(columns[0]):
+            print(f"  {name:20}", *(f"{column[name]:12,}" for column in columns))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+import json
+import pkgutil
+import shutil
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from common.training import compiling
+from tests.support.runs import losses_of, tensors_of
+from trainers import TRAINERS
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    counters.clear()
+
+
+def assert_compiling_changes_only_rounding(train, tmp_path, name, *flags):
+    flags = ["--preset", "smoke", "--steps", 3, "--set", "scores.every=0", *flags]
+    trainer, runs = pkgutil.resolve_name(TRAINERS[name]), (tmp_path / "eager", tmp_path / "compiled")
+    for run, switch in zip(runs, ("false", "true"), strict=True):
+        train(*flags, "--set", f"compile={switch}", trainer=trainer, run_dir=run)
+    assert counters["stats"]["unique_graphs"]
+    assert not counters["graph_break"]
+    assert tensors_of(runs[0]).keys() == tensors_of(runs[1]).keys()
+    for eager, compiled in zip(*map(losses_of, runs), strict=True):
+        assert compiled == pytest.approx(eager, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["biggan", "stylegan2", "audio2motion"])
+def test_networks_are_traced_whole_and_penalties_stay_eager(name, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    every_step = ["--set", "r1.interval=1", "--set", "path_length.interval=1"]
+    assert_compiling_changes_only_rounding(train, tmp_path, name, *every_step * ("style" in name))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_generated_kernels_train(train, tmp_path):
+    assert_compiling_changes_only_rounding(train, tmp_path, "audio2motion.vq")
+
+
+def test_compile_excludes_deterministic(train):
+    assert "cannot be combined" in train("--deterministic", "--set", "compile=true", status=2)
+
+
+def test_chosen_steps_are_traced_and_nothing_changes(train, run_dir, tmp_path):
+    assert "step-00000003-rank-0.json" in train("--set", "profile.steps=3,5")
+    traces = sorted((run_dir / "profiles").iterdir())
+    assert [path.name for path in traces] == [f"step-0000000{n}-rank-0.json" for n in (3, 5)]
+    names = {event.get("name") for event in json.loads(traces[0].read_text())["traceEvents"]}
+    assert {"phase main", "phase penalty", "aten::addmm"} <= names
+    train(run_dir=tmp_path / "plain")
+    assert losses_of(run_dir) == losses_of(tmp_path / "plain")
