@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL ?= -n 2 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
@@ -24,10 +25,10 @@ lint: install
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-quick: lint
-	$(BIN)/pytest -m 'not ranks and not slow'
+	$(BIN)/pytest $(PARALLEL) -m 'not ranks and not slow'
 
 # torchvision does not work beside the torch of .venv, so Inception gets an environment of its own.
 .venv-inception/.installed: pyproject.toml

@@ -8,6 +8,7 @@ from launch import (
     evaluate,
     export,
     importing,
+    new,
     run,
     sample,
     status,
@@ -16,6 +17,8 @@ from launch import (
     takes,
 )
 from launch.refusing import refusing
+from launch.report.command import report
+from launch.verify.command import verify
 
 app = typer.Typer(
     help="Train generative models under torchrun or SLURM, on any number of processes.",
@@ -30,10 +33,13 @@ app.command(context_settings=_PASSES_FLAGS_ON)(refusing(run.run))
 app.command(context_settings=_PASSES_FLAGS_ON)(refusing(submit.submit))
 app.command()(refusing(status.status))
 app.command()(refusing(stop.stop))
+app.command()(refusing(report))
 app.command()(refusing(sample.sample))
 app.command()(refusing(evaluate.evaluate))
 app.command("import")(refusing(importing.import_checkpoint))
 app.command()(refusing(export.export))
+app.command()(refusing(new.new))
+app.command(context_settings=_PASSES_FLAGS_ON)(refusing(verify))
 app.command()(refusing(doctor.doctor))
 
 data_app = typer.Typer(

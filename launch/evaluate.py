@@ -15,7 +15,7 @@ from common.metrics.settings import ExtractorName
 from common.runs.scores import Evaluation
 from common.settings import layers
 from common.settings.run import RunSettings
-from launch.models import MODEL_HELP, Assignments, Which, open_model
+from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
 from launch.talking import talking
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def evaluate(
     ] = False,
     device: DeviceChoice = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
+    module: OwnTrainer = None,
 ) -> None:
     """Score a run or a set of pictures. `torchrun -m launch evaluate` shares the work."""
     if (run is None) == (images is None) or (images and not data):
@@ -60,15 +61,17 @@ def evaluate(
     if run:
         # The rules for stopping do not concern this evaluation, and must not restrict it.
         flags |= {"scores.every": 0, "scores.patience": 0, "scores.stop_on_divergence": False}
-        job = _of_run(run, checkpoint, assignments, flags)
+        job = _of_run(run, checkpoint, assignments, flags, module)
     else:
         job = _of_pictures(Path(str(images)), assignments, flags)
     if evaluation := _on_all_ranks(job, device):
         print(_as_json(evaluation) if as_json else _as_text(evaluation))
 
 
-def _of_run(run: Path, which: str, assignments: list[str] | None, flags: layers.Layer) -> Job:
-    trainer, settings, model = open_model(run, which, assignments, flags)
+def _of_run(
+    run: Path, which: str, assignments: list[str] | None, flags: layers.Layer, module: str | None
+) -> Job:
+    trainer, settings, model = open_model(run, which, assignments, flags, module)
 
     def score(world: "World") -> Evaluation:
         # In a live run, the ranks may each have found a different checkpoint the latest.

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from common.errors import Refusal
-from launch.models import Assignments, Which, open_model, require_unused
+from launch.models import Assignments, OwnTrainer, Which, open_model, require_unused
 
 
 def export(
@@ -14,10 +14,11 @@ def export(
     out: Annotated[Path, Option(help="A new or empty folder.")],
     checkpoint: Which = "latest",
     assignments: Assignments = None,
+    module: OwnTrainer = None,
 ) -> None:
     """Write the averaged generator as plain safetensors and JSON."""
     require_unused(out)
-    trainer, settings, model = open_model(run, checkpoint, assignments)
+    trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
 
     import torch
 
@@ -28,4 +29,5 @@ def export(
         write_export(model, settings, parts, out.resolve())
     except OSError as error:
         raise Refusal(f"Cannot write {out}: {error}.", "Choose another --out.") from None
-    print(f"Exported step {model.step} to {out}. In Python: trainers.load_generator({str(out)!r})")
+    call = f"anyrank.load_generator({str(out)!r}{f', trainer={trainer.__name__}' * bool(module)})"
+    print(f"Exported step {model.step} to {out}. In Python: {call}")

@@ -1,12 +1,19 @@
 """Finding trainers and runs from the names that people type."""
 
 import importlib.util
+import pkgutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from anyrank.names import objection_to
 from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.settings.layers import suggestion
+from common.training.discovery import trainer_in
 from trainers import TRAINERS
+
+if TYPE_CHECKING:
+    from common.training.trainer import AnyTrainer
 
 DEFAULT_TRAINER = "biggan"
 
@@ -20,14 +27,30 @@ def split_trainer(words: list[str]) -> tuple[str, list[str]]:
 
 def trainer_module(name: str) -> str:
     """A bundled trainer's short name, or any module that runs with `python -m`."""
+    bundled = name.removeprefix("trainers.") in TRAINERS
+    require_unhidden("common", *["trainers"] * bundled)
     if name in TRAINERS:
         return f"trainers.{name}"
+    name = _without_ending(name)
     if not _is_importable(name):
         raise Refusal(
             f"There is no trainer '{name}'.{suggestion(name, TRAINERS)}",
             f"Choose from {', '.join(TRAINERS)}, or name a module of your own.",
         )
     return name
+
+
+def trainer_class(name: str) -> "type[AnyTrainer]":
+    """A bundled trainer's name, a module of one's own, or module:Class. This imports torch."""
+    if bundled := TRAINERS.get(name.removeprefix("trainers.")):
+        return pkgutil.resolve_name(bundled)
+    return trainer_in(_without_ending(name))
+
+
+def require_unhidden(*packages: str) -> None:
+    """For the processes that are about to be started in the current folder."""
+    if objection := objection_to(*packages, folder=Path.cwd()):
+        raise Refusal(*objection)
 
 
 def existing_run(path: Path) -> tuple[RunFolder, Status]:
@@ -39,6 +62,12 @@ def existing_run(path: Path) -> tuple[RunFolder, Status]:
             "`anyrank status` lists the runs under runs/.",
         )
     return folder, status
+
+
+def _without_ending(name: str) -> str:
+    """A shell completes a module's name to that of its file."""
+    is_file = name.endswith(".py") and Path(name).is_file() and not Path(name).is_absolute()
+    return ".".join(Path(name).with_suffix("").parts) if is_file else name.rstrip("/")
 
 
 def _is_importable(name: str) -> bool:

@@ -13,6 +13,7 @@ from common.runs.stored import StoredModel, find_model
 from common.settings import layers
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
+from launch.lookup import trainer_class
 from trainers import trainer_of
 
 if TYPE_CHECKING:
@@ -25,16 +26,27 @@ Assignments = Annotated[
 ]
 
 
+OwnTrainer = Annotated[
+    str | None, Option("--trainer", metavar="MODULE", help="Where the trainer is your own.")
+]
+
+
 def open_model(
     path: Path,
     which: str,
     assignments: Sequence[str] | None = None,
     flags: layers.Layer | None = None,
+    module: str | None = None,
 ) -> tuple["type[AnyTrainer]", RunSettings, StoredModel]:
     model = find_model(path.expanduser(), which)
     for warning in model.warnings:
         print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
-    trainer = trainer_of(model)
+    trainer = trainer_class(module) if module else trainer_of(model)
+    if trainer.name != model.trainer:
+        raise Refusal(
+            f"{path} was trained by '{model.trainer}', but {module} holds '{trainer.name}'.",
+            "Name the module that trained it.",
+        )
     stored = layers.flatten(trainer.schema, model.config, str(model.path))
     changes = layers.changes_from(trainer.schema, assignments, flags)
     if fixed := [s.key for s in settings_of(trainer.schema) if s.fixed and s.key in changes]:

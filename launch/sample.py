@@ -13,7 +13,7 @@ from typer import Argument, Option
 from common.distributed.environment import DeviceChoice, Placement, choose_device
 from common.errors import Refusal
 from common.extras import import_extra
-from launch.models import MODEL_HELP, Assignments, Which, open_model
+from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
 from launch.talking import talking
 
 
@@ -81,6 +81,7 @@ def sample(
     depth: Annotated[bool, Option("--depth", help="Also write maps of depth.")] = False,
     normals: Annotated[bool, Option("--normals", help="Also write maps of normals.")] = False,
     mesh: Annotated[Path | None, Option(help="Also the first one's surface: .ply or .obj.")] = None,
+    module: OwnTrainer = None,
 ) -> None:
     """Generate samples from a run's averaged model."""
     for flag, number in (("--truncation", truncation), ("--guidance", guidance or 0)):
@@ -101,7 +102,7 @@ def sample(
     if mixing_rows and not mixing:
         raise Refusal("--mixing-rows has no grid to act on.", "Add --mixing FILE.png.")
     rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
-    trainer, settings, model = open_model(run, checkpoint, assignments)
+    trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
 
     count = count or trainer.usual_count
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
@@ -118,6 +119,7 @@ def sample(
     import torch
 
     from common.sampling.request import SampleRequest
+    from common.training.seeds import seeded
 
     request = SampleRequest(
         out,
@@ -146,7 +148,7 @@ def sample(
         flight_frames=frames or SampleRequest.flight_frames,
     )
     try:
-        with torch.no_grad(), talking():
+        with torch.no_grad(), talking(), seeded(request.device, seed, "sample"):
             trainer.sample(settings, model, request)
     except OSError as error:
         raise Refusal(f"Cannot write the samples: {error}.", "Choose another --out.") from None

@@ -19,9 +19,7 @@ def status(
     as_json: Annotated[bool, Option("--json", help="Print a list of objects.")] = False,
 ) -> None:
     """Show progress, speed, restarts and errors, and whether each run is really alive."""
-    paths = (
-        _runs_in(Path("runs")) if not runs else [run for p in runs for run in _runs_in(p) or [p]]
-    )
+    paths = runs_among(runs) if runs else _runs_in(Path("runs"))
     reports = [report_on(path) for path in paths]
     if as_json:
         print(json.dumps(reports, indent=1))
@@ -43,6 +41,11 @@ def report_on(path: Path) -> dict[str, Any]:
     elif recorded.state != "running" and alive and claim and not claim.leaving:
         report |= {"state": "starting", "reason": None}
     return report
+
+
+def runs_among(paths: list[Path]) -> list[Path]:
+    """A folder of runs stands for all of them."""
+    return [run for path in paths for run in _runs_in(path) or [path]]
 
 
 def _runs_in(folder: Path) -> list[Path]:

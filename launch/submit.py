@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from common.errors import ExitStatus, Refusal
 from launch.batch_script import load_profile, render
-from launch.lookup import DEFAULT_TRAINER, split_trainer
+from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
 
 Text = str | None
 
@@ -46,6 +46,7 @@ def submit(
     }
     cluster = load_profile(profile, resources)
     module, flags = split_trainer([trainer, *context.args])
+    require_unhidden("launch", "trainers")
     script = render(cluster, sys.executable, [module, *flags])
     if dry_run:
         typer.echo(script.encode(errors="surrogateescape"), nl=False)

@@ -37,5 +37,10 @@ for python in "${candidates[@]}"; do
     fi
 done
 echo "Refused: none of these has anyrank and torch: ${candidates[*]}" >&2
+for name in common launch trainers; do
+    if [[ $PWD != "$checkout" || ! -f launch/job.py ]] && [[ -f $name/__init__.py || -f $name.py ]]; then
+        echo "Your own '$name' in $PWD hides anyrank's: rename it, or submit from another folder." >&2
+    fi
+done
 echo "Run 'make install' in the checkout, activate your environment before sbatch, or set ANYRANK_PYTHON." >&2
 exit 2

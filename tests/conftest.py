@@ -1,10 +1,12 @@
 import os
+import sys
+import tempfile
 
 import pytest
 import torch
 
 from common.training.command import run
-from tests.support.processes import Processes
+from tests.support.processes import REPOSITORY, Processes
 from tests.support.toy import Toy
 
 _LAUNCHER_VARIABLES = ("SLURM", "TORCHELASTIC", "ANYRANK", "MASTER_", "RANK", "LOCAL_", "WORLD_")
@@ -47,6 +49,19 @@ def train(run_dir, capsys):
         return output
 
     return train
+
+
+@pytest.fixture
+def own_folder(tmp_path, monkeypatch):
+    """A user's current folder. What is imported from it is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture

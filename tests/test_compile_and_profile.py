@@ -19,7 +19,10 @@ def fresh_compiler():
 
 def assert_compiling_changes_only_rounding(train, tmp_path, name, *flags):
     flags = ["--preset", "smoke", "--steps", 3, "--set", "scores.every=0", *flags]
-    trainer, runs = pkgutil.resolve_name(TRAINERS[name]), (tmp_path / "eager", tmp_path / "compiled")
+    trainer, runs = (
+        pkgutil.resolve_name(TRAINERS[name]),
+        (tmp_path / "eager", tmp_path / "compiled"),
+    )
     for run, switch in zip(runs, ("false", "true"), strict=True):
         train(*flags, "--set", f"compile={switch}", trainer=trainer, run_dir=run)
     assert counters["stats"]["unique_graphs"]

@@ -12,7 +12,11 @@ SUBJECTS = {name: (f"trainers.{name}", "--preset", "smoke") for name in TRAINERS
 SUBJECTS["toy"] = (TOY, "--batch", "6")
 
 
-@pytest.fixture(scope="module", params=SUBJECTS)
+# A subject's tests share their reference run, and so stay in one worker.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUBJECTS],
+)
 def subject(request, tmp_path_factory):
     with Processes(tmp_path_factory.mktemp(request.param)) as processes:
         yield Conformance(processes, *SUBJECTS[request.param])

@@ -16,7 +16,7 @@ from tests.support.runs import (
 )
 from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbox
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
 
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
 FROM_CHECKOUT = {"PYTHONPATH": str(REPOSITORY)}

@@ -9,6 +9,8 @@ import numpy as np
 class Dataset(ABC):
     unit = "samples"
     """What progress counts."""
+    uses_default_generators = False
+    """If so, it is read in other processes: a thread would draw from those that training uses."""
 
     @abstractmethod
     def __len__(self) -> int: ...

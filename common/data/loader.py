@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from common.data.dataset import Dataset
 from common.data.order import sample_indices
+from common.data.processes import ReadingProcesses
 from common.distributed.activity import doing
 from common.distributed.world import World
 from common.settings.run import RunSettings
@@ -33,6 +34,8 @@ class Loader:
         self.position = position
         self.share = world.share(settings.micro_batches)
         self.seconds_waited = 0.0
+        forks = data.uses_default_generators and self.share
+        self._processes = ReadingProcesses(data, settings.data.workers) if forks else None
         self._pool = ThreadPoolExecutor(settings.data.workers, "loader")
         self._ahead: deque[list[dict[int, Future[Any]]]] = deque()
 
@@ -50,6 +53,8 @@ class Loader:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._processes:
+            self._processes.close()
 
     def _submit_batch(self) -> dict[int, Future[Any]]:
         start, size = self.position, self.settings.micro_batch
@@ -64,7 +69,7 @@ class Loader:
 
     def _read(self, indices: np.ndarray, position: int) -> Any:
         rng = np.random.default_rng(seed_for(self.settings.seed, "data", position))
-        batch = self.data.read(indices, rng)
+        batch = (self._processes or self.data).read(indices, rng)
         if self.device.type != "cuda":
             return batch
         # A new thread starts on device 0, where pinning would create a context.

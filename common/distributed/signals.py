@@ -12,7 +12,7 @@ from common.errors import ExitStatus, Interrupted
 
 STOP_COMMAND = "anyrank stop"
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # Launchers deliver one signal twice in quick succession; a person who insists is slower.
 _INSISTING_SECONDS = 2.0
 
@@ -25,7 +25,7 @@ class StopRequest:
         self._file: Path | None = None
 
     def listen(self) -> None:
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             # nohup ignores SIGHUP on purpose.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)

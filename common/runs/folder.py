@@ -1,5 +1,7 @@
 """Where things are in a run folder, and its status file."""
 
+import hashlib
+import json
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +64,11 @@ class RunFolder:
         """The job behind the last attempt that got as far as training."""
         attempts = self.attempts.read()
         return JobId.model_validate(attempts[-1]["job"]) if attempts else None
+
+    def identity(self) -> str:
+        """Follows from the first attempt, so it survives restarts and moving the folder."""
+        first = json.dumps(self.attempts.read()[:1], sort_keys=True)
+        return hashlib.sha256(first.encode()).hexdigest()[:16]
 
     def require_run_or_new(self) -> None:
         if self.path.exists() and not self.path.is_dir():

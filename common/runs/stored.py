@@ -15,6 +15,8 @@ from common.runs.checkpoints import find_checkpoint
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from common.nn.averaging import Network
+
 EXPORT_VERSION = 1
 EXPORT_FILE = "config.json"
 GENERATOR = "generator"
@@ -47,6 +49,13 @@ class StoredModel:
         from common.runs.tensor_files import read_part
 
         return read_part(self.path, part) if part in self.parts else {}
+
+    def load(self, part: str, module: "Network") -> "Network":
+        """`module` with that part's weights, in eval mode. An export's chief part will do too."""
+        if not (weights := self.read(part) or self.read(GENERATOR)):
+            raise Refusal(f"{self.path} has no part '{part}'.", f"It has: {', '.join(self.parts)}.")
+        module.load_state_dict(weights)
+        return module.eval().requires_grad_(False)
 
     def reader(self, generator: str) -> "PartReader":
         """`generator` is a run's name for the part that an export calls GENERATOR."""

@@ -14,7 +14,7 @@ from common.data.conversion import encode_png
 from common.files import write_atomically
 from common.sampling.animation import save_animation
 from common.sampling.request import SampleRequest
-from common.sampling.sampler import Inputs, Sampler, Subject
+from common.sampling.sampler import Inputs, Sampler, Subject, as_pixels
 
 _PREVIEW_SIDE = 10
 _MOST_IN_GRID = 400
@@ -52,6 +52,13 @@ def write_samples(sampler: Sampler, request: SampleRequest) -> None:
     if request.interpolation:
         stops = [inputs_of(index) for index in range(max(2, min(request.count, _MOST_STOPS)))]
         _write_interpolation(sampler, stops, request.frames, request.interpolation)
+
+
+def save_images(images: Tensor, path: Path) -> Path:
+    """[N, channels, height, width] in [-1, 1] as one PNG, in a grid that is about square."""
+    pictures = list(as_pixels(images))
+    save_grid(pictures, math.ceil(len(pictures) ** 0.5), path)
+    return path
 
 
 def save_picture(pixels: Tensor, path: Path) -> None:

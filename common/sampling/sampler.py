@@ -93,11 +93,16 @@ class Sampler(ABC):
         while chunk := list(itertools.islice(remaining, self.batch)):
             with torch.no_grad():
                 images = self.render(*self.stacked(chunk))
-            pixels = ((images.float().nan_to_num() + 1) * 127.5).round().clamp(0, 255)
-            yield from pixels.to("cpu", torch.uint8)
+            yield from as_pixels(images)
 
     def stacked(self, inputs: Sequence[Inputs]) -> list[Tensor]:
         return [torch.stack(column).to(self.device) for column in zip(*inputs, strict=True)]
+
+
+def as_pixels(images: Tensor) -> Tensor:
+    """From floats in [-1, 1] to uint8 on the CPU."""
+    pixels = ((images.detach().float().nan_to_num() + 1) * 127.5).round().clamp(0, 255)
+    return pixels.to("cpu", torch.uint8)
 
 
 def class_names_of(facts: Mapping[str, Any]) -> list[str]:

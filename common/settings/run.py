@@ -13,7 +13,7 @@ class DataSettings(Section):
     path: Annotated[str | None, PATH] = None
     """Training data; without it, the bundled set. It may move, but not change."""
     workers: PositiveInt = 1
-    """Threads per rank that read ahead of training."""
+    """Threads per rank that read ahead of training; processes, for a plain torch Dataset."""
     stage_to: str | None = None
     """A node-local folder to copy the decoded data to, once per node. $VARIABLES expand there."""
 
@@ -88,6 +88,8 @@ class RunSettings(Section):
     scores: ScoreSettings = ScoreSettings()
     tensorboard: bool = False
     """Also write metrics and previews for TensorBoard (needs the tensorboard extra)."""
+    trackers: tuple[str, ...] = ()
+    """Experiment trackers, as module:Class. A checkpoint names no code, so give them each time."""
     max_skips: PositiveInt = 10
     """The run fails once a phase has not been finite this many times in a row."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300

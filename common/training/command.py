@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from common.distributed.signals import stop_request
+from common.training import discovery
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
@@ -20,6 +21,8 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
     Given as "module:Class", the trainer is imported only once signals are handled: importing
     torch takes seconds, in which a time warning would otherwise kill the process.
     """
+    if discovery.is_looking:
+        raise discovery.Found(trainer)
     stop_request.listen()
     from common.runs.outcome import final_outcome_of_this_launch
 
@@ -43,7 +46,7 @@ def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
     from common.training.flags import parse_flags
 
     about = (trainer.__doc__ or "").strip().partition("\n")[0]
-    program = f"python -m {trainer.__module__.removesuffix('.trainer')}"
+    program = f"python -m {discovery.module_of(trainer)}"
     # Every rank gets the same flags, so rank 0 can speak for all.
     quiet = contextlib.redirect_stderr(io.StringIO())
     try:

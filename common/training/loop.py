@@ -13,6 +13,7 @@ from common.errors import Interrupted
 from common.runs.outcome import Outcome
 from common.training.compiling import Compiler
 from common.training.console import Console
+from common.training.discovery import module_of
 from common.training.judge import Judge
 from common.training.phase import StepContext
 from common.training.profiling import traced_if_chosen
@@ -164,5 +165,9 @@ class Loop:
         why = f" ({outcome.reason})" if outcome.reason else ""
         best = " --checkpoint best" if self.folder.checkpoints.best_steps() else ""
         onward = "relax that rule in `scores`" if outcome.reason else "raise --steps"
-        advice = f"Next: `anyrank sample {folder}{best}`, or {onward} to go on."
+        trainer = type(self.session.trainer)
+        module = module_of(trainer)
+        own = "" if module.startswith("trainers.") else f" --trainer {module}"
+        look = f"sample {folder}{best}{own}" if trainer.can_sample() else f"report {folder}"
+        advice = f"Next: `anyrank {look}`, or {onward} to go on."
         log.info("%s at step %d%s. %s", verb, step, why, advice)

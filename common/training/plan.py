@@ -20,6 +20,8 @@ from common.training.trainer import AnyTrainer
 
 # These describe where the run is now, not what it is.
 _NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
+# A checkpoint never chooses which code is imported.
+_NAMES_CODE = "trackers"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Plan:
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
         inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
+        known = preset if preset in self.presets.descriptions else None
+        inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, ())
         settings = layers.validate(schema, inherited | self.overrides)
         changes = {
             k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]

@@ -17,7 +17,7 @@ from common.training.console import Console
 from common.training.seeds import seeded
 from common.training.setup import Session
 from common.training.tenancy import Tenancy
-from common.training.tensorboard import TensorBoard
+from common.training.trackers import TrackedRun, Trackers, tracker_classes
 
 _STATUS_SECONDS = 1.0
 _LINE_SECONDS = 15.0
@@ -35,10 +35,7 @@ class Reporter:
         self.tenancy = tenancy
         self.folder = tenancy.folder
         self.console = console
-        wanted = session.settings.tensorboard and world.is_main
-        self.tensorboard = (
-            TensorBoard(self.folder.path / "tensorboard", self.progress.step) if wanted else None
-        )
+        self.trackers = self._start_trackers() if world.is_main else None
         self._step_ends = deque([time.monotonic()], maxlen=200)
         self._steps_taken = 0
         self._last_status = self._last_line = float("-inf")
@@ -85,8 +82,8 @@ class Reporter:
             except OSError as error:
                 log.warning("Could not write the preview of step %d: %s.", step, error)
                 return
-            if path and self.tensorboard:
-                self.tensorboard.add_preview(step, path)
+            if path and self.trackers:
+                self.trackers.tell("add_preview", step, path)
             if path:
                 log.log(logging.INFO if finished else logging.DEBUG, "Preview: %s", path)
 
@@ -94,12 +91,12 @@ class Reporter:
         self.console.hide_progress()
         self.folder.metrics.flush()
         self.folder.scores.flush()
-        if self.tensorboard:
-            self.tensorboard.close()
         step = self.progress.step
         self.tenancy.update_status(
             state=outcome.state, reason=outcome.reason, step=step, saved_step=step
         )
+        if self.trackers:
+            self.trackers.tell("close")
 
     @property
     def _seconds_per_step(self) -> float:
@@ -108,6 +105,14 @@ class Reporter:
     @property
     def _rate(self) -> float:
         return round(self.session.schedule.samples_per_step / self._seconds_per_step, 2)
+
+    def _start_trackers(self) -> Trackers:
+        settings, folder = self.session.settings, self.folder
+        values = settings.model_dump(mode="json")
+        run = TrackedRun(
+            folder.identity(), self.session.trainer.name, folder.path, values, self.progress.step
+        )
+        return Trackers(tracker_classes(settings), run)
 
     def _time_step(self) -> None:
         self._step_ends.append(time.monotonic())
@@ -132,8 +137,8 @@ class Reporter:
             values["loss_scale"] = progress.loss_scale.value
         self.tenancy.check()
         self.folder.metrics.append({"step": progress.step, **values})
-        if self.tensorboard:
-            self.tensorboard.add_metrics(progress.step, values)
+        if self.trackers:
+            self.trackers.tell("add_metrics", progress.step, values)
 
     def _show_progress(self, finished: bool, saved_step: int | None) -> None:
         now, step = time.monotonic(), self.progress.step

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.data.dataset import Dataset
+from common.data.torch_data import as_dataset
 from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.errors import Refusal
@@ -25,6 +26,8 @@ from common.training.plan import Plan, Resolved
 from common.training.schedule import Schedule
 from common.training.seeds import reseed
 from common.training.state import State
+from common.training.stock_layers import require_usable_layers
+from common.training.trackers import tracker_classes
 from common.training.trainer import AnyTrainer
 
 log = logging.getLogger("anyrank")
@@ -67,6 +70,9 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
         with long_work("verifying the weights to start from"):
             path = Path(settings.init_from).expanduser()
             source = weights_to_start_from(plan.trainer, path, world)
+    if settings.trackers:
+        with long_work("importing the trackers"):
+            world.on_main(lambda: len(tracker_classes(settings)))
     for notice in plan.notices:
         log.info("%s", notice)
     # Deterministic mode imports torch's compiler, which takes a while on a busy file system.
@@ -77,7 +83,7 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
         with long_work("looking for what scoring needs"):
             world.on_main(lambda: plan.trainer.check_scoring(settings))
     with long_work("preparing data"):
-        data = world.together(lambda: plan.trainer.open_data(settings, world))
+        data = world.together(lambda: as_dataset(plan.trainer.open_data(settings, world)))
     with long_work("building and loading the networks"):
         session = world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))
     if settings.scores.every:
@@ -126,6 +132,7 @@ def _build(
     reseed(world.device, settings.seed, "initial state")
     trainer = plan.trainer(settings, data, world.device)
     state = State(trainer, trainer.state())
+    require_usable_layers(state.addresses.modules, settings, world)
     if checkpoint:
         missing = state.tensors() if checkpoint.manifest.imported else {}
         state.restore(missing | read_parts(checkpoint))

@@ -3,7 +3,7 @@
 What each micro-batch wrote is reported and undone, and the phase commits the mean change.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -12,12 +12,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from common.distributed.world import World
+from common.errors import Refusal
+from common.settings.run import RunSettings
 from common.training.effects import report
 
 
 class StockLayers:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._places = [(module, name) for module in modules for name in _written_by(module)]
+        self._places = [(module, name) for module in modules for name in written_by(module)]
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -51,7 +54,25 @@ class StockLayers:
         return [module.get_buffer(name) for module, name in self._places]
 
 
-def _written_by(module: nn.Module) -> list[str]:
+def require_usable_layers(
+    modules: Mapping[str, nn.Module], settings: RunSettings, world: World
+) -> None:
+    """On one rank these do no harm."""
+    may_span = settings.sync_batch_norm and world.device.type == "cuda"
+    for name, module in modules.items() if world.size > 1 else ():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise Refusal(
+                f"{name} is wrapped in DistributedDataParallel.",
+                "Use the module itself: the step sums the gradients.",
+            )
+        if isinstance(module, nn.SyncBatchNorm) and not may_span:
+            raise Refusal(
+                f"{name} is a SyncBatchNorm, whose result depends on the number of processes.",
+                "Use plain BatchNorm; or, on GPUs, accept that with --set sync_batch_norm=true.",
+            )
+
+
+def written_by(module: nn.Module) -> list[str]:
     names = {name for name, _ in module.named_buffers(recurse=False)}
     if isinstance(module, _NormBase | _SpectralNorm):
         return sorted(names)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from common.training.trackers import TrackedRun, Tracker
+
 
 class TensorBoard:
     def __init__(self, folder: Path, resumed_step: int) -> None:
@@ -27,3 +29,8 @@ class TensorBoard:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class TensorBoardTracker(TensorBoard, Tracker):
+    def __init__(self, run: TrackedRun) -> None:
+        super().__init__(run.folder / "tensorboard", run.step)

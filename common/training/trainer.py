@@ -107,6 +107,10 @@ class Trainer(ABC, Generic[S, D]):
         raise cls._lacking("sample", "sample")
 
     @classmethod
+    def can_sample(cls) -> bool:
+        return any("sample" in vars(base) for base in cls.__mro__ if base is not Trainer)
+
+    @classmethod
     def exported(
         cls, settings: S, model: StoredModel, device: torch.device
     ) -> dict[str, nn.Module]:

@@ -33,7 +33,9 @@ def test_every_trainer_in_every_precision(name, precision, smoke, device, run_di
     assert all(math.isfinite(value) for line in lines for value in line.values())
     assert all(tensor.isfinite().all() for tensor in tensors_of(run_dir).values())
     # fp16 may overflow while its scale settles, but must have stopped doing so.
-    assert lines[-1]["skipped_updates"] == (lines[-2]["skipped_updates"] if precision == "fp16" else 0)
+    assert lines[-1]["skipped_updates"] == (
+        lines[-2]["skipped_updates"] if precision == "fp16" else 0
+    )
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -66,7 +68,9 @@ def test_the_host_waits_once_a_phase(name, phases, smoke, cards, monkeypatch):
             torch.cuda.set_sync_debug_mode("warn")
             take_step(loop)
             torch.cuda.set_sync_debug_mode("default")
-        waits[:] = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing CUDA" in str(w.message)]
+        waits[:] = [
+            f"{w.filename}:{w.lineno}" for w in caught if "synchronizing CUDA" in str(w.message)
+        ]
 
     monkeypatch.setattr(Loop, "_take_step", counted)
     smoke(name, "--steps", 4)
@@ -83,7 +87,9 @@ def test_compiled_kernels_train(smoke, tmp_path):
     for switch in ("false", "true"):
         flags = ["--steps", 3, "--set", f"compile={switch}", "--set", "cuda.tf32=none"]
         smoke("audio2motion.vq", *flags, run_dir=tmp_path / switch)
-    assert losses_of(tmp_path / "true")[-1] == pytest.approx(losses_of(tmp_path / "false")[-1], 0.02)
+    assert losses_of(tmp_path / "true")[-1] == pytest.approx(
+        losses_of(tmp_path / "false")[-1], 0.02
+    )
 
 
 def test_nccl_starts_and_sums(cards):
@@ -101,7 +107,17 @@ def test_nccl_starts_and_sums(cards):
 def assert_same_bits(processes, name, device, ranks, *flags):
     common = ["--preset", "smoke", "--steps", 8, "--deterministic", "--device", device, *flags]
     runs = {count: processes.folder / f"on-{count}" for count in (1, ranks)}
-    jobs = [processes.torchrun(n, f"trainers.{name}", *common, "--run-dir", runs[n], options=["--standalone", "--local-addr=127.0.0.1"]) for n in runs]
+    jobs = [
+        processes.torchrun(
+            n,
+            f"trainers.{name}",
+            *common,
+            "--run-dir",
+            runs[n],
+            options=["--standalone", "--local-addr=127.0.0.1"],
+        )
+        for n in runs
+    ]
     outputs = [job.finish(0) for job in jobs]
     assert_identical(runs[ranks], runs[1])
     return outputs[1]

@@ -1,4 +1,3 @@
-from common.training.command import main
-from trainers import TRAINERS
+from trainers import train
 
-main(TRAINERS["icgan"])
+train("icgan")

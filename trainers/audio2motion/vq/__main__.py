@@ -1,4 +1,3 @@
-from common.training.command import main
-from trainers import TRAINERS
+from trainers import train
 
-main(TRAINERS["audio2motion.vq"])
+train("audio2motion.vq")

@@ -1,0 +1,61 @@
+"""Reading in forked processes, which outlast a job's signals but never their parent."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.data.dataset import Dataset
+from common.distributed.signals import STOP_SIGNALS
+from common.errors import Failure
+
+_data: Dataset
+
+
+class ReadingProcesses:
+    def __init__(self, data: Dataset, count: int) -> None:
+        forking = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(count, forking, _begin, (data, os.getpid()))
+        # The first task forks them all, which must not happen in the middle of a step.
+        self._pool.submit(int).result()
+
+    def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        try:
+            return pickle.loads(self._pool.submit(_read, indices, rng).result())
+        except BrokenProcessPool:
+            raise Failure(
+                "A process that reads the data was killed, or crashed.",
+                "If memory ran out, lower data.workers. The same command resumes.",
+            ) from None
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _begin(data: Dataset, parent: int) -> None:
+    global _data
+    _data = data
+    torch.set_num_threads(1)
+    # Slurm warns every process of a job, but the last step still needs its data.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_leave_after, args=(parent,), daemon=True).start()
+
+
+def _leave_after(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _read(indices: np.ndarray, rng: np.random.Generator) -> bytes:
+    """As bytes, since torch would send tensors through /dev/shm, which containers keep small."""
+    return pickle.dumps(_data.read(indices, rng), pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,1 @@
+"""Programs that use anyrank from outside. The tests run them."""

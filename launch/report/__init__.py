@@ -1,0 +1,1 @@
+"""anyrank report: runs as one HTML file, with no script and no link to anything else."""

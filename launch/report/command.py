@@ -1,0 +1,36 @@
+"""anyrank report"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from common.errors import Refusal
+from common.files import write_atomically
+from launch.status import runs_among
+
+
+def report(
+    runs: Annotated[
+        list[Path], Argument(help="Run folders, or folders of runs. They may be live.")
+    ],
+    out: Annotated[Path, Option(help="The file to write.")] = Path("report.html"),
+) -> None:
+    """Write curves, samples, restarts and differing settings as one HTML file."""
+    from launch.report.page import page
+    from launch.report.record import read_record
+
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise Refusal(f"--out is {out}.", "End it in .html.")
+    paths = {path.resolve(): path for path in runs_among(runs)}
+    names_differ = len({path.name for path in paths}) == len(paths)
+    records = [read_record(p, whole.name if names_differ else str(p)) for whole, p in paths.items()]
+    contents = page(records).encode(errors="backslashreplace")
+    try:
+        if out.exists() and b" - anyrank</title>" not in out.read_bytes():
+            raise Refusal(f"{out} exists, and is not an earlier report.", "Choose another --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, contents)
+    except OSError as error:
+        raise Refusal(f"Cannot write {out}: {error.strerror}.", "Choose another --out.") from None
+    print(f"Wrote {out} ({len(contents) / 1e6:.1f} MB). It opens in any browser, offline too.")

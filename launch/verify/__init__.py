@@ -1,0 +1,1 @@
+"""anyrank verify: the promise, checked for any trainer."""

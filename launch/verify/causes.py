@@ -1,0 +1,45 @@
+"""From what an audit saw to the likely cause of a difference, with its remedy."""
+
+from common.text import some_of
+from launch.verify.audit import Evidence
+
+
+def likely_cause(evidence: Evidence, *, repeats_itself: bool, after_restart: bool) -> str:
+    if not repeats_itself:
+        return (
+            "two runs on one process differ as well, so something is random without a seed: a "
+            "generator made without one, the clock, the order of a set or of a folder's listing. "
+            "Draw from the default generators, and sort what you list."
+        )
+    if names := evidence.tensors_in_a_pass:
+        return (
+            f"a forward pass changes {some_of(names)}. Each rank runs other micro-batches, so "
+            "have the pass call anyrank.report(self.method, rows), and change it in that method."
+        )
+    if names := evidence.values_in_a_pass:
+        return (
+            f"a forward pass changes {some_of(names)}, which then depends on the micro-batches "
+            "that came before. Compute it from step.index and micro.index, and draw from the "
+            "default generators."
+        )
+    if after_restart and (names := evidence.values_in_a_step):
+        return (
+            f"{some_of(names)} changes in a step, but no checkpoint holds it. Compute it from "
+            "step.index, as for a learning rate, or keep it in a tensor attribute or a buffer."
+        )
+    if names := evidence.values_in_a_preview:
+        return f"preview() changes {some_of(names)}, and only on one rank. Have it work on a copy."
+    if after_restart:
+        return (
+            "some state is not saved. Only the trainer's attributes that are modules, optimisers "
+            "or tensors are, and not those inside lists, dictionaries or other objects."
+        )
+    if lines := evidence.lines_about_rank:
+        return (
+            f"the code asks for its rank or the number of processes, at {some_of(lines)}. "
+            "Seeds and shares of the data are already taken care of."
+        )
+    return (
+        "something depends on the rank, or on what this process did before: seeding by rank, "
+        "a sampler or DataLoader of your own, a Dataset that keeps state, or a global variable."
+    )

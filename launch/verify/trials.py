@@ -1,0 +1,53 @@
+"""The runs that `verify` compares: real processes, from empty caches, saving every step."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.runs.folder import RunFolder
+from common.runs.outcome import OUTCOME_VARIABLE, Outcome
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: RunFolder
+    outcome: Outcome
+    log: Path
+
+
+@dataclass(frozen=True)
+class Trials:
+    module: str
+    flags: list[str]
+    folder: Path
+
+    def flags_for(self, name: str) -> list[str]:
+        return [*self.flags, "--run-dir", str(self.folder / name)]
+
+    def on(self, ranks: int) -> Trial:
+        return self._train(f"on-{ranks}", ranks, [])
+
+    def restarted(self, earlier: Trial, step: int) -> Trial:
+        """What becomes of `earlier` had it been killed after that step."""
+        shutil.copytree(earlier.run.path, self.folder / "restarted")
+        return self._train("restarted", 1, ["--checkpoint", str(step)])
+
+    def _train(self, name: str, ranks: int, more: list[str]) -> Trial:
+        outcome, log = self.folder / f"{name}.json", self.folder / f"{name}.log"
+        torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [*torchrun, f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
+        command = [sys.executable, "-m", *launcher, self.module, *["--"] * (ranks > 1)]
+        changes = {OUTCOME_VARIABLE: str(outcome), "ANYRANK_CACHE": f"{self.folder}/{name}-cache"}
+        with log.open("w") as file:
+            subprocess.run(
+                [*command, *self.flags_for(name), *more],
+                env={"OMP_NUM_THREADS": "1", **os.environ, **changes},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+        ended = Outcome.read(outcome) or Outcome(state="failed")
+        return Trial(RunFolder(self.folder / name), ended, log)

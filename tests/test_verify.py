@@ -1,0 +1,106 @@
+import pytest
+
+from common.runs.folder import RunFolder
+from launch.verify.audit import audit
+from launch.verify.causes import likely_cause
+from launch.verify.comparing import first_difference
+from tests.support.commands import anyrank
+from tests.support.processes import REPOSITORY
+
+LOSS = "return (self.model("
+STEP = '        step.optimize("denoise"'
+BUILD = "        width = settings.width"
+PREVIEW = "        clean = torch.stack("
+
+# Each fault as what it puts before some lines of the template.
+FAULTS = {
+    "counts": {BUILD: "self.seen = torch.zeros(())", LOSS: "self.seen += micro.data.mean()"},
+    "schedules": {
+        BUILD: "self.n = 0",
+        STEP: "self.n += 1; self.optimizer.param_groups[0]['lr'] = 0.01 / self.n",
+    },
+    "seeds": {LOSS: "import os; torch.manual_seed(int(os.environ.get('RANK', 0)) + micro.index)"},
+    "draws": {
+        BUILD: "self.source = torch.Generator()",
+        LOSS: "torch.rand(1, generator=self.source)",
+    },
+    "forgets": {PREVIEW: "self.model.eval()"},
+}
+
+
+def write_trainer(folder, fault=None):
+    lines = []
+    for line in (REPOSITORY / "launch" / "template.py").read_text().splitlines():
+        for marker, code in FAULTS.get(fault, {}).items():
+            lines += [f"        {code}"] * (marker.strip() in line)
+        lines.append(line)
+    (folder / "mine.py").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("fault", "after_restart", "cause"),
+    [
+        ("counts", False, "a forward pass changes seen.value."),
+        ("schedules", True, "self.n changes in a step, but no checkpoint holds it"),
+        ("seeds", False, "asks for its rank or the number of processes, at "),
+        ("draws", False, "a forward pass changes self.source,"),
+        ("forgets", False, "preview() changes self.model.training"),
+        (None, False, "something depends on the rank"),
+    ],
+)
+def test_an_audit_names_the_habit(fault, after_restart, cause, own_folder):
+    write_trainer(own_folder, fault)
+    from mine import MyTrainer
+
+    evidence = audit(MyTrainer, ["--steps=2"])
+    assert cause in likely_cause(evidence, repeats_itself=True, after_restart=after_restart)
+
+
+def test_the_first_difference_is_found(train, tmp_path):
+    flags = ["--save-every", 1, "--set", "keep_checkpoints=9"]
+    for name in "ab":
+        train(*flags, "--steps", 3, run_dir=tmp_path / name)
+    runs = RunFolder(tmp_path / "a"), RunFolder(tmp_path / "b")
+    assert first_difference(*runs) is None
+    train("--steps", 6, run_dir=tmp_path / "a")
+    train("--steps", 6, "--set", "lr=0.5", run_dir=tmp_path / "b")
+    difference = first_difference(*runs)
+    assert (difference.step, next(iter(difference.tensors))) == (4, "body.first.bias")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nobody"], "There is no trainer 'nobody'"),
+        (["mine", "--batch", 16], "a single micro-batch"),
+        (["mine.py", "--run-dir", "x"], "makes its own runs"),
+        (["mine", "--set", "wdth=1"], "Did you mean width?"),
+        (["json.tool"], "has no trainer"),
+    ],
+)
+def test_what_cannot_be_verified_is_refused(words, message, own_folder):
+    write_trainer(own_folder)
+    assert message in anyrank("verify", *words, status=2).output
+
+
+@pytest.mark.ranks
+def test_a_sound_trainer_is_verified(own_folder):
+    write_trainer(own_folder)
+    output = anyrank("verify", "mine").output
+    assert output.count("identical") == 3
+    assert not list(own_folder.glob("anyrank-verify-*"))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("fault", "messages"),
+    [
+        ("counts", ["DIFFERENT at step 1", "differs from rank 0 in seen.value", "anyrank.report("]),
+        ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "self.n changes"]),
+    ],
+)
+def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder):
+    write_trainer(own_folder, fault)
+    output = anyrank("verify", "mine", status=1).output
+    for message in messages:
+        assert message in output
