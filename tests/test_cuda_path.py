@@ -91,8 +91,7 @@ def test_a_run_starts_on_a_card_and_is_used_there(name, train, run_dir, tmp_path
         (["--set", "cuda.tf32=all"], (True, True, True)),
     ],
 )
-def test_the_cuda_settings_reach_torch(flags, expected, train, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+def test_the_cuda_settings_reach_torch(flags, expected, train):
     with pretend_gpu():
         train(*SMOKE, "--steps", 1, *flags, trainer=trainer_called("audio2motion.vq"))
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul

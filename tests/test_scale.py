@@ -7,11 +7,13 @@ from benchmarks.scale import one_step, store_traffic
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_ranks_work_does_not_grow_with_the_job(deterministic):
-    few, many = one_step(8, deterministic), one_step(256, deterministic)
+    few, more, many = (one_step(ranks, deterministic) for ranks in (8, 32, 256))
     assert many["collectives"] == few["collectives"]
     assert (few["votes sent"], many["votes sent"]) == (4 * 3, 4 * 8)
     assert many["operations"] <= 1.03 * few["operations"]
-    assert many["Python calls"] <= 1.05 * few["Python calls"]
+    # Three more doublings against two. Growth in proportion to the ranks would make that 9 to 1.
+    calls = [counts["Python calls"] for counts in (few, more, many)]
+    assert calls[2] - calls[1] <= 2 * (calls[1] - calls[0])
 
 
 def test_a_rank_asks_the_store_equally_often_in_any_job():

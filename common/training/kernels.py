@@ -16,8 +16,10 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if world.device.type == "cuda":
         torch.backends.cudnn.benchmark = settings.cuda.autotune and not settings.deterministic
-        torch.backends.cudnn.allow_tf32 = settings.cuda.tf32 != "none"
-        torch.backends.cuda.matmul.allow_tf32 = settings.cuda.tf32 == "all"
+        # The default is torch's own, and leaves alone what a trainer has chosen for itself.
+        if settings.cuda.tf32 != "convolutions":
+            allowed = settings.cuda.tf32 == "all"
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
     if settings.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(settings.deterministic)
         # That mode would also fill every new tensor with NaN, at the cost of a pass over it.

@@ -149,5 +149,5 @@ def _lines_about_rank(trainer: type[AnyTrainer]) -> Iterator[str]:
     with contextlib.suppress(OSError, TypeError):
         file = inspect.getfile(trainer)
         for number, line in enumerate(inspect.findsource(trainer)[0], 1):
-            if _ASKS_FOR_RANK.search(line.partition("#")[0]) and "import " not in line:
+            if _ASKS_FOR_RANK.search(line.partition("#")[0]):
                 yield f"{file}:{number}"

@@ -153,4 +153,7 @@ def pretend_gpu(cards=2):
         gpu,
         _DeterministicKernels(),
     ):
-        yield gpu
+        try:
+            yield gpu
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = False

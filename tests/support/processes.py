@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from torch.distributed.run import parse_args
 
+from common.distributed.network import free_port
 from tests.support.forked import ForkedTorchrun
 
 REPOSITORY = Path(__file__).parents[2]
@@ -83,7 +85,9 @@ class Processes:
         return self.launched[-1]
 
     def torchrun(self, ranks, module, *flags, options=(), env=None):
-        command = [*TORCHRUN, f"--nproc_per_node={ranks}", *options, "-m", module, *flags]
+        # An older torchrun has one default port, which jobs side by side would fight over.
+        port = [f"--master-port={free_port()}"] if parse_args(["script"]).master_port else []
+        command = [*TORCHRUN, f"--nproc_per_node={ranks}", *port, *options, "-m", module, *flags]
         return self.start(*command, env=env)
 
     def forked_torchrun(self, ranks, module, *flags, env=None):
