@@ -4,7 +4,7 @@ PARALLEL ?= -n 2 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
-.PHONY: bench bench-scale bench-recovery bench-data format
+.PHONY: bench bench-scale bench-recovery bench-data docs format
 
 install: $(INSTALLED)
 
@@ -63,6 +63,9 @@ bench-recovery: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data_memory
+
+docs: install
+	$(BIN)/python docs/generate.py
 
 format: install
 	$(BIN)/ruff check --fix-only .

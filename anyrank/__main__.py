@@ -5,9 +5,9 @@ from anyrank.names import exit_if_hidden
 
 def main() -> None:
     exit_if_hidden("common", "launch", "trainers")
-    from launch.cli import app
+    from launch import commands
 
-    app(prog_name="anyrank")
+    commands.main()
 
 
 if __name__ == "__main__":

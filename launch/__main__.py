@@ -1,3 +1,3 @@
-from launch.cli import app
+from launch.commands import main
 
-app(prog_name="anyrank")
+main()

@@ -1,15 +1,14 @@
 """Our networks, losses and step against numbers that the original computed."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from common.data.pictures import PictureBatch
 from common.nn import diffaugment
 from tests.support.steps import Stepper
+from tests.support.vectors import Vector
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
 from trainers.biggan.layers import Shapes
@@ -46,10 +45,10 @@ CASES = {
 }
 
 
-class Vector:
+class Case(Vector):
     def __init__(self, name):
+        super().__init__(f"biggan/{name}")
         vars(self).update(vars(CASES[name]))
-        self.tensors = load_file(Path(__file__).parent / "vectors/biggan" / f"{name}.safetensors")
         self.G = Generator(self.settings.generator, self.shapes)
         self.D = Discriminator(self.settings.discriminator, self.shapes)
         self.G.load_state_dict(self.under("G."))
@@ -57,22 +56,10 @@ class Vector:
         self.fake = (self["in.y_fake"], self.tensors.get("in.feat_fake"))
         self.real = (self["in.y_real"], self.tensors.get("in.feat_real"))
 
-    def __getitem__(self, key):
-        return self.tensors[key]
-
-    def under(self, prefix):
-        found = {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
-        assert found
-        return found
-
-    def expect(self, key, actual):
-        error = (actual - self[key]).abs().max() / self[key].abs().max()
+    def expect(self, key, actual, tolerance=None):
+        """Stricter than the others, with no allowance for values near 0."""
         assert actual.shape == self[key].shape
-        assert error <= self.tolerance, key
-
-    def expect_all(self, prefix, actual):
-        for key in self.under(prefix):
-            self.expect(prefix + key, actual[key])
+        assert (actual - self[key]).abs().max() <= self.tolerance * self[key].abs().max(), key
 
     def biggan(self, draws):
         data = SimpleNamespace(facts={"channels": 3, "classes": range(self.shapes.classes)})
@@ -85,7 +72,7 @@ class Vector:
 
 @pytest.fixture(params=CASES)
 def vector(request):
-    return Vector(request.param)
+    return Case(request.param)
 
 
 def test_eval_mode(vector):
@@ -130,7 +117,7 @@ def test_generator_loss_and_gradients(vector):
 
 
 def test_the_trainers_own_losses():
-    vector = Vector("class32")
+    vector = Case("class32")
     trainer = vector.biggan(iter([(vector["in.z"], vector["in.y_fake"])] * 2))
     micro = SimpleNamespace(
         size=4, data=SimpleNamespace(images=vector["in.x"], labels=vector["in.y_real"])
@@ -141,7 +128,7 @@ def test_the_trainers_own_losses():
 
 
 def test_a_whole_step_with_two_d_updates_ortho_and_averaging():
-    vector = Vector("class32")
+    vector = Case("class32")
     trainer = vector.biggan(zip(vector["in.step.z"], vector["in.step.y_fake"], strict=True))
     reals = zip(vector["in.step.x_uint8"].chunk(2), vector["in.step.y_real"].chunk(2), strict=True)
     stepper = Stepper(vector.settings, trainer.state())
@@ -152,7 +139,7 @@ def test_a_whole_step_with_two_d_updates_ortho_and_averaging():
 
 
 def test_diffaugment():
-    vector = Vector("class32")
+    vector = Case("class32")
     x, draws = vector["in.x"], vector.under("in.aug.")
     strengths = [draws[f"u_{name}"] for name in ("brightness", "saturation", "contrast")]
     vector.expect("out.aug.color", diffaugment.recolor(x, *strengths))

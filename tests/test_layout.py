@@ -19,9 +19,10 @@ def imports_of(package):
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
-        ("common", ("trainers.", "launch.", "tests.")),
+        ("common", ("trainers.", "launch.", "anyrank.", "tests.")),
         ("trainers", ("launch.", "tests.", "torch.distributed.")),
-        ("launch", ("tests.",)),
+        ("launch", ("tests.", "benchmarks.")),
+        ("examples", ("common.", "launch.", "trainers.")),
     ],
 )
 def test_imports_run_downward(package, forbidden):
@@ -46,3 +47,18 @@ def test_the_command_starts_without_torch():
         "import sys, launch.cli, launch.job, common.training.command; exit('torch' in sys.modules)"
     )
     assert subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY).returncode == 0
+
+
+def test_help_lists_every_command_without_importing_one():
+    def help_of(*words):
+        done = subprocess.run(
+            [PYTHON, *words, "--help"], cwd=REPOSITORY, capture_output=True, text=True
+        )
+        return done.stdout, done.stderr
+
+    quick, imports = help_of("-X", "importtime", "-m", "anyrank")
+    whole, _ = help_of("-c", "from launch.cli import app; app(prog_name='anyrank')")
+    assert quick == whole
+    assert "verify" in quick
+    assert "launch.commands" in imports
+    assert "pydantic" not in imports

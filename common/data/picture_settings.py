@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat
 
 from common.settings.run import DataSettings
-from common.settings.schema import FIXED, PATH_OR_WORD
+from common.settings.schema import FIXED, PATH_OR_WORD, Words
 
 Fit = Literal["crop", "pad", "stretch"]
 Background = Literal["white", "black"]
@@ -24,7 +24,7 @@ class PictureSettings(DataSettings):
     """What shows through transparency, and what padding is made of."""
     mirror: bool = False
     """Flip half of the real pictures from left to right."""
-    labels: Annotated[str, PATH_OR_WORD] = "auto"
+    labels: Annotated[str, PATH_OR_WORD, Words(("auto", "folders", "none"))] = "auto"
     """Where classes come from: auto, folders, none, or a CSV, dataset.json, .npy or IDX file."""
     label_column: str | None = None
     """The heading of the CSV column that holds the classes, where that is not evident."""

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from common.errors import Refusal
 from common.settings.documents import parse_value
-from common.settings.schema import PATH_OR_WORD, Section, settings_of
+from common.settings.schema import PATH_OR_WORD, Section, Words, settings_of
 
 Layer = dict[str, Any]
 S = TypeVar("S", bound=Section)
@@ -53,9 +53,9 @@ def with_absolute_paths(schema: type[Section], layer: Layer) -> Layer:
     for setting in settings_of(schema):
         if setting.names_path and (value := layer.get(setting.key)):
             path = os.path.abspath(os.path.expanduser(str(value)))
-            is_word = PATH_OR_WORD in setting.info.metadata and (
-                value in ("auto", "folders", "none") or not os.path.exists(path)
-            )
+            marks = setting.info.metadata
+            reserved = any(isinstance(mark, Words) and value in mark.words for mark in marks)
+            is_word = PATH_OR_WORD in marks and (reserved or not os.path.exists(path))
             resolved[setting.key] = value if is_word else path
     return resolved
 

@@ -16,6 +16,13 @@ PATH_OR_WORD = "path or word"
 """Likewise, but a value that names nothing on disk stays as it is."""
 
 
+@dataclass(frozen=True)
+class Words:
+    """Beside PATH_OR_WORD: values that stay as they are even if a file has that name."""
+
+    words: tuple[str, ...]
+
+
 class Section(BaseModel):
     """A group of settings. The string under each field is its documentation."""
 

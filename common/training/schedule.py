@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from common.runs.progress import Progress
-from common.settings.schema import Span, parse_span
+from common.settings.schema import Span, parse_span, samples_in
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,5 @@ class Schedule:
         return amount > 0 and now // amount > (now - stride) // amount
 
     def _measure(self, span: Span) -> tuple[int, bool]:
-        amount, unit = parse_span(span)
-        size = {"steps": 1, "epochs": self.dataset_size, "kimg": 1000}[unit]
-        return math.ceil(round(amount * size, 6)), unit == "steps"
+        amount = samples_in(span, per_step=1, per_epoch=self.dataset_size)
+        return math.ceil(round(amount, 6)), parse_span(span)[1] == "steps"

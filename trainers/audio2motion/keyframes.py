@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data.takes.agreement import unnamed
+from common.data.takes.agreement import columns_named, unnamed
 from common.data.takes.audio import Recording
 from common.data.takes.layouts import read_motion
 from common.errors import Refusal
 from common.runs.stored import StoredModel, find_model
 from common.sampling.request import SampleRequest
 from common.settings import layers
-from common.text import some_of
 from trainers.audio2motion.guide.sampling import propose_keyframes
 from trainers.audio2motion.guide.settings import GuideSettings
 from trainers.audio2motion.guide.trainer import PoseGuide
@@ -93,9 +92,7 @@ def _keyframes_in(
         motion = read_motion(path)
         values = motion.values
         if motion.names and names != unnamed(len(names)):
-            if lacking := [name for name in names if name not in motion.names]:
-                raise ValueError(f"it has no column {some_of(lacking)}")
-            values = values[:, list(map(motion.names.index, names))]
+            values = columns_named(names, values, motion.names)
         if values.shape[1] != len(names):
             raise ValueError(f"it has {values.shape[1]} channels")
         is_sparse = abs(len(values) - count) <= 1

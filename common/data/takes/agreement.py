@@ -70,9 +70,7 @@ def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: flo
         hint = "; is it transposed?" if len(values) == len(names) else ""
         raise ValueError(f"{values.shape[1]} channels, where others have {len(names)}{hint}")
     if own and own != names:
-        if lacking := [name for name in names if name not in own]:
-            raise ValueError(f"it has no column {some_of(lacking)}")
-        values = values[:, [own.index(name) for name in names]]
+        values = columns_named(names, values, own)
     if stated and abs(stated - fps) * seconds > 1:
         raise ValueError(f"its times are at {stated:.5g} fps, not {fps:.5g}")
     if abs(len(values) / fps - seconds) > tolerance + 1 / fps:
@@ -87,6 +85,13 @@ def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: flo
         raise ValueError(f"{some_of(np.array(names)[~is_filled].tolist())} has no value at all")
     values[~is_present.all(1)] = np.nan
     return values
+
+
+def columns_named(names: list[str], values: np.ndarray, own: list[str]) -> np.ndarray:
+    """Of `values`, whose columns are called `own`."""
+    if lacking := [name for name in names if name not in own]:
+        raise ValueError(f"it has no column {some_of(lacking)}")
+    return values[:, [own.index(name) for name in names]]
 
 
 def _apparent_rate(candidate: Candidate) -> float:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from common.data import cache
 from common.data.dataset import Dataset
 from common.data.shared_rows import shared_rows
-from common.data.takes.agreement import unnamed
+from common.data.takes.agreement import columns_named, unnamed
 from common.data.takes.features import cached_features
 from common.data.takes.settings import FeatureSettings, TakeSettings
 from common.data.takes.splits import Stretch, split_takes
@@ -74,7 +74,7 @@ class Clips(Dataset):
                 f"The model needs its own {len(names)}.",
             )
         if ours != names:
-            self.motions = [motion[:, list(map(ours.index, names))] for motion in self.motions]
+            self.motions = [columns_named(names, motion, ours) for motion in self.motions]
 
     def __len__(self) -> int:
         return int(self._ends[-1])

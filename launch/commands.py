@@ -1,0 +1,74 @@
+"""Puts the subcommands together, importing only those that may run."""
+
+import ast
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+import typer
+
+from launch.refusing import refusing
+
+_COMMANDS = {
+    "run": "launch.run:run",
+    "submit": "launch.submit:submit",
+    "status": "launch.status:status",
+    "stop": "launch.stop:stop",
+    "report": "launch.report.command:report",
+    "sample": "launch.sample:sample",
+    "evaluate": "launch.evaluate:evaluate",
+    "import": "launch.importing:import_checkpoint",
+    "export": "launch.export:export",
+    "new": "launch.new:new",
+    "verify": "launch.verify.command:verify",
+    "doctor": "launch.doctor:doctor",
+}
+_OF_DATA = {
+    "check": "launch.data:check",
+    "convert": "launch.data:convert",
+    "example": "launch.takes:example",
+}
+_PASS_FLAGS_ON = ("run", "submit", "verify")
+ALL = (*_COMMANDS, "data")
+
+
+def main() -> None:
+    first = sys.argv[1] if sys.argv[1:] else "--help"
+    make_app([first] if first in (*ALL, "--help") else ALL)(prog_name="anyrank")
+
+
+def make_app(runnable: Collection[str] = ALL) -> typer.Typer:
+    app = typer.Typer(
+        help="Train generative models under torchrun or SLURM, on any number of processes.",
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    for name, target in _COMMANDS.items():
+        if name in runnable:
+            passes_on = name in _PASS_FLAGS_ON
+            options = {"allow_extra_args": passes_on, "ignore_unknown_options": passes_on}
+            app.command(name, context_settings=options)(refusing(pkgutil.resolve_name(target)))
+        elif "--help" in runnable:
+            app.command(name, help=_docstring_of(target))(lambda: None)
+    data = typer.Typer(
+        help="Check or convert training data.", no_args_is_help=True, rich_markup_mode=None
+    )
+    for name, target in _OF_DATA.items() if "data" in runnable else ():
+        data.command(name)(refusing(pkgutil.resolve_name(target)))
+    app.add_typer(data, name="data")
+    return app
+
+
+def _docstring_of(target: str) -> str | None:
+    """Read from the source: importing every command would make --help three times as slow."""
+    module, _, name = target.partition(":")
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin
+    body = ast.parse(Path(spec.origin).read_bytes()).body
+    return next(
+        ast.get_docstring(f) for f in body if isinstance(f, ast.FunctionDef) and f.name == name
+    )
