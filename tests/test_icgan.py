@@ -13,7 +13,7 @@ from common.settings.layers import validate
 from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in, write_classes
 from tests.support.runs import assert_identical, tensors_of
-from tests.test_biggan_vectors import Vector
+from tests.test_biggan_vectors import Case
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
 from trainers.icgan import geometry
@@ -69,7 +69,7 @@ def test_published_parameter_counts(preset):
 
 
 def test_the_trainers_own_losses_match_the_vector():
-    vector = Vector("instance_class64_attn")
+    vector = Case("instance_class64_attn")
     trainer = ICGAN.__new__(ICGAN)
     trainer.settings, trainer.G, trainer.D = settings_of(augment=[]), vector.G, vector.D
     trainer.draw = lambda count: (vector["in.z"], *vector.fake)

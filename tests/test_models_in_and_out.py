@@ -12,7 +12,7 @@ from common.settings.layers import as_layer, parse, validate
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import flip_bit, tensors_of
-from tests.test_biggan_vectors import Vector
+from tests.test_biggan_vectors import Case
 from trainers import load_generator
 from trainers.biggan.generator import Generator
 from trainers.biggan.trainer import BigGAN
@@ -47,7 +47,7 @@ PUBLISHED_64 = {
 
 def write_original(folder, name, prefix="", ending="", step=7, old_format=False, **config):
     """A folder as the original leaves it, with the weights of a test vector."""
-    vector = Vector(name)
+    vector = Case(name)
     files = {"G_ema": vector.G.state_dict()}
     for net, network in {"G": vector.G, "D": vector.D}.items():
         files[net] = {prefix + key: value for key, value in network.state_dict().items()}
@@ -149,7 +149,7 @@ def test_the_furthest_copy_is_taken_unless_a_file_is_named(tmp_path):
 
 
 def test_a_lone_generator_needs_its_config(run_dir, tmp_path):
-    vector = Vector("class32")
+    vector = Case("class32")
     torch.save(vector.G.state_dict(), tmp_path / "G_ema.pth")
     command = ["import", tmp_path, "--out", run_dir]
     assert "Add --config" in anyrank(*command, status=2).output

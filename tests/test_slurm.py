@@ -52,6 +52,15 @@ def test_the_bare_script_trains_and_scancel_saves_without_a_requeue(cluster, tmp
     assert (status_of(run)["state"], status_of(run)["step"]) == ("stopped", saved_steps(run)[-1])
 
 
+def test_an_own_script_and_an_own_trainer_run_under_srun(cluster, tmp_path):
+    script = REPOSITORY / "examples" / "ddp_script.py"
+    assert "on 2 rank(s)" in cluster.call("srun", "-N2", PYTHON, script, env=FROM_CHECKOUT)
+    cluster.call(*ANYRANK, "new", "mine", env=FROM_CHECKOUT)
+    job = cluster.sbatch("-N2", TRAIN_SH, "mine", "--steps", 5, "--run-dir", "run")
+    assert job.end()[0] == "COMPLETED", job.output
+    assert attempts(tmp_path / "run") == [("srun", 2)]
+
+
 def test_f08_f14_uneven_tasks_and_torchrun_under_srun_equal_one_process(cluster, tmp_path):
     def flags(name):
         return [TOY, "--deterministic", "--run-dir", name]

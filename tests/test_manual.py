@@ -1,0 +1,174 @@
+"""The manual's commands. Each is checked as it is written, then run in a short form."""
+
+import glob
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from torch.distributed.run import parse_args
+
+import launch.run
+from common.training.command import run
+from common.training.flags import parse_flags
+from launch.lookup import trainer_class
+from tests.support.commands import anyrank
+from tests.support.pictures import write_classes
+from tests.support.processes import REPOSITORY
+from tests.support.snapshots import write_snapshot
+from tests.support.takes import write_scenes, write_takes
+from tests.test_models_in_and_out import CONFIGS, write_original
+from tests.test_snapshots import plain
+from trainers import TRAINERS
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+OF_PICTURES = (
+    "scores={every: 2, extractor: pixels, size: 2, count: 8, reference_count: 8, patience: 0}"
+)
+SHORT = {
+    "biggan": [OF_PICTURES],
+    "icgan": [
+        OF_PICTURES,
+        "features={extractor: pixels, size: 4}",
+        "instances={neighbours: 2, keep: 4}",
+    ],
+    "stylegan2": [OF_PICTURES, "data.resolution=32"],
+    "insgen": [OF_PICTURES],
+    "audio2motion": ["data={window: 12, shortest: 6}", "scores.repetitions=2"],
+    "audio2motion.vq": ["data={window: 12, shortest: 6}"],
+    "audio2motion.guide": ["data={window: 12, shortest: 6}"],
+}
+# A reader would put names of their own in their place.
+PLACEHOLDERS = {"DIR": "photos", "CIFAR": "photos", "FIRST": "photos", "UNSEEN": "photos"}
+PLACEHOLDERS |= {"SPEECH": "takes", "data.test=1114_2_05": "data.test=take2", "%a": "0"}
+PLACEHOLDERS |= {"HOST:29400": "127.0.0.1:29400", "/shared/run": "runs/shared"}
+
+
+def commands_on(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def write_what_the_manual_assumes(folder):
+    for name in ("photos", "few", "faces", "real", "generated"):
+        write_classes(folder / name, ["dress", "bag", "coat"], seed=len(name))
+    write_scenes(folder / "PXB184")
+    write_takes(folder / "takes")
+    for name in ("cat.jpg", "dog.jpg"):
+        shutil.copy(folder / "photos/bag/0.png", folder / name)
+    for name in ("speech.wav", "talk.wav"):
+        shutil.copy(folder / "takes/take0.wav", folder / name)
+    for name in ("ffhq-res256.pkl", "network-snapshot-005000.pkl"):
+        write_snapshot(folder / name, plain())
+    write_original(folder / "weights", "class32", ending="_best0")
+    write_original(folder / "weights" / "my_experiment", "class32")
+    (folder / "theirs.json").write_text(json.dumps(CONFIGS["class32"]))
+    (folder / "site").write_text("partition: gpu")
+
+
+class Reader:
+    """Ranks and jobs have tests of their own, so here a launcher only has its flags parsed."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+        self.last_run = None
+
+    def follow(self, words):
+        if "--out" in words and "DIR" in words:
+            words[words.index("DIR")] = "pictures"
+        match [PLACEHOLDERS.get(word, word) for word in words]:
+            case ["make", *targets]:
+                subprocess.run(["make", "-n", *targets], cwd=REPOSITORY, check=True)
+            case ["source", path]:
+                assert path == ".venv/bin/activate"
+            case ["srun", *command]:
+                self.follow(command)
+            case ["torchrun", *rest]:
+                parsed = parse_args(rest)
+                program = [*["-m"] * parsed.module, parsed.training_script]
+                self.follow(["python", *program, *parsed.training_script_args])
+            case ["sbatch", *rest]:
+                self.follow(["anyrank", "submit", *rest[rest.index("slurm/train.sh") + 1 :]])
+            case ["python", "-m", "launch", *rest] | ["anyrank", *rest]:
+                self.command(*rest)
+            case ["python", "-m", module, *flags] if not module.startswith("benchmarks."):
+                self.train(module, flags)
+            case ["python", "-m", benchmark, *_]:
+                assert (REPOSITORY / benchmark.replace(".", "/")).with_suffix(".py").is_file()
+            case ["python", script, *_]:
+                assert (REPOSITORY / script).is_file()
+            case _:
+                pytest.fail(f"Nothing tests {shlex.join(words)}")
+
+    def command(self, name, *words):
+        if "RUN" in words and not self.last_run:
+            self.train("biggan", ["--data", "photos"])
+        words = [self.last_run if word == "RUN" else word for word in words]
+        words = [match for word in words for match in (glob.glob(word) if "*" in word else [word])]
+        if name == "run":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(
+                    launch.run, "_torchrun", lambda words, _: self.follow(["torchrun", *words])
+                )
+                patch.setattr(launch.run.signal, "signal", lambda *_: None)
+                patch.setattr(launch.run.os, "environ", dict(launch.run.os.environ))
+                anyrank(name, *words)
+        elif name == "submit":
+            script = anyrank(name, *words, "--dry-run").output
+            module, *flags = shlex.split(script.splitlines()[-1])[4:]
+            self.train(module, flags)
+        elif name == "verify":
+            self.train(words[0], words[1:])
+        elif name == "report" and not self.last_run:
+            self.train("biggan", [])
+            anyrank(name, *words)
+        else:
+            if name == "import" or words[:1] == ["example"]:
+                shutil.rmtree("runs/imported" if name == "import" else "takes", ignore_errors=True)
+            short = ["--count", 4] * (name == "sample" and "--audio" not in words)
+            short += ["--frames", 2] * ("--orbit" in words or "--interpolation" in words)
+            short += ["--extractor", "pixels"] * ("--images" in words)
+            anyrank(name, *words, *short)
+
+    def train(self, module, flags):
+        trainer, flags = trainer_class(module), [flag for flag in flags if flag != "--"]
+        assert run(trainer, [*flags, "--dry-run"]) == 0, self.capsys.readouterr()
+        if {"--help", "--list-settings", "--dry-run"} & set(flags):
+            return
+        request = parse_flags(flags, "", "", {})
+        self.last_run = str(
+            request.run_dir or f"runs/{trainer.name}-quickstart-{len(glob.glob('runs/*'))}"
+        )
+        changes = [*SHORT.get(trainer.name, ()), *["data.part=body"] * (request.preset == "body")]
+        short = ["--preset=smoke"] * (trainer.name in TRAINERS) + [f"--set={c}" for c in changes]
+        short += ["--steps=2", "--batch=4", "--micro-batch=2", f"--run-dir={self.last_run}"]
+        assert run(trainer, [*flags, *short]) == 0, self.capsys.readouterr()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(commands_on, PAGES)), ids=lambda page: page.stem)
+def test_the_commands_run(page, own_folder, capsys):
+    write_what_the_manual_assumes(own_folder)
+    reader = Reader(capsys)
+    for words in commands_on(page):
+        reader.follow(words)
+
+
+def test_the_reference_is_that_of_the_code():
+    generator = runpy.run_path(REPOSITORY / "docs" / "generate.py")
+    assert generator["PAGE"].read_text() == generator["reference"](), "run `make docs`"
+
+
+def test_every_setting_that_the_manual_names_exists():
+    known = set(
+        re.findall(r"^\| `([\w.]+)` \|", (REPOSITORY / "docs/reference.md").read_text(), re.M)
+    )
+    sections = {key.partition(".")[0] for key in known if "." in key}
+    for page in PAGES:
+        for section, name in re.findall(r"`([a-z_]+)\.([a-z_0-9]+)[`=]", page.read_text()):
+            is_file = name in ("json", "jsonl", "py", "safetensors", "sh", "yaml")
+            assert section not in sections or is_file or f"{section}.{name}" in known, (page, name)
