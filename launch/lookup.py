@@ -40,11 +40,13 @@ def trainer_module(name: str) -> str:
     return name
 
 
-def trainer_class(name: str) -> "type[AnyTrainer]":
+def trainer_class(name: str, called: str | None = None) -> "type[AnyTrainer]":
     """A bundled trainer's name, a module of one's own, or module:Class. This imports torch."""
     if bundled := TRAINERS.get(name.removeprefix("trainers.")):
         return pkgutil.resolve_name(bundled)
-    return trainer_in(_without_ending(name))
+    # This command has imported our `trainers`, so cannot look into another.
+    require_unhidden("common", *["trainers"] * name.startswith("trainers."))
+    return trainer_in(_without_ending(name), called)
 
 
 def require_unhidden(*packages: str) -> None:

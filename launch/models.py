@@ -41,7 +41,7 @@ def open_model(
     model = find_model(path.expanduser(), which)
     for warning in model.warnings:
         print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
-    trainer = trainer_class(module) if module else trainer_of(model)
+    trainer = trainer_class(module, model.trainer) if module else trainer_of(model)
     if trainer.name != model.trainer:
         raise Refusal(
             f"{path} was trained by '{model.trainer}', but {module} holds '{trainer.name}'.",

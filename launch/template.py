@@ -58,7 +58,8 @@ class MyTrainer(anyrank.Trainer[Settings, anyrank.TorchData]):
         return (self.model(micro.data + torch.randn_like(micro.data)) - micro.data).square().mean()
 
     def preview(self, stem: Path) -> Path:
-        clean = torch.stack([self.data.dataset[n] for n in range(0, 1000, 32)]).to(self.device)
+        chosen = torch.randint(len(self.data), [32]).tolist()
+        clean = torch.stack([self.data.dataset[index] for index in chosen]).to(self.device)
         noisy = clean + torch.randn_like(clean)
         return anyrank.save_images(torch.cat([noisy, self.model(noisy)]), stem.with_suffix(".png"))
 

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from common.training import compiling
+from launch.template import MyTrainer
 from tests.support.runs import losses_of, tensors_of
 from trainers import TRAINERS
 
@@ -44,6 +45,25 @@ def test_networks_are_traced_whole_and_penalties_stay_eager(name, train, tmp_pat
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_generated_kernels_train(train, tmp_path):
     assert_compiling_changes_only_rounding(train, tmp_path, "audio2motion.vq")
+
+
+def test_a_penalty_that_joins_later_takes_its_phase_out_of_compiling(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+
+    class Lazy(MyTrainer):
+        def step(self, step):
+            step.optimize("main", self.penalized if step.index == 1 else self.loss, self.optimizer)
+
+        def penalized(self, micro):
+            x = micro.data.requires_grad_()
+            (slope,) = torch.autograd.grad(self.model(x).square().sum(), x, create_graph=True)
+            return slope.square().mean()
+
+    for switch in ("false", "true"):
+        train("--steps", 3, "--set", f"compile={switch}", trainer=Lazy, run_dir=tmp_path / switch)
+    assert counters["stats"]["unique_graphs"]
+    assert losses_of(tmp_path / "true")[0] == pytest.approx(losses_of(tmp_path / "false")[0], 1e-3)
+    assert tensors_of(tmp_path / "true")["model.2.num_batches_tracked"] == 3
 
 
 def test_compile_excludes_deterministic(train):

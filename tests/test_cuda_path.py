@@ -1,14 +1,19 @@
 """The CUDA path as far as it can be followed without a GPU. tests/gpu has the real thing."""
 
+import collections
+import dataclasses
 import json
 import pkgutil
 
 import pytest
 import torch
 
+from common.data.dataset import Dataset
+from common.data.loader import Loader
 from common.distributed.bootstrap import refuse_together
-from common.distributed.world import Member
+from common.distributed.world import Member, World
 from common.errors import Refusal
+from common.settings.run import RunSettings
 from common.training.loop import Loop
 from common.training.phase import Phase
 from tests.support.commands import anyrank
@@ -110,3 +115,24 @@ def test_f12_ranks_share_a_card_only_by_the_setting(train, monkeypatch):
     refuse_together([sharing, sharing])
     with pytest.raises(Refusal, match=r"different cuda\.share"):
         refuse_together([sharing, Member(device="cuda:0", gpu_uuid="b")])
+
+
+def test_every_kind_of_batch_reaches_the_card():
+    @dataclasses.dataclass(frozen=True)
+    class Pair:
+        left: torch.Tensor
+        name: str
+
+    class Mixed(Dataset):
+        def __len__(self):
+            return 16
+
+        def read(self, indices, rng):
+            return collections.UserDict(pair=[Pair(torch.ones(2), "a")])
+
+    with pretend_gpu():
+        world = World(device=torch.device("cuda:1"))
+        loader = Loader(Mixed(), world, RunSettings(batch=16), 1, 0)
+        (pair,) = loader.next_step()[0][0]["pair"]
+        loader.close()
+        assert (pair.left.device, pair.name) == (world.device, "a")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -14,7 +15,7 @@ from torch import nn
 import anyrank as api
 from common.distributed.environment import Placement
 from common.training.discovery import trainer_in
-from common.training.stock_layers import require_usable_layers
+from common.training.vetting import require_usable_layers
 from examples.diffusion import Diffusion
 from launch.template import MyTrainer
 from tests.support.commands import anyrank
@@ -90,6 +91,51 @@ def test_a_layer_that_talks_to_other_ranks_is_refused():
         require_usable_layers(layers, settings, api.World(Placement(world_size=2)))
 
 
+def changed(build=lambda self: None, after_step=lambda self: None):
+    class Own(MyTrainer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            build(self)
+
+        def step(self, step):
+            super().step(step)
+            after_step(self)
+
+    return Own
+
+
+@pytest.mark.parametrize(
+    ("layer", "remedy"),
+    [
+        (lambda: nn.LazyLinear(2), "Run one forward pass"),
+        (lambda: nn.Embedding(2, 2, sparse=True), "Use sparse=False"),
+        (lambda: nn.Linear(2, 2, dtype=torch.cfloat), "view_as_complex"),
+    ],
+)
+def test_a_layer_that_cannot_be_summed_is_refused(layer, remedy, train):
+    assert remedy in train(trainer=changed(lambda self: setattr(self, "odd", layer())), status=2)
+
+
+def test_a_tensor_attribute_is_saved_after_being_replaced(train, run_dir):
+    trainer = changed(
+        lambda self: setattr(self, "heat", torch.ones(())),
+        lambda self: setattr(self, "heat", self.heat / 2),
+    )
+    for steps in (2, 3):
+        assert "Warning" not in train("--steps", steps, trainer=trainer)
+    assert tensors_of(run_dir)["heat.value"] == 1 / 8
+
+
+def test_state_that_a_resume_would_lose_is_named_once(train):
+    def build(self):
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1000)
+        self.copies, self.harmless = [api.frozen_copy(self.model)], [self.model[1]]
+
+    trainer = changed(build, lambda self: setattr(self, "late", torch.ones(1)))
+    output = train("--steps", 3, "--save-every", 1, trainer=trainer)
+    assert re.findall(r"Warning: self\.(\w+)", output) == ["copies", "schedule", "late"]
+
+
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 1000
@@ -118,14 +164,41 @@ def test_a_plain_datasets_draws_depend_on_position_alone(train, tmp_path):
     assert len({*first[:, 0, 0, 0].tolist(), *second[:, 0, 0, 0].tolist()}) == 4
 
 
+def test_a_random_split_is_the_same_in_every_attempt(train, tmp_path):
+    splits = []
+
+    class Splitting(MyTrainer):
+        @classmethod
+        def open_data(cls, settings, world):
+            splits.append(torch.utils.data.random_split(Noisy(), [0.5, 0.5])[0])
+            return splits[-1]
+
+    for steps in (1, 2):
+        torch.seed()
+        train("--steps", steps, trainer=Splitting)
+    assert splits[0].indices == splits[1].indices
+
+
 @pytest.mark.parametrize("data", [torch.utils.data.DataLoader(Noisy()), iter(()), None])
 def test_data_that_cannot_be_indexed_is_refused(data, train):
     assert "cannot be read by index" in train(trainer=with_data(data), status=2)
 
 
+def raise_unpicklable():
+    class Odd(Exception):
+        def __init__(self, first, second):
+            super().__init__(f"{first} {second}")
+
+    raise Odd("a", "b")
+
+
 @pytest.mark.parametrize(
     ("mishap", "message"),
-    [(lambda: 1 / 0, "in __getitem__"), (lambda: os._exit(1), "reads the data was killed")],
+    [
+        (lambda: 1 / 0, "in __getitem__"),
+        (raise_unpicklable, "raised Odd: a b"),
+        (lambda: os._exit(1), "reads the data was killed"),
+    ],
 )
 def test_trouble_in_a_dataset_is_shown(mishap, message, train):
     class Broken(Noisy):
@@ -161,7 +234,7 @@ def test_a_module_that_calls_main_unguarded_is_found_but_not_run(own_folder):
     )
     with pytest.raises(api.Refusal, match="several trainers"):
         trainer_in("two")
-    assert trainer_in("two:Diffusion") is Diffusion
+    assert trainer_in("two:Diffusion") is trainer_in("two", called="diffusion") is Diffusion
 
 
 def test_an_own_model_is_sampled_and_exported_once_its_module_is_named(own_folder, train, run_dir):
@@ -229,3 +302,27 @@ def test_readers_outlast_a_warning_but_not_their_rank(number, processes, run_dir
     job.finish(75 if number == signal.SIGTERM else 1)
     assert (status_of(run_dir)["state"] == "stopped") == (number == signal.SIGTERM)
     wait_for(lambda: not processes.alive(), 10)
+
+
+def test_a_stock_layer_in_shared_work_moves_once_on_any_number_of_ranks():
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+
+        def weight(self):
+            return self.linear.weight
+
+    plain = Shared()
+    plain.linear.parametrizations.weight[0]._v.copy_(X[0])
+    start = {key: value.clone() for key, value in plain.state_dict().items()}
+    plain.weight()
+
+    def after_a_phase(world):
+        (network := Shared()).load_state_dict(start)
+        stepper = Stepper(api.RunSettings(batch=8, micro_batch=2), {"net": network}, world)
+        stepper.gradients(lambda micro: api.once_per_phase(network.weight).sum(), network)
+        return network.state_dict()
+
+    for state in (after_a_phase(None), *on_ranks(5, after_a_phase)):
+        torch.testing.assert_close(state, plain.state_dict())

@@ -18,6 +18,7 @@ from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in
 from tests.support.runs import lines_of, tensors_of
 from trainers.stylegan2.ada.draws import draw, steps_of
+from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.settings import StrengthSettings
 from trainers.stylegan2.trainer import StyleGAN2
@@ -241,3 +242,10 @@ def test_a_program_can_take_what_fits_from_a_checkpoint(smoke, run_dir):
     take_what_fits(State(trainer, trainer.state()), find_checkpoint(run_dir))
     assert torch.equal(trainer.D.b4.out.weight, tensors_of(run_dir)["D.b4.out.weight"])
     assert trainer.path_length.mean == 0
+
+
+def test_large_pictures_are_augmented_under_autocast_too():
+    images = torch.randn(1, 3, 132, 132, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        augmented = augment(images, "geom", 1.0)
+    assert torch.autograd.grad(augmented.float().sum(), images)[0].abs().sum() > 0

@@ -24,6 +24,8 @@ FAULTS = {
         BUILD: "self.source = torch.Generator()",
         LOSS: "torch.rand(1, generator=self.source)",
     },
+    "decays": {STEP: "self.optimizer.param_groups[0]['lr'] *= 0.9"},
+    "hides": {BUILD: "self.copies = [nn.Linear(2, 2)]"},
     "forgets": {PREVIEW: "self.model.eval()"},
 }
 
@@ -41,7 +43,9 @@ def write_trainer(folder, fault=None):
     ("fault", "after_restart", "cause"),
     [
         ("counts", False, "a forward pass changes seen.value."),
-        ("schedules", True, "self.n changes in a step, but no checkpoint holds it"),
+        ("schedules", True, "self.n, self.optimizer.param_groups changes in a step"),
+        ("decays", True, "self.optimizer.param_groups changes in a step"),
+        ("hides", True, "self.copies holds modules"),
         ("seeds", False, "asks for its rank or the number of processes, at "),
         ("draws", False, "a forward pass changes self.source,"),
         ("forgets", False, "preview() changes self.model.training"),
@@ -96,7 +100,7 @@ def test_a_sound_trainer_is_verified(own_folder):
     ("fault", "messages"),
     [
         ("counts", ["DIFFERENT at step 1", "differs from rank 0 in seen.value", "anyrank.report("]),
-        ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "self.n changes"]),
+        ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "cause: self.n"]),
     ],
 )
 def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder):

@@ -39,24 +39,31 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
     world = bootstrap(device)
     with live_run(case.trainer, case.preset, case.changes, world) as loop:
         cycle, settings = cycle_of(loop), loop.settings
-        with Arithmetic() as counted:  # type: ignore[no-untyped-call]
-            first = timed(loop.advance, world.device, cycle)
-        steps, gigaflop = (
-            cycle * max(1, round(_SHORTEST_TURN / first / cycle)),
-            counted.flops / cycle / 1e9,
-        )
-        memory = _peak_memory(world.device)
-        half = world.device.type == "cuda" and settings.precision != "fp32"
-        waits = []
+        with Arithmetic() as counted, torch.compiler.set_stance("force_eager"):  # type: ignore[no-untyped-call]
+            timed(loop.advance, world.device, cycle)
+        gigaflop, waits, peaks = counted.flops / cycle / 1e9, [], []
 
         def step() -> float:
-            before = loop.loader.seconds_waited
-            seconds = timed(loop.advance, world.device, steps)
-            waits.append((loop.loader.seconds_waited - before) / steps / seconds)
-            return seconds
+            if world.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            before, steps, seconds = loop.loader.seconds_waited, 0, 0.0
+            while seconds < _SHORTEST_TURN:
+                seconds += cycle * timed(loop.advance, world.device, cycle)
+                steps += cycle
+            waits.append((loop.loader.seconds_waited - before) / seconds)
+            peaks.append(_peak_memory(world.device))
+            return seconds / steps
 
         def rate() -> float:
-            return matrix_rate(world.device, torch.float16 if half else torch.float32)
+            """On a GPU, in the arithmetic that the step's convolutions use."""
+            if world.device.type == "cpu":
+                return matrix_rate(world.device)
+            if settings.precision != "fp32":
+                return matrix_rate(world.device, torch.float16)
+            matmul = torch.backends.cuda.matmul
+            usual, matmul.allow_tf32 = matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+            measured, matmul.allow_tf32 = matrix_rate(world.device), usual
+            return measured
 
         seconds, rates = interleave({"step": step, "rate": rate}, rounds).values()
         units = [step * rate for step, rate in zip(seconds, rates, strict=True)]
@@ -65,7 +72,7 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
         results = {
             "seconds_per_step": spread(seconds),
             f"{'frames' if frames else 'pictures'}_per_second": spread(items / s for s in seconds),
-            "peak_mib": memory,
+            "peak_mib": max(peaks[1:]),
             "gflop_per_step": gigaflop,
             "matrix_gflop_per_second": spread(rates),
             "share_of_matrix_rate": spread(gigaflop / u for u in units),

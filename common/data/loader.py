@@ -1,14 +1,17 @@
 """Reads this rank's micro-batches ahead of training."""
 
+import copy
+import dataclasses
 import time
 from collections import deque
+from collections.abc import Callable, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from common.data.dataset import Dataset
 from common.data.order import sample_indices
@@ -74,10 +77,31 @@ class Loader:
             return batch
         # A new thread starts on device 0, where pinning would create a context.
         with torch.cuda.device(self.device):
-            return tree_map_only(Tensor, Tensor.pin_memory, batch)
+            return _map_tensors(Tensor.pin_memory, batch)
 
     def _receive(self, pending: Future[Any]) -> Any:
         doing("waiting for data")
-        return tree_map_only(
-            Tensor, lambda t: t.to(self.device, non_blocking=True), pending.result()
-        )
+        batch = pending.result()
+        if self.device.type == "cpu":
+            return batch
+        return _map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Also within the containers that torch's own walk takes for leaves."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if isinstance(leaf, MutableMapping):
+            leaf = copy.copy(leaf)
+            leaf.update(_map_tensors(change, dict(leaf)))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(
+                    leaf, field.name, _map_tensors(change, getattr(leaf, field.name))
+                )
+        return leaf
+
+    return tree_map(of_leaf, batch)

@@ -15,7 +15,7 @@ import torch
 
 from common.data.dataset import Dataset
 from common.distributed.signals import STOP_SIGNALS
-from common.errors import Failure
+from common.errors import ExplainedError, Failure
 
 _data: Dataset
 
@@ -25,12 +25,17 @@ class ReadingProcesses:
         forking = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, forking, _begin, (data, os.getpid()))
         # The first task forks them all, which must not happen in the middle of a step.
+        others = multiprocessing.active_children()
         self._pool.submit(int).result()
+        self._readers = [p for p in multiprocessing.active_children() if p not in others]
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
         try:
             return pickle.loads(self._pool.submit(_read, indices, rng).result())
         except BrokenProcessPool:
+            # The others ignore the pool's TERM, and may wait for a lock that the dead one held.
+            for reader in self._readers:
+                reader.kill()
             raise Failure(
                 "A process that reads the data was killed, or crashed.",
                 "If memory ran out, lower data.workers. The same command resumes.",
@@ -58,4 +63,10 @@ def _leave_after(parent: int) -> None:
 
 def _read(indices: np.ndarray, rng: np.random.Generator) -> bytes:
     """As bytes, since torch would send tensors through /dev/shm, which containers keep small."""
-    return pickle.dumps(_data.read(indices, rng), pickle.HIGHEST_PROTOCOL)
+    try:
+        return pickle.dumps(_data.read(indices, rng), pickle.HIGHEST_PROTOCOL)
+    except ExplainedError:
+        raise
+    except Exception as error:
+        # Its own class may not survive pickling. The traceback travels as text.
+        raise RuntimeError(f"reading the data raised {type(error).__name__}: {error}") from error

@@ -1,9 +1,11 @@
 """The `compile` setting. Networks are swapped for their compiled forms only while a phase runs."""
 
 import logging
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ Method = Callable[..., Any]
 BACKEND = "inductor"
 # One method serves several phases, with gradients and without, and at every stage of growth.
 _MOST_GRAPHS = 32
-# Compiling takes minutes, and mostly happens in a phase's first compiled turns.
+# Compiling takes minutes, and mostly happens in a phase's first micro-batches.
 _SLOW_TURNS = 3
 
 log = logging.getLogger("anyrank")
@@ -35,7 +37,7 @@ def forward_methods(parts: Iterable[object]) -> list[Method]:
 
 
 class Compiler:
-    """A phase's first turn is eager, and shows whether it can be compiled and what it shares."""
+    """A phase's first micro-batch is eager, and shows what it shares and if it can be compiled."""
 
     def __init__(self, methods: Iterable[Any]) -> None:
         torch._dynamo.config.cache_size_limit = _MOST_GRAPHS
@@ -47,26 +49,37 @@ class Compiler:
         ]
         self._shared: dict[str, list[str]] = {}
         self._eager: set[str] = set()
-        self._turns: dict[str, int] = {}
+        self._turns: Counter[str] = Counter()
 
-    @contextmanager
-    def phase(self, name: str, effects: Effects) -> Iterator[None]:
-        turn = self._turns[name] = self._turns.get(name, -1) + 1
-        if turn == 0:
+    def run(self, phase: str, effects: Effects, micro_batch: Callable[[], None]) -> None:
+        self._turns[phase] += 1
+        if phase in self._eager:
+            micro_batch()
+        elif phase not in self._shared:
             with _SecondDerivatives() as watch:
-                yield
-            self._shared[name] = list(effects.leaves)
+                micro_batch()
+            self._shared[phase] = list(effects.leaves)
             if watch.seen:
-                self._eager.add(name)
-                log.debug("Phase %s differentiates twice, so it is not compiled.", name)
-        elif name in self._eager:
-            yield
-        elif turn <= _SLOW_TURNS:
-            with long_work(f"compiling phase {name}"), self._swapped(name, effects):
-                yield
+                self._leave_eager(phase)
         else:
-            with self._swapped(name, effects):
-                yield
+            slow = self._turns[phase] <= _SLOW_TURNS
+            try:
+                with (
+                    long_work("compiling") if slow else nullcontext(),
+                    self._swapped(phase, effects),
+                ):
+                    micro_batch()
+            except RuntimeError as error:
+                # A phase may have a penalty that joins in only now and then.
+                if not re.search("double backward|create_graph", str(error)):
+                    raise
+                self._leave_eager(phase)
+                effects.drop_rows()
+                micro_batch()
+
+    def _leave_eager(self, phase: str) -> None:
+        self._eager.add(phase)
+        log.debug("Phase %s differentiates twice, so it is not compiled.", phase)
 
     @contextmanager
     def _swapped(self, name: str, effects: Effects) -> Iterator[None]:

@@ -29,8 +29,11 @@ def module_of(trainer: type) -> str:
     return name.removesuffix(".trainer").removesuffix(".__main__")
 
 
-def trainer_in(name: str) -> "type[AnyTrainer]":
-    """`name` is module:Class, or what `python -m` takes. As there, the current folder counts."""
+def trainer_in(name: str, called: str | None = None) -> "type[AnyTrainer]":
+    """`name` is module:Class, or what `python -m` takes. As there, the current folder counts.
+
+    Among several trainers, it is the one that is `called` so, or else the most derived.
+    """
     from common.training.trainer import Trainer
 
     if os.getcwd() not in sys.path:
@@ -46,6 +49,7 @@ def trainer_in(name: str) -> "type[AnyTrainer]":
         if inspect.isclass(found) and issubclass(found, Trainer) and not inspect.isabstract(found)
         if class_name in ("", key)
     ]
+    classes = [one for one in classes if getattr(one, "name", "") == called] or classes
     last = [one for one in classes if not any(one in other.__mro__[1:] for other in classes)]
     if len(last) != 1:
         raise Refusal(

@@ -5,7 +5,7 @@ Outside a phase (previews, sampling, evaluation) these functions leave all state
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -59,11 +59,16 @@ class Effects:
     """What the forward passes of one phase have asked for on this rank."""
 
     def __init__(
-        self, addresses: Addresses, device: torch.device, batch_norm_world: World | None
+        self,
+        addresses: Addresses,
+        device: torch.device,
+        batch_norm_world: World | None,
+        round_deriving: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.addresses = addresses
         self.device = device
         self.batch_norm_world = batch_norm_world
+        self.round_deriving = round_deriving
         self.derived: dict[str, Tensor] = {}
         self.leaves: dict[str, Tensor] = {}
         self.updates: dict[str, list[Callable[[], object]]] = {}
@@ -84,7 +89,11 @@ class Effects:
         if address not in self.leaves:
             derive: Any = self.addresses.method(address)
             self.deriving = address
-            with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            with (
+                torch.enable_grad(),
+                torch.autocast(self.device.type, enabled=False),
+                self.round_deriving(),
+            ):
                 derived = self.derived[address] = derive()
             self.deriving = None
             # The clone makes slices and expanded tensors dense, as the flat gradient buffer needs.
@@ -93,12 +102,23 @@ class Effects:
         return self.leaves[address]
 
     def add_rows(self, key: str, rows: Tensor) -> None:
-        self._unfiled.append((key, torch.atleast_1d(rows.detach()).to(self.device)))
+        self._unfiled.append(
+            (
+                key,
+                torch.atleast_1d(rows.detach()).to(
+                    self.device, non_blocking=self.device.type == "cuda"
+                ),
+            )
+        )
 
     def file_rows(self) -> None:
         """Every micro-batch thus starts with an empty list, and one compiled graph fits all."""
         for key, rows in self._unfiled:
             self._rows.setdefault(key, []).append(rows)
+        self._unfiled = []
+
+    def drop_rows(self) -> None:
+        """Of a micro-batch that will be run again."""
         self._unfiled = []
 
     def take_rows(self) -> dict[str, Tensor]:

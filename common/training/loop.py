@@ -23,6 +23,7 @@ from common.training.saver import Saver
 from common.training.setup import Session
 from common.training.step import Step
 from common.training.tenancy import Tenancy
+from common.training.vetting import unsaved_state
 
 _ABANDON_SECONDS = 120.0
 
@@ -50,8 +51,10 @@ class Loop:
         self.judge = Judge(session, world, tenancy)
         self._last_save = time.monotonic()
         self._save_is_due = False
+        self._warned: set[str] = set()
 
     def run(self) -> Outcome:
+        self._take_stock()
         require_equal_replicas(self.session.state, self.world)
         stopping = False
         while True:
@@ -123,6 +126,7 @@ class Loop:
     def _save(self) -> None:
         state = self.session.state
         doing("comparing the ranks' state")
+        self._take_stock()
         require_equal_replicas(state, self.world)
         if self.world.is_main:
             require_finite_parameters(state)
@@ -131,6 +135,13 @@ class Loop:
             with long_work("saving"):
                 self.saver.start(state.tensors(), self.session.manifest())
         self._last_save, self._save_is_due = time.monotonic(), False
+
+    def _take_stock(self) -> None:
+        trainer, state = self.session.trainer, self.session.state
+        state.follow(trainer.state())
+        for warning in sorted(set(unsaved_state(trainer, state)) - self._warned):
+            self._warned.add(warning)
+            log.warning("%s", warning)
 
     def _conclude(self, finished: bool) -> Outcome:
         self.loader.close()

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,9 +59,9 @@ class MicroBatch:
     data: Any
     _effects: Effects
 
-    def log(self, name: str, value: Tensor) -> None:
+    def log(self, name: str, value: Tensor | float) -> None:
         """Add the mean of `value` over all micro-batches to the metrics."""
-        self._effects.add_rows(_LOGGED + name, value.detach().float().mean())
+        self._effects.add_rows(_LOGGED + name, torch.as_tensor(value).detach().float().mean())
 
 
 class Phase:
@@ -81,7 +82,9 @@ class Phase:
         self.scaled = settings.precision == "fp16" and bool(optimizers)
         self.scale = context.progress.loss_scale.value if self.scaled else 1.0
         batch_norm_world = world if settings.sync_batch_norm and world.size > 1 else None
-        self.effects = Effects(context.addresses, world.device, batch_norm_world)
+        self.effects = Effects(
+            context.addresses, world.device, batch_norm_world, context.stock_layers.deferring
+        )
         make_sum = TreeSum if settings.deterministic else AllReduceSum
         self.sum: GradientSum = make_sum(world, settings.micro_batches)
         self.touched: set[str] = set()
@@ -99,12 +102,13 @@ class Phase:
     ) -> bool:
         context = self.context
         with self._others_frozen(), self.effects.recording():
-            compiler = context.compiler
-            with compiler.phase(self.name, self.effects) if compiler else nullcontext():
-                for index, data in self.data.items():
-                    with context.stock_layers.reporting():
-                        self._run_micro_batch(work, index, data)
-                    self.effects.file_rows()
+            for index, data in self.data.items():
+                micro_batch = partial(self._run_micro_batch, work, index, data)
+                if context.compiler:
+                    context.compiler.run(self.name, self.effects, micro_batch)
+                else:
+                    micro_batch()
+                self.effects.file_rows()
             doing(f"summing phase {self.name}")
             rows = self.effects.take_rows()
             pooled = context.reports.pool(rows, set(self.effects.leaves), self.touched, self.name)
@@ -131,6 +135,12 @@ class Phase:
         return True
 
     def _run_micro_batch(
+        self, work: Callable[[MicroBatch], Loss | None], index: int, data: Any
+    ) -> None:
+        with self.context.stock_layers.reporting():
+            self._forward_and_backward(work, index, data)
+
+    def _forward_and_backward(
         self, work: Callable[[MicroBatch], Loss | None], index: int, data: Any
     ) -> None:
         doing(f"computing phase {self.name}, micro-batch {index}")

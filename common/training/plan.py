@@ -34,6 +34,11 @@ class Resolved:
 
 class Plan:
     def __init__(self, trainer: type[AnyTrainer], request: Request) -> None:
+        if not (hasattr(trainer, "name") and hasattr(trainer, "schema")):
+            raise Refusal(
+                f"{trainer.__name__} does not say what it is called, or which settings it has.",
+                'Give the class `name = "..."` and `schema = ` a subclass of RunSettings.',
+            )
         self.trainer = trainer
         self.request = request
         self.presets = trainer.presets()
@@ -59,8 +64,9 @@ class Plan:
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
         inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
+        usual = schema.model_fields[_NAMES_CODE].default
         known = preset if preset in self.presets.descriptions else None
-        inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, ())
+        inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, usual)
         settings = layers.validate(schema, inherited | self.overrides)
         changes = {
             k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]

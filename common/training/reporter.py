@@ -135,6 +135,8 @@ class Reporter:
             values["samples_per_second"] = self._rate
         if self.session.settings.precision == "fp16":
             values["loss_scale"] = progress.loss_scale.value
+        if "step" in values:
+            values["logged step"] = values.pop("step")
         self.tenancy.check()
         self.folder.metrics.append({"step": progress.step, **values})
         if self.trackers:

@@ -24,11 +24,11 @@ from common.training.kernels import configure_kernels
 from common.training.layout import require_usable_layout
 from common.training.plan import Plan, Resolved
 from common.training.schedule import Schedule
-from common.training.seeds import reseed
+from common.training.seeds import reseed, seeded
 from common.training.state import State
-from common.training.stock_layers import require_usable_layers
 from common.training.trackers import tracker_classes
 from common.training.trainer import AnyTrainer
+from common.training.vetting import require_usable_layers
 
 log = logging.getLogger("anyrank")
 
@@ -82,7 +82,8 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
         # Before the data, whose preparation may take hours.
         with long_work("looking for what scoring needs"):
             world.on_main(lambda: plan.trainer.check_scoring(settings))
-    with long_work("preparing data"):
+    # Seeded, so that a random split is the same on every rank and after every restart.
+    with long_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
         data = world.together(lambda: as_dataset(plan.trainer.open_data(settings, world)))
     with long_work("building and loading the networks"):
         session = world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))

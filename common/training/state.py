@@ -69,6 +69,16 @@ class State:
         self.parts = dict(parts)
         self.addresses = Addresses(trainer, parts)
 
+    def follow(self, parts: Mapping[str, Stateful]) -> None:
+        """After `self.x = self.x * 2`, the new tensor is the state."""
+        for name, new in parts.items():
+            old = self.parts.get(name)
+            if type(old) is Tensor is type(new) and (old.shape, old.dtype) == (
+                new.shape,
+                new.dtype,
+            ):
+                self.parts[name] = new
+
     def tensors(self) -> Tensors:
         """The live tensors, not copies."""
         return {name: self._tensors_of(part) for name, part in self.parts.items()}

@@ -3,8 +3,9 @@
 What each micro-batch wrote is reported and undone, and the phase commits the mean change.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from common.distributed.world import World
-from common.errors import Refusal
-from common.settings.run import RunSettings
-from common.training.effects import report
+from common.training.effects import on_commit, report
 
 
 class StockLayers:
@@ -28,9 +26,15 @@ class StockLayers:
         with self.unchanged() as before:
             yield
             if before:
-                pairs = zip(self._buffers(), before, strict=True)
-                changes = [(now - then).flatten().float() for now, then in pairs]
-                report(self.commit, torch.cat(changes)[None])
+                report(self.commit, self._changes_since(before))
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Round a `once_per_phase` method, whose changes are the same on every rank."""
+        with self.unchanged() as before:
+            yield
+            if before:
+                on_commit(partial(self.commit, self._changes_since(before)))
 
     @contextmanager
     def unchanged(self) -> Iterator[list[Tensor]]:
@@ -48,28 +52,14 @@ class StockLayers:
             buffers, changes.split([b.numel() for b in buffers], 1), strict=True
         ):
             change = rows.mean(0) if buffer.is_floating_point() else rows.amax(0)
-            buffer += change.view_as(buffer).to(buffer.dtype)
+            buffer += change.view_as(buffer).to(buffer)
+
+    def _changes_since(self, before: list[Tensor]) -> Tensor:
+        pairs, device = zip(self._buffers(), before, strict=True), before[0].device
+        return torch.cat([(now - then).flatten().float().to(device) for now, then in pairs])[None]
 
     def _buffers(self) -> list[Tensor]:
         return [module.get_buffer(name) for module, name in self._places]
-
-
-def require_usable_layers(
-    modules: Mapping[str, nn.Module], settings: RunSettings, world: World
-) -> None:
-    """On one rank these do no harm."""
-    may_span = settings.sync_batch_norm and world.device.type == "cuda"
-    for name, module in modules.items() if world.size > 1 else ():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            raise Refusal(
-                f"{name} is wrapped in DistributedDataParallel.",
-                "Use the module itself: the step sums the gradients.",
-            )
-        if isinstance(module, nn.SyncBatchNorm) and not may_span:
-            raise Refusal(
-                f"{name} is a SyncBatchNorm, whose result depends on the number of processes.",
-                "Use plain BatchNorm; or, on GPUs, accept that with --set sync_batch_norm=true.",
-            )
 
 
 def written_by(module: nn.Module) -> list[str]:

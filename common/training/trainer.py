@@ -146,7 +146,7 @@ class Trainer(ABC, Generic[S, D]):
         bases = [base for base in cls.__mro__ if getattr(base, "inherits_presets", False)]
         lineage = bases if cls.inherits_presets else [cls]
         own, *inherited = (Path(inspect.getfile(base)).parent / "presets" for base in lineage)
-        return Presets(own, cls.schema, tuple(reversed(inherited)))
+        return Presets(own, getattr(cls, "schema", RunSettings), tuple(reversed(inherited)))
 
     @classmethod
     def _lacking(cls, verb: str, method: str) -> Refusal:

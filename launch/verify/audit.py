@@ -14,14 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from common.errors import Failure
 from common.training import command
 from common.training.phase import MicroBatch
 from common.training.state import State
 from common.training.step import Step
 from common.training.stock_layers import written_by
 from common.training.trainer import AnyTrainer
+from common.training.vetting import unsaved_state
 from launch.verify.comparing import same_bits
 
+_MOST_ITEMS = 1000
 _ASKS_FOR_RANK = re.compile(
     r"\bRANK\b|LOCAL_RANK|WORLD_SIZE|PROCID|get_rank|get_world_size|world\.(rank|size|is_main)"
 )
@@ -36,18 +39,26 @@ class Evidence:
     values_in_a_step: list[str] = field(default_factory=list)
     values_in_a_preview: list[str] = field(default_factory=list)
     lines_about_rank: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)
 
 
 def audit(trainer: type[AnyTrainer], flags: list[str]) -> Evidence:
     """In this process. The run that it leaves also shows whether the trainer repeats itself."""
     evidence = Evidence(lines_about_rank=list(_lines_about_rank(trainer)))
+    built: list[State] = []
 
     class Watched(trainer):  # type: ignore[valid-type, misc]
+        def begin(self) -> None:
+            built.append(State(self, self.state()))
+            super().begin()
+
         def step(self, step: Step) -> None:
             for name in ("optimize", "gather"):
                 setattr(step, name, _with_watched_passes(getattr(step, name), self, evidence))
             with _noting_values(self, evidence.values_in_a_step):
                 super().step(step)
+            built[0].follow(self.state())
+            evidence.unsaved = list(unsaved_state(self, built[0]))
 
         def preview(self, stem: Any) -> Any:
             found = evidence.values_in_a_preview
@@ -58,8 +69,11 @@ def audit(trainer: type[AnyTrainer], flags: list[str]) -> Evidence:
         def presets(cls) -> Any:
             return trainer.presets()
 
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        command.run(Watched, flags)
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = command.run(Watched, flags)
+    if status:
+        raise Failure("The run under observation did not finish:", output.getvalue().rstrip())
     return evidence
 
 
@@ -112,6 +126,9 @@ def _values(trainer: AnyTrainer) -> dict[str, object]:
     parts = trainer.state()
     own = {key: value for key, value in vars(trainer).items() if key not in parts}
     values = {f"self.{key}": _summary(value) for key, value in own.items()}
+    for name, part in parts.items():
+        if isinstance(part, torch.optim.Optimizer):
+            values[f"self.{name}.param_groups"] = _summary(part.param_groups)
     for path, module in State(trainer, parts).addresses.modules.items():
         unsaved = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
         internal = vars(nn.Module()).keys() - {"training"}
@@ -128,8 +145,12 @@ def _summary(value: object) -> object:
     match value:
         case bool() | int() | float() | str() | np.number() | None:
             return repr(value)
-        case Tensor() | np.ndarray():
-            return repr(value.tolist() if value.ndim == 0 else value.sum().item())
+        case nn.Parameter():
+            return None  # Held by a module or an optimiser, and so saved.
+        case Tensor():
+            return repr(value.sum().item())
+        case np.ndarray():
+            return value.shape, value.flat[:_MOST_ITEMS].tobytes()
         case torch.Generator():
             return value.get_state().tolist()
         case np.random.Generator():
@@ -139,9 +160,9 @@ def _summary(value: object) -> object:
         case LRScheduler():
             return value.last_epoch
         case list() | tuple():
-            return [_summary(item) for item in value]
+            return [_summary(item) for item in value[:_MOST_ITEMS]], len(value)
         case dict():
-            return [_summary(item) for item in value.values()]
+            return _summary(list(value.values()))
     return None
 
 

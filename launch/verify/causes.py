@@ -16,16 +16,18 @@ def likely_cause(evidence: Evidence, *, repeats_itself: bool, after_restart: boo
             f"a forward pass changes {some_of(names)}. Each rank runs other micro-batches, so "
             "have the pass call anyrank.report(self.method, rows), and change it in that method."
         )
+    if after_restart and evidence.unsaved:
+        return evidence.unsaved[0]
+    if after_restart and (names := evidence.values_in_a_step):
+        return (
+            f"{some_of(names)} changes in a step, but no checkpoint holds it. Compute it from "
+            "step.index, as for a learning rate, or keep it in a tensor attribute or a buffer."
+        )
     if names := evidence.values_in_a_pass:
         return (
             f"a forward pass changes {some_of(names)}, which then depends on the micro-batches "
             "that came before. Compute it from step.index and micro.index, and draw from the "
             "default generators."
-        )
-    if after_restart and (names := evidence.values_in_a_step):
-        return (
-            f"{some_of(names)} changes in a step, but no checkpoint holds it. Compute it from "
-            "step.index, as for a learning rate, or keep it in a tensor attribute or a buffer."
         )
     if names := evidence.values_in_a_preview:
         return f"preview() changes {some_of(names)}, and only on one rank. Have it work on a copy."

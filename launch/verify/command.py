@@ -11,16 +11,20 @@ from typer import Argument, Option
 
 from common.distributed.environment import read_placement
 from common.errors import ExitStatus, Failure, Refusal
-from launch.lookup import split_trainer, trainer_class
+from common.runs.folder import RunFolder
+from common.text import some_of
+from launch.lookup import require_unhidden, split_trainer, trainer_class
 from launch.verify.trials import Trial, Trials
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
+    from launch.verify.audit import Evidence
     from launch.verify.comparing import Difference
 
 _RANKS = (2, 3)
 _REPLICA_CHECK = "differs from rank 0 in"
 _LOG_LINES = 25
+_AGAIN = "again"
 
 
 def verify(
@@ -33,22 +37,36 @@ def verify(
         raise Refusal("verify starts its own processes.", "Run it once, without a launcher.")
     name, _, class_name = trainer.partition(":")
     module, flags = split_trainer([name, *context.args])
-    subject = trainer_class(f"{module}:{class_name}" if class_name else module)
+    require_unhidden("launch", "trainers")
+    target = f"{module}:{class_name}" if class_name else module
+    subject = trainer_class(target)
     flags = _checked(subject, flags, steps)
-    trials = Trials(module, flags, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
-    print(f"Training {subject.name} for {steps} steps, with --deterministic.", flush=True)
+    trials = Trials(target, flags, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
+    print(f"Training {subject.__name__} for {steps} steps, with --deterministic.", flush=True)
     reference = _finished(trials.on(1))
     print(f"{'1 process':28} the reference", flush=True)
     # An odd step, so that the restart falls inside any interval of two or four.
     halfway = (steps - 1) // 2 | 1
+    evidence = _audited(subject, trials)
     for ranks in (*_RANKS, None):
         trial = trials.on(ranks) if ranks else trials.restarted(reference, halfway)
         title = f"{ranks} processes" if ranks else f"A restart after step {halfway}"
-        if not _matches(title, trial, reference, subject, trials):
+        if not _matches(title, trial, reference, evidence):
             print(f"The runs and their logs are in {trials.folder}.")
             raise typer.Exit(ExitStatus.FAILED)
     shutil.rmtree(trials.folder, ignore_errors=True)
+    if evidence.unsaved:
+        print("NOT verified: a later restart would lose state.", *evidence.unsaved, sep="\n  ")
+        raise typer.Exit(ExitStatus.FAILED)
+    if changing := [name for name in evidence.values_in_a_step if "param_groups" not in name]:
+        print(f"Note: no checkpoint holds {some_of(changing)}. In these steps that did no harm.")
     print("Verified: the number of processes and a restart change nothing.")
+
+
+def _audited(trainer: "type[AnyTrainer]", trials: Trials) -> "Evidence":
+    from launch.verify.audit import audit
+
+    return audit(trainer, trials.flags_for(_AGAIN))
 
 
 def _checked(trainer: "type[AnyTrainer]", flags: list[str], steps: int) -> list[str]:
@@ -92,11 +110,7 @@ def _finished(trial: Trial) -> Trial:
     )
 
 
-def _matches(
-    title: str, trial: Trial, reference: Trial, trainer: "type[AnyTrainer]", trials: Trials
-) -> bool:
-    from common.runs.folder import RunFolder
-    from launch.verify.audit import audit
+def _matches(title: str, trial: Trial, reference: Trial, evidence: "Evidence") -> bool:
     from launch.verify.causes import likely_cause
     from launch.verify.comparing import first_difference
 
@@ -106,11 +120,11 @@ def _matches(
         print(f"{title:28} identical", flush=True)
         return True
     print(f"{title:28} DIFFERENT at step {difference.step if difference else trial.outcome.step}")
-    evidence = audit(trainer, trials.flags_for("again"))
     lines = _describe(difference, evidence.tensors_in_a_pass) if difference else [reason]
+    again = RunFolder(reference.run.path.with_name(_AGAIN))
     cause = likely_cause(
         evidence,
-        repeats_itself=not first_difference(RunFolder(trials.folder / "again"), reference.run),
+        repeats_itself=not first_difference(again, reference.run),
         after_restart=trial.run.path.name == "restarted",
     )
     print(*(f"  {line}" for line in lines), f"Likely cause: {cause}", sep="\n")

@@ -20,7 +20,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Trials:
-    module: str
+    trainer: str
     flags: list[str]
     folder: Path
 
@@ -39,11 +39,11 @@ class Trials:
         outcome, log = self.folder / f"{name}.json", self.folder / f"{name}.log"
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [*torchrun, f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
-        command = [sys.executable, "-m", *launcher, self.module, *["--"] * (ranks > 1)]
+        command = [sys.executable, "-m", *launcher, "launch.verify.worker", *["--"] * (ranks > 1)]
         changes = {OUTCOME_VARIABLE: str(outcome), "ANYRANK_CACHE": f"{self.folder}/{name}-cache"}
         with log.open("w") as file:
             subprocess.run(
-                [*command, *self.flags_for(name), *more],
+                [*command, self.trainer, *self.flags_for(name), *more],
                 env={"OMP_NUM_THREADS": "1", **os.environ, **changes},
                 stdin=subprocess.DEVNULL,
                 stdout=file,

@@ -95,7 +95,7 @@ def _double(x: Tensor) -> Tensor:
         # The margins differ from batch to batch, and cuDNN would tune itself anew for each.
         tunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
         try:
-            return convolve(y, taps, stride=(1, 2), padding=(0, REACH - 1), groups=len(taps))
+            return convolve(y, taps.to(y.dtype), None, (1, 2), (0, REACH - 1), groups=len(taps))
         finally:
             torch.backends.cudnn.benchmark = tunes
 
