@@ -1,3 +1,4 @@
+import signal
 import sys
 from unittest.mock import MagicMock
 
@@ -29,6 +30,11 @@ class Offline(Tracker):
 class LoggedOut(Tracker):
     def __init__(self, run):
         raise PermissionError("no key")
+
+
+class Greedy(Tracker):
+    def __init__(self, run):
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
 
 
 def tracked_by(*names):
@@ -77,3 +83,9 @@ def test_the_examples_pass_on_metrics_and_previews(train, run_dir, monkeypatch):
     logger = clearml.Task.init().get_logger()
     logger.report_scalar.assert_any_call("denoise", "loss", line["denoise/loss"], 2)
     logger.report_image.assert_called_once()
+
+
+def test_a_tracker_cannot_take_over_the_signals(train):
+    before = signal.getsignal(signal.SIGUSR1)
+    train(*tracked_by("Greedy"))
+    assert signal.getsignal(signal.SIGUSR1) == before

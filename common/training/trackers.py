@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common.distributed.activity import long_work
+from common.distributed.signals import STOP_SIGNALS
 from common.errors import Refusal
 from common.settings.run import RunSettings
 
@@ -65,9 +67,14 @@ class Trackers:
     def __init__(self, classes: list[type[Tracker]], run: TrackedRun) -> None:
         self._trackers: list[Tracker] = []
         self._warned: set[type] = set()
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         for kind in classes:
             with self._guarded(kind, "could not start, so this attempt goes on without it"):
                 self._trackers.append(kind(run))
+        # ClearML, for one, takes these over, and a time warning would then kill the run unsaved.
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
     def tell(self, method: str, *arguments: object) -> None:
         for tracker in self._trackers:
