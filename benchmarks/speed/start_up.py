@@ -3,11 +3,12 @@
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.speed.timing import interleave, spread
+from benchmarks.speed.timing import Contestant, interleave, spread
 from common.runs.folder import RunFolder
 
 
@@ -17,10 +18,10 @@ def torchrun(ranks: int) -> list[str]:
 
 
 def measure_start_up(device: str, ranks: int, rounds: int) -> dict[str, Any]:
-    def importing() -> float:
+    def importing(then: str = "pass") -> float:
         with TemporaryDirectory() as scratch:
             mark = Path(scratch, "imported")
-            code = "import sys, torch; open(sys.argv[1], 'w').write('done')"
+            code = f"import sys, torch; {then}; open(sys.argv[1], 'w').write('done')"
             return _until_written(
                 mark, ["--no-python", sys.executable, "-c", code, str(mark)], ranks
             )
@@ -31,9 +32,17 @@ def measure_start_up(device: str, ranks: int, rounds: int) -> dict[str, Any]:
             flags = ["--steps=1", f"--device={device}", f"--run-dir={folder.path}"]
             return _until_written(folder.metrics.path, ["-m", "trainers.biggan", *flags], ranks)
 
-    floor, ours = interleave({"importing": importing, "training": training}, rounds).values()
+    # Any of torch's optimisers imports its compiler, so no training script starts sooner.
+    optimizing = partial(importing, "torch.optim.SGD([torch.zeros(1)])")
+    contestants: dict[str, Contestant] = {
+        "importing": importing,
+        "optimizing": optimizing,
+        "training": training,
+    }
+    floor, least, ours = interleave(contestants, rounds).values()
     return {
         "seconds_to_import_torch": spread(floor),
+        "seconds_to_an_optimizer": spread(least),
         "seconds_to_first_step": spread(ours),
         "seconds_more": spread(b - a for a, b in zip(floor, ours, strict=True)),
     }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from common.distributed.signals import stop_request
 from common.training import discovery
+from common.training.importing import import_quickly
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
@@ -28,6 +29,7 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
 
     if earlier := final_outcome_of_this_launch():
         sys.exit(earlier.exit_status)
+    import_quickly("common.training.launch")
     trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
     status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
     if status:

@@ -20,6 +20,7 @@ from common.runs.tensor_files import read_parts
 from common.settings.layers import show
 from common.settings.run import RunSettings
 from common.training.fine_tuning import Source, take_from, weights_to_start_from
+from common.training.importing import import_quickly
 from common.training.kernels import configure_kernels
 from common.training.layout import require_usable_layout
 from common.training.plan import Plan, Resolved
@@ -75,8 +76,9 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
             world.on_main(lambda: len(tracker_classes(settings)))
     for notice in plan.notices:
         log.info("%s", notice)
-    # Deterministic mode imports torch's compiler, which takes a while on a busy file system.
+    # Every optimiser imports torch's compiler, which takes a while on a busy file system.
     with long_work("choosing kernels"):
+        import_quickly("torch._dynamo")
         configure_kernels(settings, world)
     if settings.scores.every:
         # Before the data, whose preparation may take hours.
