@@ -92,12 +92,14 @@ class Conv(SpectralLayer):
 
     def kernel(self) -> Tensor:
         kernel = self.normalized()
-        if self.resample:
-            # The mean of the kernel's four one-pixel shifts, as a 4x4 kernel for stride 2.
-            kernel = F.avg_pool2d(kernel, 2, stride=1, padding=1)
         if self.resample == "up":
             kernel = 4 * kernel.flip(2, 3).transpose(0, 1)
-        return kernel.clone(memory_format=torch.channels_last)
+        kernel = kernel.clone(memory_format=torch.channels_last)
+        if not self.resample:
+            return kernel
+        # The mean of the kernel's four one-pixel shifts, as a 4x4 kernel for stride 2. On CUDA,
+        # the pooling's own padding gives wrong gradients in channels_last (pytorch#188344).
+        return F.avg_pool2d(F.pad(kernel, (1, 1, 1, 1)), 2, stride=1)
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = once_per_phase(self.kernel)
