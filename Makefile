@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PARALLEL ?= -n 2 --dist loadgroup
+# One worker more than two cores, because tests of ranks often wait.
+PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
@@ -27,6 +28,7 @@ lint: install
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 
+test-quick: PARALLEL = -n 2
 test-quick: lint
 	$(BIN)/pytest $(PARALLEL) -m 'not ranks and not slow'
 

@@ -47,6 +47,7 @@ def test_generated_kernels_train(train, tmp_path):
     assert_compiling_changes_only_rounding(train, tmp_path, "audio2motion.vq")
 
 
+@pytest.mark.slow
 def test_a_penalty_that_joins_later_takes_its_phase_out_of_compiling(train, tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
 

@@ -42,6 +42,7 @@ def test_the_stand_in_refuses_what_cuda_refuses():
         assert len(gpu.waits) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINERS)
 def test_f06_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     name, train, run_dir, tmp_path, monkeypatch
@@ -72,6 +73,7 @@ def test_f06_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     assert len(losses_of(run_dir)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["biggan", "icgan", "stylegan2", "stylenerf", "audio2motion"])
 def test_a_run_starts_on_a_card_and_is_used_there(name, train, run_dir, tmp_path):
     if name == "audio2motion":

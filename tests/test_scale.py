@@ -5,6 +5,7 @@ import pytest
 from benchmarks.scale import one_step, store_traffic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_ranks_work_does_not_grow_with_the_job(deterministic):
     few, more, many = (one_step(ranks, deterministic) for ranks in (8, 32, 256))

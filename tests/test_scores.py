@@ -167,6 +167,7 @@ def test_evaluate_refuses_data_that_has_changed(smoke, run_dir, sets):
     assert "cannot change" in anyrank("evaluate", run_dir, "--resolution", 64, status=2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dinov2", "resnet50"])
 def test_transformers_extractors_match_the_librarys_own_model(name, sets, tmp_path):
     import transformers

@@ -18,12 +18,23 @@ SCORED = ["--set=errors=9,5,6,4,4,7,9,3", "--set=scores.every=1"]
 
 
 def test_the_best_checkpoint_outlives_pruning(train, run_dir):
-    assert "--checkpoint best" in train(*SCORED, "--steps=7", "--set=keep_checkpoints=1")
+    train(*SCORED, "--steps=7", "--set=keep_checkpoints=1")
     assert saved_steps(run_dir) == [4, 7]
     assert "resuming from step 4" in train("--checkpoint=best", "--steps=5")
     assert [line["error"] for line in lines_of(run_dir)] == [9, 5, 6, 4, 4]
     assert len(lines_of(run_dir, "scores.jsonl")) == 5
     assert len(lines_of(run_dir / "checkpoints/set-aside-1", "scores.jsonl")) == 7
+
+
+def test_the_last_line_offers_the_best_checkpoint_if_the_trainer_can_sample(train, run_dir):
+    class Sampling(toy.Toy):
+        @classmethod
+        def sample(cls, settings, model, request):
+            pytest.fail("nothing asks for samples")
+
+    assert f"`anyrank report {run_dir}`" in train(*SCORED, "--steps=2")
+    advice = f"`anyrank sample {run_dir} --checkpoint best --trainer "
+    assert advice in train("--steps=3", trainer=Sampling)
 
 
 def test_patience_counts_evaluations_across_a_restart_and_can_be_raised(train, run_dir):
