@@ -44,11 +44,10 @@ class Addresses:
         self._owners[path], self._paths[id(owner)] = owner, path
 
     def of_method(self, method: Callable[..., object]) -> str:
-        owner = method.__self__ if isinstance(method, MethodType) else None
-        path = self._paths.get(id(owner))
-        if path is None:
+        if not isinstance(method, MethodType) or id(method.__self__) not in self._paths:
             raise TypeError(f"{method!r} must be a method of the trainer or of one of its modules")
-        return f"{path}:{method.__name__}"
+        # torch 2.9 compiles a bound method's own __name__ wrongly.
+        return f"{self._paths[id(method.__self__)]}:{method.__func__.__name__}"
 
     def method(self, address: str) -> Callable[..., object]:
         path, _, name = address.rpartition(":")
