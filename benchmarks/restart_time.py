@@ -25,7 +25,7 @@ def wait_for_step(folder: RunFolder, attempt: int, agent: "subprocess.Popen[byte
 
 
 def seconds_to_import() -> float:
-    """The floor: two processes at once import torch and make an optimiser."""
+    """For comparison: two processes at once import torch and make an optimiser."""
     code = "import torch; torch.optim.Adam([torch.zeros(1)])"
     began = time.perf_counter()
     for process in [subprocess.Popen([sys.executable, "-c", code]) for _ in range(2)]:
@@ -59,13 +59,13 @@ def main() -> None:
                     seconds.append(time.perf_counter() - began)
             finally:
                 agent.terminate()
-    floor, median = (
+    importing, median = (
         statistics.median(seconds_to_import() for _ in range(3)),
         statistics.median(seconds),
     )
     spread = f"{min(seconds):.1f} to {max(seconds):.1f}, {KILLS} kills"
     print(f"kill -9 to next step: {median:.1f} s ({spread})")
-    print(f"importing torch alone: {floor:.1f} s; ratio {median / floor:.2f}")
+    print(f"importing torch alone: {importing:.1f} s; ratio {median / importing:.2f}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ These do a little less than ours: they keep no running statistics, metrics or st
 pictures are already in memory.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from common.distributed.world import World
 from common.nn.averaging import update_average
 from trainers.biggan.trainer import BigGAN
+
+# It is about 1x1 kernels, whose memory is the same in either layout.
+warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
 def plain_step(model: BigGAN[Any], world: World) -> Callable[[], None]:
