@@ -326,3 +326,22 @@ def test_a_stock_layer_in_shared_work_moves_once_on_any_number_of_ranks():
 
     for state in (after_a_phase(None), *on_ranks(5, after_a_phase)):
         torch.testing.assert_close(state, plain.state_dict())
+
+
+def test_a_trainer_keeps_its_own_settings_that_are_named_like_ours(train, run_dir):
+    class Settings(MyTrainer.schema):
+        cuda: bool = True
+        compile: str = "never"
+        profile: str = "side"
+        trackers: int = 1
+
+    class Own(MyTrainer):
+        schema = Settings
+
+        def step(self, step):
+            super().step(step)
+            step.log("trackers", self.settings.trackers)
+
+    train("--steps", 1, "--deterministic", "--set", "trackers=3", trainer=Own)
+    train("--steps", 2, trainer=Own)
+    assert [line["trackers"] for line in lines_of(run_dir)] == [3, 3]

@@ -118,9 +118,26 @@ class RunSettings(Section):
                 "sync_batch_norm makes results depend on the number of processes, "
                 "so it cannot be combined with deterministic"
             )
-        if self.deterministic and self.compile:
+        if self.deterministic and without_namesakes(self).compile:
             raise ValueError(
                 "compiled kernels round differently from one attempt to the next, "
                 "so compile cannot be combined with deterministic"
             )
         return self
+
+
+def namesakes(schema: type[RunSettings]) -> list[str]:
+    """A trainer's own settings that have the name of one of ours, and another type."""
+    found = []
+    # Only these four can clash: trainers were free to use the names before RunSettings did.
+    for name in ("cuda", "compile", "profile", "trackers"):
+        ours, theirs = (kind.model_fields[name].annotation for kind in (RunSettings, schema))
+        if ours != theirs and ours not in getattr(theirs, "__mro__", ()):
+            found.append(name)
+    return found
+
+
+def without_namesakes(settings: RunSettings) -> RunSettings:
+    """The settings as anyrank acts on them: its defaults stand in for a trainer's namesakes."""
+    defaults = {name: RunSettings.model_fields[name].default for name in namesakes(type(settings))}
+    return settings.model_copy(update=defaults) if defaults else settings

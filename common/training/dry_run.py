@@ -13,6 +13,7 @@ from common.distributed.environment import choose_device, describe_device, read_
 from common.distributed.world import World
 from common.errors import ExitStatus, Refusal
 from common.settings.listing import list_settings
+from common.settings.run import without_namesakes
 from common.training.flags import Request
 from common.training.layout import idle_warning, require_usable_layout
 from common.training.plan import Plan
@@ -40,13 +41,12 @@ def _plan_as_json(plan: Plan) -> str:
         if path and not Path(path).expanduser().exists():
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
-    device = choose_device(
-        placement, settings.device, torch.cuda.device_count(), settings.cuda.share
-    )
+    share = without_namesakes(settings).cuda.share
+    device = choose_device(placement, settings.device, torch.cuda.device_count(), share)
     facts = dataclasses.asdict(placement)
     warnings = [facts.pop("warning"), idle_warning(settings, placement.world_size)]
     facts |= {
-        "backend": backend_for(device, settings.cuda.share),
+        "backend": backend_for(device, share),
         "device": device,
         "device_mapping": describe_device(device, os.environ),
         "micro_batches": list(World(placement).share(settings.micro_batches)),

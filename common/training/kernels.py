@@ -5,7 +5,7 @@ import os
 import torch
 
 from common.distributed.world import World
-from common.settings.run import RunSettings
+from common.settings.run import RunSettings, without_namesakes
 
 
 def configure_kernels(settings: RunSettings, world: World) -> None:
@@ -15,10 +15,11 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if world.device.type == "cuda":
-        torch.backends.cudnn.benchmark = settings.cuda.autotune and not settings.deterministic
+        cuda = without_namesakes(settings).cuda
+        torch.backends.cudnn.benchmark = cuda.autotune and not settings.deterministic
         # The default is torch's own, and leaves alone what a trainer has chosen for itself.
-        if settings.cuda.tf32 != "convolutions":
-            allowed = settings.cuda.tf32 == "all"
+        if cuda.tf32 != "convolutions":
+            allowed = cuda.tf32 == "all"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
     if settings.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(settings.deterministic)

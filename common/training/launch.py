@@ -8,6 +8,7 @@ from common.distributed.environment import Placement, read_placement
 from common.distributed.signals import STOP_COMMAND
 from common.errors import ExplainedError, Interrupted, Refusal
 from common.runs.outcome import Outcome
+from common.settings.run import without_namesakes
 from common.training.attempt import Attempt
 from common.training.console import Console
 from common.training.flags import Request
@@ -66,6 +67,6 @@ def _join(trainer: type[AnyTrainer], request: Request, console: Console) -> Atte
         plan.settings.device,
         rendezvous_timeout=plan.settings.rendezvous_timeout,
         collective_timeout=_COLLECTIVE_TIMEOUT,
-        share_gpus=plan.settings.cuda.share,
+        share_gpus=without_namesakes(plan.settings).cuda.share,
     )
     return Attempt(plan, world, console)

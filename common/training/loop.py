@@ -11,6 +11,7 @@ from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
 from common.errors import Interrupted
 from common.runs.outcome import Outcome
+from common.settings.run import without_namesakes
 from common.training.compiling import Compiler
 from common.training.console import Console
 from common.training.discovery import module_of
@@ -36,10 +37,12 @@ class Loop:
         self.world = world
         self.folder = tenancy.folder
         self.settings = settings = session.settings
+        self._profile = without_namesakes(settings).profile
         self.progress = progress = session.progress
         self.first_step = progress.step
         trainer = session.trainer
-        compiler = Compiler(trainer.methods_to_compile()) if settings.compile else None
+        compiling = without_namesakes(settings).compile
+        compiler = Compiler(trainer.methods_to_compile()) if compiling else None
         self.context = StepContext(
             world, settings, session.state.addresses, progress, trainer.autocasts, compiler
         )
@@ -68,8 +71,8 @@ class Loop:
 
     def advance(self) -> bool:
         """One step, with whatever is due after it. True if some rank was asked to stop."""
-        step, chosen = self.progress.step + 1, self.settings.profile
-        with traced_if_chosen(chosen, step, self.world, self.folder.profiles):
+        step = self.progress.step + 1
+        with traced_if_chosen(self._profile, step, self.world, self.folder.profiles):
             self._take_step()
         stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
         last, scoring = self._is_out_of_steps(), self.judge.is_due()

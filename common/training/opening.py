@@ -9,6 +9,7 @@ from torch import nn
 from common.distributed.bootstrap import backend_for
 from common.distributed.world import World
 from common.settings.layers import show
+from common.settings.run import without_namesakes
 from common.training.layout import describe_layout, idle_warning
 from common.training.setup import Session
 
@@ -19,7 +20,7 @@ log = logging.getLogger("anyrank")
 
 def introduce(session: Session, world: World, folder: Path) -> None:
     settings, progress = session.settings, session.progress
-    backend = backend_for(world.device.type, settings.cuda.share)
+    backend = backend_for(world.device.type, without_namesakes(settings).cuda.share)
     ranks = f"{world.size} ranks over {backend}" if world.size > 1 else "1 rank"
     mode = ", deterministic" if settings.deterministic else ""
     start = f"resuming from step {progress.step}" if progress.step else "new"

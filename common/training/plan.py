@@ -13,7 +13,7 @@ from common.runs.folder import RunFolder
 from common.settings import layers
 from common.settings.documents import read_document
 from common.settings.layers import Layer, show
-from common.settings.run import RunSettings
+from common.settings.run import RunSettings, namesakes
 from common.settings.schema import settings_of
 from common.training.flags import Request
 from common.training.trainer import AnyTrainer
@@ -64,9 +64,10 @@ class Plan:
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
         inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
-        usual = schema.model_fields[_NAMES_CODE].default
-        known = preset if preset in self.presets.descriptions else None
-        inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, usual)
+        if _NAMES_CODE not in namesakes(schema):
+            usual = schema.model_fields[_NAMES_CODE].default
+            known = preset if preset in self.presets.descriptions else None
+            inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, usual)
         settings = layers.validate(schema, inherited | self.overrides)
         changes = {
             k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]

@@ -18,7 +18,7 @@ from common.runs.progress import Progress
 from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_parts
 from common.settings.layers import show
-from common.settings.run import RunSettings
+from common.settings.run import RunSettings, without_namesakes
 from common.training.fine_tuning import Source, take_from, weights_to_start_from
 from common.training.importing import import_quickly
 from common.training.kernels import configure_kernels
@@ -71,7 +71,7 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
         with long_work("verifying the weights to start from"):
             path = Path(settings.init_from).expanduser()
             source = weights_to_start_from(plan.trainer, path, world)
-    if settings.trackers:
+    if without_namesakes(settings).trackers:
         with long_work("importing the trackers"):
             world.on_main(lambda: len(tracker_classes(settings)))
     for notice in plan.notices:
