@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
-.PHONY: bench bench-scale bench-recovery bench-data docs format
+.PHONY: bench bench-gpu bench-scale bench-recovery bench-data docs format
 
 install: $(INSTALLED)
 
@@ -46,6 +46,9 @@ test-inception: .venv-inception/.installed
 GPU_PYTHON ?= $(if $(VIRTUAL_ENV)$(CONDA_PREFIX),python,$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
 test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu $(TESTS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.speed --published --device cuda --out runs/bench-gpu $(BENCH)
 
 FAULTS ?= 100
 SEED ?= 0

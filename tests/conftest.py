@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common.training.command import run
-from tests.support.processes import REPOSITORY, Processes
+from tests.support.processes import Processes, python_path
 from tests.support.toy import Toy
 
 _LAUNCHER_VARIABLES = ("SLURM", "TORCHELASTIC", "ANYRANK", "MASTER_", "RANK", "LOCAL_", "WORLD_")
@@ -56,7 +56,7 @@ def own_folder(tmp_path, monkeypatch):
     """A user's current folder. What is imported from it is forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     yield tmp_path
     for name, module in list(sys.modules.items()):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY
+from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY, python_path
 from tests.support.runs import (
     assert_each_step_logged_once,
     assert_identical,
@@ -19,7 +19,7 @@ from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbo
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
 
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
-FROM_CHECKOUT = {"PYTHONPATH": str(REPOSITORY)}
+FROM_CHECKOUT = {"PYTHONPATH": python_path()}
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -40,7 +41,9 @@ def bench(
     changes: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="For every case.")
     ] = None,
-    out: Path = Path("runs/bench.json"),
+    out: Annotated[
+        Path, Option(help="A folder, for a file for each result; or one .json file for all.")
+    ] = Path("runs/bench.json"),
 ) -> None:
     """Time the trainers and the toolkit, on one thread a process."""
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -53,7 +56,6 @@ def bench(
         raise Refusal(f"There is no '{min(unknown)}' to time.", f"Choose from: {'; '.join(known)}.")
 
     results: Results = {"machine": _machine(device)}
-    out.parent.mkdir(parents=True, exist_ok=True)
     for name in only or known:
         if name == "two ranks":
             results[name] = _on_two_ranks(device, _MORE_TURNS * rounds)
@@ -64,8 +66,17 @@ def bench(
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results[name] = process.submit(measure_step, case, device, rounds).result()
         print(name, *_lines(results[name]), sep="\n  ", flush=True)
-        out.write_text(json.dumps(results, indent=1) + "\n")
+        _write(out, results, name, changes or [])
     print(f"Medians, with the range of the rounds. Written to {out}.")
+
+
+def _write(out: Path, results: Results, newest: str, changes: list[str]) -> None:
+    """After each result, so that a benchmark that runs out of time keeps what it has."""
+    if out.suffix != ".json":
+        results = {"machine": results["machine"], "changes": changes, newest: results[newest]}
+        out /= re.sub(r"\W+", "-", " ".join([newest, *changes])).strip("-") + ".json"
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _on_two_ranks(device: str, rounds: int) -> Results:
@@ -93,7 +104,7 @@ def _lines(figures: Results) -> Iterator[str]:
             if is_spread
             else f"{value:.5g}"
         )
-        yield f"{name.replace('_', ' '):28} {text}"
+        yield f"{name.replace('_', ' '):36} {text}"
 
 
 if __name__ == "__main__":

@@ -4,22 +4,19 @@ from typing import NamedTuple
 
 
 class Case(NamedTuple):
-    """`original` is the original's step in units: seconds times one core's GFLOP/s."""
-
     trainer: str
     preset: str = "bench"
     changes: tuple[str, ...] = ()
-    original: float | None = None
 
 
 BENCH = {
-    "biggan": Case("biggan", original=303),
-    "stylegan2": Case("stylegan2", original=106),
-    "insgen": Case("insgen", original=210),
-    "insgen, shared query": Case("insgen", changes=("contrast.shared_query=true",), original=210),
-    "diffusion_insgen": Case("diffusion_insgen", original=207),
-    "stylenerf": Case("stylenerf", original=85),
-    "audio2motion": Case("audio2motion", original=113),
+    "biggan": Case("biggan"),
+    "stylegan2": Case("stylegan2"),
+    "insgen": Case("insgen"),
+    "insgen, shared query": Case("insgen", changes=("contrast.shared_query=true",)),
+    "diffusion_insgen": Case("diffusion_insgen"),
+    "stylenerf": Case("stylenerf"),
+    "audio2motion": Case("audio2motion"),
 }
 
 # One card's share of each published batch. The data is bundled, and enlarged to fit.

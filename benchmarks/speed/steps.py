@@ -1,7 +1,9 @@
 """One trainer's step, in turns with the matrix product that it is measured against."""
 
 import resource
+from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +17,7 @@ from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
 from common.training.loop import Loop
+from common.training.phase import Phase
 
 _SHORTEST_TURN = 1.0
 _LOADER_STEPS = 200
@@ -66,22 +69,36 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
             return measured
 
         seconds, rates = interleave({"step": step, "rate": rate}, rounds).values()
-        units = [step * rate for step, rate in zip(seconds, rates, strict=True)]
+        possible = [step * rate for step, rate in zip(seconds, rates, strict=True)]
+        phases = _time_phases(loop, cycle * rounds)
         frames = getattr(settings.data, "window", None)
         items = loop.session.schedule.samples_per_step * (frames or 1)
-        results = {
+        return {
             "seconds_per_step": spread(seconds),
+            **{f"seconds_per_phase_{name}": spread(times) for name, times in phases.items()},
             f"{'frames' if frames else 'pictures'}_per_second": spread(items / s for s in seconds),
             "peak_mib": max(peaks[1:]),
             "gflop_per_step": gigaflop,
             "matrix_gflop_per_second": spread(rates),
-            "share_of_matrix_rate": spread(gigaflop / u for u in units),
+            "share_of_matrix_rate": spread(gigaflop / most for most in possible),
             "share_waiting_for_data": spread(waits[1:]),
             "loader_samples_per_second": _loader_rate(loop, world),
         }
-    if case.original and world.device.type == "cpu":
-        results |= {"units": spread(units), "speed_up": spread(case.original / u for u in units)}
-    return results
+
+
+def _time_phases(loop: Loop, steps: int) -> dict[str, list[float]]:
+    """In steps of their own, since waiting for a GPU after each phase would slow a whole step."""
+    seconds: dict[str, list[float]] = defaultdict(list)
+    run, device = Phase.run, loop.world.device
+
+    def timed_run(phase: Phase, *arguments: Any) -> bool:
+        committed: list[bool] = []
+        seconds[phase.name].append(timed(lambda: committed.append(run(phase, *arguments)), device))
+        return committed[0]
+
+    with mock.patch.object(Phase, "run", timed_run):
+        timed(loop.advance, device, steps)
+    return seconds
 
 
 def _loader_rate(loop: Loop, world: World) -> float:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from common.training.loop import Loop
 from tests.support.commands import anyrank
-from tests.support.processes import PYTHON, REPOSITORY
 from tests.support.runs import assert_identical, lines_of, losses_of, tensors_of
 from trainers import TRAINERS
 
@@ -151,12 +150,3 @@ assert touched == [int(os.environ["LOCAL_RANK"])], touched
 """)
     output = processes.torchrun(2, "watched", "--run-dir", run_dir, "--steps", 6).finish(0)
     assert "resuming from step 3" in output
-
-
-def test_the_benchmark_at_published_sizes(processes, cards, capsys):
-    out = REPOSITORY / "runs" / "bench-published.json"
-    words = ["-m", "benchmarks.speed", "--published", "--rounds", 2, "--out", out]
-    with capsys.disabled():
-        print("\n" + processes.start(PYTHON, *words).finish(0, seconds=480))
-    results = json.loads(out.read_text())
-    assert all(case["gflop_per_step"] > 0 for name, case in results.items() if name != "machine")

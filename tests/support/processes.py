@@ -21,6 +21,12 @@ ANYRANK = [PYTHON, "-m", "launch"]
 TOY = "tests.support.toy"
 
 
+def python_path():
+    """The checkout, then what was there: a GPU node's libraries may come from PYTHONPATH."""
+    entries = [REPOSITORY, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    return os.pathsep.join(str(REPOSITORY / entry) for entry in entries)
+
+
 def wait_for(condition, seconds=120, what=None, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -102,7 +108,7 @@ class Processes:
         return log
 
     def _environment(self, changes):
-        ours = {"TEST_MARK": self.mark, "PYTHONPATH": str(REPOSITORY), "TMPDIR": str(self.folder)}
+        ours = {"TEST_MARK": self.mark, "PYTHONPATH": python_path(), "TMPDIR": str(self.folder)}
         return {**os.environ, **ours, **(changes or {})}
 
     def alive(self):
