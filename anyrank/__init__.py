@@ -15,18 +15,18 @@ if TYPE_CHECKING:
     from common.distributed.bootstrap import bootstrap
     from common.distributed.world import World
     from common.errors import Refusal
+    from common.monitoring.trackers import TrackedRun, Tracker
     from common.nn.averaging import frozen_copy, update_average
+    from common.pictures.sampling.output import save_images
     from common.runs.scores import Evaluation, Goal
     from common.runs.stored import StoredModel
-    from common.sampling.output import save_images
-    from common.sampling.request import SampleRequest
     from common.settings.run import RunSettings
     from common.settings.schema import FIXED, Section, Span
+    from common.step.effects import once_per_phase, report
+    from common.step.phase import MicroBatch
+    from common.step.step import Step
     from common.training.command import main
-    from common.training.effects import once_per_phase, report
-    from common.training.phase import MicroBatch
-    from common.training.step import Step
-    from common.training.trackers import TrackedRun, Tracker
+    from common.training.sample_request import SampleRequest
     from common.training.trainer import Trainer
     from trainers import load_generator
 
@@ -40,15 +40,15 @@ _HOMES = {
     "common.nn.averaging": ("frozen_copy", "update_average"),
     "common.runs.scores": ("Evaluation", "Goal"),
     "common.runs.stored": ("StoredModel",),
-    "common.sampling.output": ("save_images",),
-    "common.sampling.request": ("SampleRequest",),
+    "common.pictures.sampling.output": ("save_images",),
+    "common.training.sample_request": ("SampleRequest",),
     "common.settings.run": ("RunSettings",),
     "common.settings.schema": ("FIXED", "Section", "Span"),
     "common.training.command": ("main",),
-    "common.training.effects": ("once_per_phase", "report"),
-    "common.training.phase": ("MicroBatch",),
-    "common.training.step": ("Step",),
-    "common.training.trackers": ("TrackedRun", "Tracker"),
+    "common.step.effects": ("once_per_phase", "report"),
+    "common.step.phase": ("MicroBatch",),
+    "common.step.step": ("Step",),
+    "common.monitoring.trackers": ("TrackedRun", "Tracker"),
     "common.training.trainer": ("Trainer",),
     "trainers": ("load_generator",),
 }

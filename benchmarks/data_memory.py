@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data.conversion import encode_png
+from common.pictures.data.conversion import encode_png
 
 COUNTS = (10_000, 100_000)
 SIDE = 64
@@ -31,9 +31,9 @@ def write_set(folder: Path, count: int) -> dict[str, Path]:
 
 def read_one_epoch(path: str) -> None:
     from common.data.loader import Loader
-    from common.data.picture_settings import PictureSettings
-    from common.data.pictures import open_pictures
     from common.distributed.world import World
+    from common.pictures.data.dataset import open_pictures
+    from common.pictures.data.settings import PictureSettings
     from common.settings.run import RunSettings
 
     began = time.perf_counter()

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from common.distributed.world import World
-from common.metrics.extractors import load_extractor
-from common.sampling.request import SampleRequest
+from common.pictures.scores.extractors import load_extractor
+from common.training.sample_request import SampleRequest
 from launch.models import open_model
 
 _BATCH = 32

@@ -13,11 +13,11 @@ import torch
 from common.distributed.bootstrap import bootstrap
 from common.runs.checkpoints import Checkpoints
 from common.runs.manifest import Manifest
-from common.runs.progress import Progress
+from common.runs.saver import Saver
 from common.runs.tensor_files import write_checkpoint
-from common.training.replicas import require_equal_replicas, require_finite_parameters
-from common.training.saver import Saver
-from common.training.state import State
+from common.step.progress import Progress
+from common.step.replicas import require_equal_replicas, require_finite_parameters
+from common.step.state import State
 
 ROUNDS = 6
 

@@ -1,1 +1,7 @@
-"""What every trainer shares: processes, the step, the loop, runs and data."""
+"""What every trainer shares. docs/design.md gives the order in which its folders may import."""
+
+import sys
+
+from common.moved import OldPaths
+
+sys.meta_path.insert(0, OldPaths())

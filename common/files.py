@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import time
@@ -11,11 +12,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from common.distributed.identity import ProcessId
+from common.identity import ProcessId
 
 _PARTIAL = ".partial-"
 _OWNER = "owner.json"
 _ABANDONED_SECONDS = 24 * 3600
+_LITTER = re.compile(
+    r"\..*|~\$.*|__macosx|__pycache__|@eadir|@recycle|#recycle|\$recycle\.bin|lost\+found"
+    r"|system volume information|(eh)?thumbs\.db|desktop\.ini|.*:zone\.identifier"
+)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -82,6 +87,11 @@ def becomes_visible(path: Path, seconds: float) -> bool:
                 os.listdir(parent)
         time.sleep(0.2)
     return path.exists()
+
+
+def is_litter(part: str) -> bool:
+    """What operating systems, file servers and notebooks leave lying about."""
+    return bool(_LITTER.fullmatch(part.lower()))
 
 
 def sha256_of(path: Path) -> str:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from common.data.picture_settings import Fit, PictureSettings
 from common.errors import Refusal
+from common.pictures.data.settings import Fit, PictureSettings
 from common.settings import layers
 from common.settings.schema import Section
 from common.text import some_of
@@ -17,8 +17,8 @@ from launch.takes import check_takes
 from launch.talking import talking
 
 if TYPE_CHECKING:
-    from common.data.inventory import Inventory
-    from common.data.sources.base import PictureSource
+    from common.pictures.data.inventory import Inventory
+    from common.pictures.data.sources.base import PictureSource
 
 Data = Annotated[Path, Argument(help="Anything that --data takes.")]
 Fitting = Annotated[Fit | None, Option(help="How pictures become square. Default: crop.")]
@@ -38,8 +38,8 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
 ) -> None:
     """Try every picture or take, and say what would be converted, ignored or unreadable."""
-    from common.data.inventory import take_inventory
-    from common.data.takes.layouts import holds_takes
+    from common.pictures.data.inventory import take_inventory
+    from trainers.audio2motion.data.layouts import holds_takes
 
     if holds_takes(path.expanduser()):
         if resolution or fit or skip_unreadable:
@@ -67,7 +67,7 @@ def convert(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Write the pictures as training sees them, in StyleGAN's zip layout."""
-    from common.data.conversion import write_zip
+    from common.pictures.data.conversion import write_zip
 
     if out.suffix.lower() != ".zip":
         raise Refusal(f"{out} is not the name of a zip file.", "End it in .zip.")
@@ -85,7 +85,7 @@ def convert(
 
 
 def _open(path: Path, flags: dict[str, Any], assignments: list[str]) -> "PictureSource":
-    from common.data.sources.opening import open_source
+    from common.pictures.data.sources.opening import open_source
 
     changes = layers.changes_from(
         _DataOnly, assignments, {f"data.{k}": v for k, v in flags.items()}

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from common.distributed.environment import DeviceChoice
 from common.errors import ExitStatus, ExplainedError, Failure, PeerLost, Refusal
-from common.metrics.settings import ExtractorName
+from common.pictures.scores.settings import ExtractorName
 from common.runs.scores import Evaluation
 from common.settings import layers
 from common.settings.run import RunSettings
@@ -82,9 +82,9 @@ def _of_run(
 
 
 def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Layer) -> Job:
-    from common.data.inventory import first_side
-    from common.metrics.scorer import score_picture_set
-    from common.training.picture_trainer import PictureRunSettings
+    from common.pictures.data.inventory import first_side
+    from common.pictures.scores.scorer import score_picture_set
+    from common.pictures.trainer import PictureRunSettings
 
     layer = {"data.labels": "none"} | layers.changes_from(PictureRunSettings, assignments, flags)
     layer["data.path"] = str(images.expanduser().absolute())
@@ -97,7 +97,7 @@ def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Laye
 def _on_all_ranks(job: Job, device: DeviceChoice) -> Evaluation | None:
     """None on every rank but 0."""
     from common.distributed.bootstrap import bootstrap
-    from common.training.kernels import configure_kernels
+    from common.step.kernels import configure_kernels
 
     settings, score = job
     with bootstrap(device, collective_timeout=_COLLECTIVE_TIMEOUT) as world, talking(world.is_main):

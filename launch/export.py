@@ -22,7 +22,7 @@ def export(
 
     import torch
 
-    from common.foreign.export import write_export
+    from common.runs.export import write_export
 
     parts = trainer.exported(settings, model, torch.device("cpu"))
     try:

@@ -14,7 +14,7 @@ from launch.talking import talking
 from trainers import TRAINERS
 
 if TYPE_CHECKING:
-    from common.foreign.imported import Imported
+    from common.runs.imported import Imported
 
 
 def import_checkpoint(
@@ -29,7 +29,7 @@ def import_checkpoint(
     assignments: Assignments = None,
 ) -> None:
     """Make a run of an original project's checkpoint, without running code from it."""
-    from common.foreign.imported import ImportRequest
+    from common.runs.imported import ImportRequest
 
     require_unused(out)
     if not path.exists():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from common.errors import Refusal
-from common.metrics.settings import resolve_extractor
+from common.pictures.scores.settings import resolve_extractor
 from common.runs.stored import StoredModel, find_model
 from common.settings import layers
 from common.settings.run import RunSettings

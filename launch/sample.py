@@ -118,8 +118,8 @@ def sample(
 
     import torch
 
-    from common.sampling.request import SampleRequest
-    from common.training.seeds import seeded
+    from common.step.seeds import seeded
+    from common.training.sample_request import SampleRequest
 
     request = SampleRequest(
         out,

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Argument
 
-from common.data.takes.settings import TakeSettings
 from common.errors import Refusal
 from common.files import building
 from common.settings import layers
 from common.settings.schema import Section
 from launch.models import require_unused
+from trainers.audio2motion.data.settings import TakeSettings
 
 
 class _TakesOnly(Section):
@@ -20,8 +20,8 @@ class _TakesOnly(Section):
 
 
 def check_takes(path: Path, assignments: list[str] | None, as_json: bool) -> None:
-    from common.data.takes.splits import split_takes
-    from common.data.takes.survey import survey_takes
+    from trainers.audio2motion.data.splits import split_takes
+    from trainers.audio2motion.data.survey import survey_takes
 
     settings = layers.validate(_TakesOnly, layers.changes_from(_TakesOnly, assignments, {})).data
     survey, _ = survey_takes(path, settings)
@@ -54,7 +54,7 @@ def check_takes(path: Path, assignments: list[str] | None, as_json: bool) -> Non
 
 def example(out: Annotated[Path, Argument(help="A new or empty folder.")]) -> None:
     """Write the bundled synthetic takes as WAV and CSV, to show how your own are laid out."""
-    from common.data.takes.synthetic import write_example
+    from trainers.audio2motion.data.synthetic import write_example
 
     require_unused(out)
     try:

@@ -12,17 +12,17 @@ import torch
 from PIL import Image
 
 from common.data.loader import Loader
-from common.data.takes.tables import parse_motion
 from common.distributed.environment import Placement
 from common.distributed.world import World
-from common.metrics.motion import motion_scores
 from common.settings import layers
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of, tensors_of
 from tests.support.takes import write_scenes, write_takes
+from trainers.audio2motion.data.tables import parse_motion
 from trainers.audio2motion.denoiser import Denoiser, Shapes
 from trainers.audio2motion.guide.sampling import from_nucleus
 from trainers.audio2motion.guide.trainer import PoseGuide
+from trainers.audio2motion.metrics import motion_scores
 from trainers.audio2motion.optimizing import OptimizerSettings
 from trainers.audio2motion.sampling import MotionSampler, window_starts
 from trainers.audio2motion.settings import DiffusionSettings

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from common.data.pictures import PictureBatch
-from common.nn import diffaugment
+from common.pictures import diffaugment
+from common.pictures.data.dataset import PictureBatch
 from tests.support.steps import Stepper
 from tests.support.vectors import Vector
 from trainers.biggan.discriminator import Discriminator

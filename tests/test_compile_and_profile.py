@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from common.training import compiling
+from common.step import compiling
 from launch.template import MyTrainer
 from tests.support.runs import losses_of, tensors_of
 from trainers import TRAINERS

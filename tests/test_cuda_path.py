@@ -14,8 +14,8 @@ from common.distributed.bootstrap import refuse_together
 from common.distributed.world import Member, World
 from common.errors import Refusal
 from common.settings.run import RunSettings
+from common.step.phase import Phase
 from common.training.loop import Loop
-from common.training.phase import Phase
 from tests.support.commands import anyrank
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.runs import losses_of

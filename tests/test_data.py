@@ -5,15 +5,16 @@ import pytest
 import torch
 from PIL import Image
 
-from common.data import cache, inventory, staging, survey
+from common.data import cache, staging
 from common.data.loader import Loader
 from common.data.order import sample_indices
-from common.data.picture_settings import PictureSettings
-from common.data.pictures import open_pictures
 from common.data.shared_rows import shared_rows
 from common.distributed.environment import Placement
 from common.distributed.world import World
 from common.errors import Refusal
+from common.pictures.data import inventory, survey
+from common.pictures.data.dataset import open_pictures
+from common.pictures.data.settings import PictureSettings
 from common.settings.run import RunSettings
 from tests.support.pictures import load, write_classes
 from tests.support.threads import on_ranks

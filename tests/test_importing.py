@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from common.training.importing import import_quickly
+from common.extras import import_quickly
 
 
 def test_the_collector_rests_during_an_import_and_only_then(tmp_path, monkeypatch):

@@ -44,7 +44,8 @@ def test_links_in_the_docs_lead_somewhere():
 
 def test_the_command_starts_without_torch():
     code = (
-        "import sys, launch.cli, launch.job, common.training.command; exit('torch' in sys.modules)"
+        "import sys, launch.commands, launch.job, common.training.command; "
+        "launch.commands.make_app(); exit('torch' in sys.modules)"
     )
     assert subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY).returncode == 0
 
@@ -57,7 +58,9 @@ def test_help_lists_every_command_without_importing_one():
         return done.stdout, done.stderr
 
     quick, imports = help_of("-X", "importtime", "-m", "anyrank")
-    whole, _ = help_of("-c", "from launch.cli import app; app(prog_name='anyrank')")
+    whole, _ = help_of(
+        "-c", "from launch.commands import make_app; make_app()(prog_name='anyrank')"
+    )
     assert quick == whole
     assert "verify" in quick
     assert "launch.commands" in imports

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from common.distributed.identity import JobId, ProcessId
 from common.errors import Failure, Refusal
+from common.identity import JobId, ProcessId
 from common.runs.lease import Holder, Lease, current_claim
 from tests.support.runs import saved_steps, status_of
 from tests.support.toy import Toy

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from common.data.balance import Drawing
 from common.data.loader import Loader
 from common.distributed.world import World
+from common.pictures.data.balance import Drawing
 from common.settings.layers import validate
 from tests.support.pictures import load
 from trainers.biggan.trainer import BigGAN

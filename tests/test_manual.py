@@ -12,8 +12,8 @@ import pytest
 from torch.distributed.run import parse_args
 
 import launch.run
+from common.settings.flags import parse_flags
 from common.training.command import run
-from common.training.flags import parse_flags
 from launch.lookup import trainer_class
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes

@@ -14,8 +14,8 @@ from torch import nn
 
 import anyrank as api
 from common.distributed.environment import Placement
+from common.step.model_checks import require_usable_layers
 from common.training.discovery import trainer_in
-from common.training.vetting import require_usable_layers
 from examples.diffusion import Diffusion
 from launch.template import MyTrainer
 from tests.support.commands import anyrank

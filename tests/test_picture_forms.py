@@ -10,9 +10,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from common.data.decoding import decode
-from common.data.picture_settings import PictureSettings
 from common.errors import Refusal
+from common.pictures.data.decoding import decode
+from common.pictures.data.settings import PictureSettings
 from tests.support.pictures import load, write_classes
 
 RNG = np.random.default_rng(0)

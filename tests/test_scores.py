@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from common.data.pictures import open_pictures
 from common.distributed.network import free_port
 from common.distributed.world import World
-from common.metrics import extractors
-from common.metrics.scorer import PictureScorer
-from common.training.picture_trainer import PictureRunSettings
+from common.pictures.data.dataset import open_pictures
+from common.pictures.scores import extractors
+from common.pictures.scores.scorer import PictureScorer
+from common.pictures.trainer import PictureRunSettings
 from tests.support.commands import anyrank
 from tests.support.pictures import load, write_classes
 from tests.support.processes import ANYRANK

@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from common.distributed.world import World
 from common.errors import Refusal
-from common.runs.checkpoints import find_checkpoint
 from common.settings import layers
-from common.training.fine_tuning import take_what_fits
-from common.training.state import State
+from common.step.state import State
+from common.training.fine_tuning import take_from, weights_to_start_from
 from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in
 from tests.support.runs import lines_of, tensors_of
@@ -236,10 +236,10 @@ def test_truncation_mixing_and_interpolation(smoke, run_dir, tmp_path):
     assert np.array_equal(*noisy)
 
 
-def test_a_program_can_take_what_fits_from_a_checkpoint(smoke, run_dir):
+def test_fine_tuning_takes_weights_but_not_what_follows_from_the_data(smoke, run_dir):
     smoke(1)
     trainer = StyleGAN2(settings_of("smoke"), load(None), CPU)
-    take_what_fits(State(trainer, trainer.state()), find_checkpoint(run_dir))
+    take_from(State(trainer, trainer.state()), *weights_to_start_from(StyleGAN2, run_dir, World()))
     assert torch.equal(trainer.D.b4.out.weight, tensors_of(run_dir)["D.b4.out.weight"])
     assert trainer.path_length.mean == 0
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from common.distributed.environment import Placement
-from common.distributed.sums import AllReduceSum, FlatLayout, TreeSum
 from common.distributed.world import World
-from common.training.reports import ReportPool
+from common.step.report_pool import ReportPool
+from common.step.sums import AllReduceSum, FlatLayout, TreeSum
 from tests.support.threads import on_ranks
 
 LIKE = {

@@ -8,16 +8,16 @@ import pytest
 import soundfile
 import torch
 
-from common.data.takes.audio import SoundFile
-from common.data.takes.clips import open_clips
-from common.data.takes.features import FeatureExtractor
-from common.data.takes.settings import FeatureSettings, TakeSettings
-from common.data.takes.tables import format_motion, parse_motion
 from common.distributed.world import World
 from common.errors import Refusal
 from tests.support.commands import anyrank
 from tests.support.takes import beep_at, tiny_wav2vec2, write_scenes, write_takes
 from tests.support.threads import on_ranks
+from trainers.audio2motion.data.audio import SoundFile
+from trainers.audio2motion.data.clips import open_clips
+from trainers.audio2motion.data.features import FeatureExtractor
+from trainers.audio2motion.data.settings import FeatureSettings, TakeSettings
+from trainers.audio2motion.data.tables import format_motion, parse_motion
 
 CPU = torch.device("cpu")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from common.distributed.world import World
+from common.monitoring.console import Console
+from common.settings.flags import Request
 from common.settings.layers import as_layer
-from common.training.console import Console
-from common.training.flags import Request
 from common.training.loop import Loop
 from common.training.plan import Plan
-from common.training.setup import set_up
-from common.training.tenancy import Tenancy
+from common.training.run_writer import RunWriter
+from common.training.session import set_up
 from trainers import TRAINERS
 
 _ENDLESS = ("steps=1000000000", "save_every=0", "save_minutes=100000", "preview_every=0")
@@ -27,16 +27,16 @@ def live_run(trainer: str, preset: str, changes: Sequence[str], world: World) ->
         assignments = [*_ENDLESS, "scores={every: 0, patience: 0, stop_on_divergence: false}"]
         request = Request(preset, assignments=[*assignments, *changes], run_dir=folder)
         plan = Plan(pkgutil.resolve_name(TRAINERS[trainer]), request)
-        tenancy = Tenancy(plan.folder, world)
-        tenancy.take(plan.settings.rendezvous_timeout)
+        writer = RunWriter(plan.folder, world)
+        writer.take(plan.settings.rendezvous_timeout)
         session = set_up(plan, world, "latest")
-        world.on_main(lambda: tenancy.begin(session))
-        loop = Loop(session, world, tenancy, Console(speaks=False))
+        world.on_main(lambda: writer.begin(session))
+        loop = Loop(session, world, writer, Console(speaks=False))
         try:
             yield loop
         finally:
             loop.abandon()
-            tenancy.release(tidy=True)
+            writer.release(tidy=True)
 
 
 def cycle_of(loop: Loop) -> int:

@@ -16,8 +16,8 @@ from common.data.loader import Loader
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
+from common.step.phase import Phase
 from common.training.loop import Loop
-from common.training.phase import Phase
 
 _SHORTEST_TURN = 1.0
 _LOADER_STEPS = 200

@@ -16,7 +16,7 @@ from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
 from common.settings.run import RunSettings
-from common.training.kernels import configure_kernels
+from common.step.kernels import configure_kernels
 from trainers.biggan.trainer import BigGAN
 
 _RATIOS = {

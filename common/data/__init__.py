@@ -1,1 +1,1 @@
-"""Datasets, the order of their samples, and prefetching."""
+"""Datasets of any kind, the order of their samples, prefetching and the cache."""

@@ -19,7 +19,7 @@ from common.data.processes import ReadingProcesses
 from common.distributed.activity import doing
 from common.distributed.world import World
 from common.settings.run import RunSettings
-from common.training.seeds import seed_for
+from common.step.seeds import seed_for
 
 _STEPS_AHEAD = 2
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.training.seeds import seed_for
+from common.step.seeds import seed_for
 
 _ROUNDS = 8
 

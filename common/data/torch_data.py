@@ -9,7 +9,7 @@ import torch.utils.data
 
 from common.data.dataset import Dataset
 from common.errors import Refusal
-from common.training.seeds import seeded
+from common.step.seeds import seeded
 
 
 class TorchData(Dataset):

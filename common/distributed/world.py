@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from common.distributed.activity import waiting_for_peers
 from common.distributed.environment import Placement
-from common.distributed.identity import JobId, ProcessId
 from common.distributed.weights import read_weights
 from common.errors import ExplainedError, Interrupted, PeerLost
+from common.identity import JobId, ProcessId
 
 T = TypeVar("T")
 

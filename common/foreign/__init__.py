@@ -1,1 +1,1 @@
-"""Models that come from other projects, and models that go to them."""
+"""Other people's files: pickles that are read without running them, and pretrained weights."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.distributed.world import World
-from common.training.effects import batch_norm_world, report
+from common.step.effects import batch_norm_world, report
 
 
 class BatchStatistics(nn.Module):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.training.effects import on_commit, once_per_phase
+from common.step.effects import on_commit, once_per_phase
 
 
 @dataclass(frozen=True)

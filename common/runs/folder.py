@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from common.distributed.identity import JobId
 from common.errors import Refusal
 from common.files import write_atomically
+from common.identity import JobId
 from common.runs.checkpoints import Checkpoints
 from common.runs.lines import JsonLines
 from common.runs.scores import ScoreHistory

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from common.distributed.identity import JobId, ProcessId
 from common.distributed.signals import stop_request
 from common.errors import Failure, Refusal
 from common.files import building
+from common.identity import JobId, ProcessId
 
 EXPIRY_SECONDS = 60.0
 _HEARTBEAT_SECONDS = 1.0

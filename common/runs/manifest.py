@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from common.errors import Refusal
 from common.files import sha256_of
-from common.runs.progress import Progress
+from common.step.progress import Progress
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"

@@ -1,1 +1,1 @@
-"""The Trainer interface, the step and the one loop."""
+"""The life of a run: from flags to settings, an attempt, and its loop."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from common.distributed.signals import stop_request
+from common.extras import import_quickly
 from common.training import discovery
-from common.training.importing import import_quickly
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
@@ -29,7 +29,7 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
 
     if earlier := final_outcome_of_this_launch():
         sys.exit(earlier.exit_status)
-    import_quickly("common.training.launch")
+    import_quickly("common.training.attempt")
     trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
     status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
     if status:
@@ -44,20 +44,20 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
 def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
     """Like `main`, but returns the exit status and leaves signals alone."""
     from common.runs.outcome import Outcome
-    from common.training import dry_run, launch
-    from common.training.flags import parse_flags
+    from common.settings.flags import parse_flags
+    from common.training import attempt, dry_run
 
     about = (trainer.__doc__ or "").strip().partition("\n")[0]
     program = f"python -m {discovery.module_of(trainer)}"
     # Every rank gets the same flags, so rank 0 can speak for all.
     quiet = contextlib.redirect_stderr(io.StringIO())
     try:
-        with contextlib.nullcontext() if launch.own_placement().rank == 0 else quiet:
+        with contextlib.nullcontext() if attempt.own_placement().rank == 0 else quiet:
             request = parse_flags(arguments, program, about, trainer.presets().descriptions)
     except SystemExit as ending:
         if not ending.code:
             return 0
-        return launch.conclude(Outcome(state="refused", reason="The flags cannot be parsed."))
+        return attempt.conclude(Outcome(state="refused", reason="The flags cannot be parsed."))
     if request.dry_run or request.list_settings:
         return dry_run.describe(trainer, request)
-    return launch.launch(trainer, request)
+    return attempt.launch(trainer, request)

@@ -10,7 +10,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.tensor_files import read_parts
-from common.training.state import State, Tensors
+from common.step.state import State, Tensors
 from common.training.trainer import AnyTrainer
 
 _MOST_LISTED = 12
@@ -33,10 +33,6 @@ def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -
         return Source(original, path)
     checkpoint = world.on_main(lambda: find_checkpoint(path))
     return Source(world.together(lambda: _read(checkpoint)), checkpoint.path)
-
-
-def take_what_fits(state: State, source: Checkpoint) -> None:
-    take_from(state, _read(source), source.path)
 
 
 def _read(source: Checkpoint) -> Tensors:

@@ -10,21 +10,21 @@ from common.distributed.activity import doing, long_work
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
 from common.errors import Interrupted
+from common.monitoring.console import Console
+from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
+from common.runs.saver import Saver
 from common.settings.run import without_namesakes
-from common.training.compiling import Compiler
-from common.training.console import Console
+from common.step.compiling import Compiler
+from common.step.model_checks import unsaved_state
+from common.step.phase import StepContext
+from common.step.replicas import require_equal_replicas, require_finite_parameters
+from common.step.step import Step
 from common.training.discovery import module_of
-from common.training.judge import Judge
-from common.training.phase import StepContext
-from common.training.profiling import traced_if_chosen
-from common.training.replicas import require_equal_replicas, require_finite_parameters
 from common.training.reporter import Reporter
-from common.training.saver import Saver
-from common.training.setup import Session
-from common.training.step import Step
-from common.training.tenancy import Tenancy
-from common.training.vetting import unsaved_state
+from common.training.run_writer import RunWriter
+from common.training.scoring import Scoring
+from common.training.session import Session
 
 _ABANDON_SECONDS = 120.0
 
@@ -32,10 +32,10 @@ log = logging.getLogger("anyrank")
 
 
 class Loop:
-    def __init__(self, session: Session, world: World, tenancy: Tenancy, console: Console) -> None:
+    def __init__(self, session: Session, world: World, writer: RunWriter, console: Console) -> None:
         self.session = session
         self.world = world
-        self.folder = tenancy.folder
+        self.folder = writer.folder
         self.settings = settings = session.settings
         self._profile = without_namesakes(settings).profile
         self.progress = progress = session.progress
@@ -49,9 +49,9 @@ class Loop:
         self.loader = Loader(
             trainer.data, world, settings, trainer.batches_per_step, progress.samples
         )
-        self.saver = Saver(self.folder.checkpoints, settings.keep_checkpoints, tenancy.check)
-        self.reporter = Reporter(session, world, tenancy, console)
-        self.judge = Judge(session, world, tenancy)
+        self.saver = Saver(self.folder.checkpoints, settings.keep_checkpoints, writer.check)
+        self.reporter = Reporter(session, world, writer, console)
+        self.scoring = Scoring(session, world, writer)
         self._last_save = time.monotonic()
         self._save_is_due = False
         self._warned: set[str] = set()
@@ -62,9 +62,9 @@ class Loop:
         stopping = False
         while True:
             # First, so that a resume makes up for an evaluation that was cut short.
-            if self.judge.is_due() and (stopping or not self._evaluate()):
+            if self.scoring.is_due() and (stopping or not self._evaluate()):
                 return self._conclude(finished=False)
-            finished = self._is_out_of_steps() or self.judge.reason_to_stop is not None
+            finished = self._is_out_of_steps() or self.scoring.reason_to_stop is not None
             if finished or stopping:
                 return self._conclude(finished)
             stopping = self.advance()
@@ -75,7 +75,7 @@ class Loop:
         with traced_if_chosen(self._profile, step, self.world, self.folder.profiles):
             self._take_step()
         stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
-        last, scoring = self._is_out_of_steps(), self.judge.is_due()
+        last, scoring = self._is_out_of_steps(), self.scoring.is_due()
         self.reporter.after_step(last, self.saver.saved_step, scores_follow=scoring)
         if self._should_save(clock) or last or stopping or scoring:
             self._save()
@@ -105,10 +105,10 @@ class Loop:
         """False if a request to stop came in between."""
         try:
             with self.reporter.off_the_clock(), self.context.stock_layers.unchanged():
-                self.reporter.log_scores(self.judge.evaluate().scores)
+                self.reporter.log_scores(self.scoring.evaluate().scores)
         except Interrupted:
             return False
-        if self.judge.reason_to_stop:
+        if self.scoring.reason_to_stop:
             self._preview_if_due(finished=True)
         return True
 
@@ -148,7 +148,7 @@ class Loop:
 
     def _conclude(self, finished: bool) -> Outcome:
         self.loader.close()
-        reason = self.judge.reason_to_stop
+        reason = self.scoring.reason_to_stop
         if not finished:
             reasons = self.world.gather_objects(stop_request.reason)
             reason = next(filter(None, reasons), STOP_COMMAND)

@@ -12,10 +12,10 @@ from common.runs.checkpoints import Checkpoint
 from common.runs.folder import RunFolder
 from common.settings import layers
 from common.settings.documents import read_document
+from common.settings.flags import Request
 from common.settings.layers import Layer, show
 from common.settings.run import RunSettings, namesakes
 from common.settings.schema import settings_of
-from common.training.flags import Request
 from common.training.trainer import AnyTrainer
 
 # These describe where the run is now, not what it is.

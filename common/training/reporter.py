@@ -12,12 +12,12 @@ import torch
 from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.durations import duration
+from common.monitoring.console import Console
+from common.monitoring.trackers import TrackedRun, Trackers, tracker_classes
 from common.runs.outcome import Outcome
-from common.training.console import Console
-from common.training.seeds import seeded
-from common.training.setup import Session
-from common.training.tenancy import Tenancy
-from common.training.trackers import TrackedRun, Trackers, tracker_classes
+from common.step.seeds import seeded
+from common.training.run_writer import RunWriter
+from common.training.session import Session
 
 _STATUS_SECONDS = 1.0
 _LINE_SECONDS = 15.0
@@ -28,12 +28,12 @@ log = logging.getLogger("anyrank")
 class Reporter:
     """Every rank keeps the same running means, but only rank 0 writes anything."""
 
-    def __init__(self, session: Session, world: World, tenancy: Tenancy, console: Console) -> None:
+    def __init__(self, session: Session, world: World, writer: RunWriter, console: Console) -> None:
         self.session = session
         self.progress = session.progress
         self.world = world
-        self.tenancy = tenancy
-        self.folder = tenancy.folder
+        self.writer = writer
+        self.folder = writer.folder
         self.console = console
         self.trackers = self._start_trackers() if world.is_main else None
         self._step_ends = deque([time.monotonic()], maxlen=200)
@@ -92,7 +92,7 @@ class Reporter:
         self.folder.metrics.flush()
         self.folder.scores.flush()
         step = self.progress.step
-        self.tenancy.update_status(
+        self.writer.update_status(
             state=outcome.state, reason=outcome.reason, step=step, saved_step=step
         )
         if self.trackers:
@@ -137,7 +137,7 @@ class Reporter:
             values["loss_scale"] = progress.loss_scale.value
         if "step" in values:
             values["logged step"] = values.pop("step")
-        self.tenancy.check()
+        self.writer.check()
         self.folder.metrics.append({"step": progress.step, **values})
         if self.trackers:
             self.trackers.tell("add_metrics", progress.step, values)
@@ -152,7 +152,7 @@ class Reporter:
         self.console.show_progress(step, total, pace)
         if now - self._last_status >= _STATUS_SECONDS:
             self._last_status = now
-            self.tenancy.update_status(
+            self.writer.update_status(
                 step=step,
                 saved_step=saved_step,
                 samples_per_second=self._rate,

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from common.runs.progress import Progress
 from common.settings.schema import Span, parse_span, samples_in
+from common.step.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.errors import Refusal
-from common.foreign.imported import Imported, ImportRequest
+from common.runs.imported import Imported, ImportRequest
 from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, PartReader, StoredModel
-from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
-from common.training.compiling import Method, forward_methods
-from common.training.state import Stateful, Tensors
-from common.training.step import Step
+from common.step.compiling import Method, forward_methods
+from common.step.state import Stateful, Tensors
+from common.step.step import Step
+from common.training.sample_request import SampleRequest
 
 S = TypeVar("S", bound=RunSettings)
 D = TypeVar("D", bound=Dataset)

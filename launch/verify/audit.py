@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from common.errors import Failure
+from common.step.model_checks import unsaved_state
+from common.step.phase import MicroBatch
+from common.step.state import State
+from common.step.step import Step
+from common.step.stock_layers import written_by
 from common.training import command
-from common.training.phase import MicroBatch
-from common.training.state import State
-from common.training.step import Step
-from common.training.stock_layers import written_by
 from common.training.trainer import AnyTrainer
-from common.training.vetting import unsaved_state
 from launch.verify.comparing import same_bits
 
 _MOST_ITEMS = 1000

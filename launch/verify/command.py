@@ -70,7 +70,7 @@ def _audited(trainer: "type[AnyTrainer]", trials: Trials) -> "Evidence":
 
 
 def _checked(trainer: "type[AnyTrainer]", flags: list[str], steps: int) -> list[str]:
-    from common.training.flags import parse_flags
+    from common.settings.flags import parse_flags
     from common.training.plan import Plan
 
     presets = trainer.presets().descriptions

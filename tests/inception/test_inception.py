@@ -12,8 +12,8 @@ import torchvision
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_prc
 
-from common.metrics import statistics
-from common.metrics.statistics import Moments
+from common import distances
+from common.distances import Moments
 from tests.support.commands import anyrank
 from tests.support.pictures import load, write_classes
 from tests.support.runs import lines_of
@@ -63,18 +63,18 @@ def test_frechet_distance_agrees(features):
     theirs = metric_fid.fid_statistics_to_metric(
         *map(metric_fid.fid_features_to_statistics, features), False
     )
-    ours = statistics.frechet_distance(*(Moments.of(rows.split(500)) for rows in features))
+    ours = distances.frechet_distance(*(Moments.of(rows.split(500)) for rows in features))
     assert ours == pytest.approx(theirs["frechet_inception_distance"], rel=1e-6)
 
 
 def test_kernel_distance_agrees(features):
     theirs = metric_kid.kid_features_to_metric(*features, verbose=False)
-    assert statistics.kernel_distance(*features) == pytest.approx(list(theirs.values()), rel=1e-4)
+    assert distances.kernel_distance(*features) == pytest.approx(list(theirs.values()), rel=1e-4)
 
 
 def test_inception_score_agrees(features):
     theirs = metric_isc.isc_features_to_metric(features[0][:1234])
-    assert statistics.inception_score(features[0][:1234]) == pytest.approx(
+    assert distances.inception_score(features[0][:1234]) == pytest.approx(
         list(theirs.values()), rel=1e-9
     )
 
@@ -82,7 +82,7 @@ def test_inception_score_agrees(features):
 def test_precision_and_recall_agree(features):
     theirs = metric_prc.prc_features_to_metric(*features, verbose=False)
     assert abs(theirs["precision"] - theirs["recall"]) > 0.01
-    assert statistics.precision_and_recall(*features) == pytest.approx(
+    assert distances.precision_and_recall(*features) == pytest.approx(
         (theirs["precision"], theirs["recall"])
     )
 

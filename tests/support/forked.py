@@ -11,7 +11,7 @@ import sys
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["torch.distributed.run", "torch._dynamo", "torch._inductor.config", "common.training.launch"]
+    ["torch.distributed.run", "torch._dynamo", "torch._inductor.config", "common.training.attempt"]
 )
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 from PIL import Image
 
-from common.data.picture_settings import PictureSettings
-from common.data.pictures import open_pictures
 from common.distributed.world import World
+from common.pictures.data.dataset import open_pictures
+from common.pictures.data.settings import PictureSettings
 
 
 def write_classes(folder, names, seed=0):

@@ -3,10 +3,10 @@
 import torch
 
 from common.distributed.world import World
-from common.runs.progress import Progress
-from common.training.phase import StepContext
-from common.training.state import Addresses
-from common.training.step import Step
+from common.step.phase import StepContext
+from common.step.progress import Progress
+from common.step.state import Addresses
+from common.step.step import Step
 
 
 class Stepper:

@@ -23,8 +23,8 @@ from common.nn.spectral import Linear, SpectralNorm
 from common.runs.scores import Evaluation, Goal
 from common.settings.run import RunSettings
 from common.settings.schema import Span
+from common.step.effects import report
 from common.training.command import main
-from common.training.effects import report
 from common.training.trainer import Trainer
 
 

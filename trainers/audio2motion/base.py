@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from common.data.takes.clips import Clip, Clips, open_clips, tokens_in
-from common.data.takes.settings import FeatureSettings
-from common.data.takes.splits import Stretch
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
-from common.foreign.imported import ImportRequest
+from common.runs.imported import ImportRequest
 from common.runs.scores import Evaluation, Goal
 from common.runs.stored import PartReader, StoredModel
-from common.sampling.curves import draw_curves
-from common.training.seeds import seeded
-from common.training.state import Tensors
+from common.step.seeds import seeded
+from common.step.state import Tensors
 from common.training.trainer import Trainer
 from trainers.audio2motion import originals
+from trainers.audio2motion.curves import draw_curves
+from trainers.audio2motion.data.clips import Clip, Clips, open_clips, tokens_in
+from trainers.audio2motion.data.settings import FeatureSettings
+from trainers.audio2motion.data.splits import Stretch
 from trainers.audio2motion.denoiser import Shapes
 from trainers.audio2motion.normalizer import Normalizer
 from trainers.audio2motion.settings import MotionRunSettings

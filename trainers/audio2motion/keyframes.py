@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data.takes.agreement import columns_named, unnamed
-from common.data.takes.audio import Recording
-from common.data.takes.layouts import read_motion
 from common.errors import Refusal
 from common.runs.stored import StoredModel, find_model
-from common.sampling.request import SampleRequest
 from common.settings import layers
+from common.training.sample_request import SampleRequest
+from trainers.audio2motion.data.agreement import columns_named, unnamed
+from trainers.audio2motion.data.audio import Recording
+from trainers.audio2motion.data.layouts import read_motion
 from trainers.audio2motion.guide.sampling import propose_keyframes
 from trainers.audio2motion.guide.settings import GuideSettings
 from trainers.audio2motion.guide.trainer import PoseGuide

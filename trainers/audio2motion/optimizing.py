@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import nn
 
 from common.settings.schema import Section
-from common.training.phase import Loss, MicroBatch
-from common.training.step import Step
+from common.step.phase import Loss, MicroBatch
+from common.step.step import Step
 
 
 class OptimizerSettings(Section):

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.data.takes.audio import Recording, SoundFile
-from common.data.takes.features import FeatureExtractor
-from common.data.takes.synthetic import survey_synthetic
-from common.data.takes.tables import format_motion
+from common.data.arrays import save_array
 from common.errors import Refusal
 from common.files import write_atomically
 from common.pacing import Pace
 from common.runs.stored import StoredModel
-from common.sampling.curves import draw_curves
-from common.sampling.output import save_array
-from common.sampling.request import SampleRequest
-from common.training.seeds import seed_for
+from common.step.seeds import seed_for
+from common.training.sample_request import SampleRequest
 from trainers.audio2motion.base import require_same_hearing
+from trainers.audio2motion.curves import draw_curves
+from trainers.audio2motion.data.audio import Recording, SoundFile
+from trainers.audio2motion.data.features import FeatureExtractor
+from trainers.audio2motion.data.synthetic import survey_synthetic
+from trainers.audio2motion.data.tables import format_motion
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data.takes.clips import Clip
 from common.errors import Refusal
 from common.runs.stored import GENERATOR
 from common.settings.layers import suggestion
 from common.text import some_of
 from trainers.audio2motion.base import STATISTICS, Parts
+from trainers.audio2motion.data.clips import Clip
 from trainers.audio2motion.denoiser import Conditions, Denoiser, Shapes
 from trainers.audio2motion.diffusion import ddim_step, kept_steps, signal_shares
 from trainers.audio2motion.normalizer import Normalizer

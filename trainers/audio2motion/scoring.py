@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.data.takes.clips import Clips
-from common.data.takes.splits import Stretch
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
-from common.metrics.motion import motion_scores
 from common.runs.stored import StoredModel, find_model
 from trainers.audio2motion.base import STATISTICS, Parts, on
+from trainers.audio2motion.data.clips import Clips
+from trainers.audio2motion.data.splits import Stretch
 from trainers.audio2motion.keyframes import Guide, Keyframes
+from trainers.audio2motion.metrics import motion_scores
 from trainers.audio2motion.results import source_for
 from trainers.audio2motion.sampling import MotionSampler
 from trainers.audio2motion.settings import DiffusionSettings

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data.takes.clips import Clip, Clips
 from common.distributed.world import World
 from common.nn.averaging import follow, frozen_copy
 from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, StoredModel
-from common.sampling.request import SampleRequest
-from common.training.phase import MicroBatch
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.phase import MicroBatch
+from common.step.state import Tensors
+from common.step.step import Step
+from common.training.sample_request import SampleRequest
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
+from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.denoiser import Denoiser
 from trainers.audio2motion.diffusion import STEPS, masked_error, noised
 from trainers.audio2motion.keyframes import requested_keyframes

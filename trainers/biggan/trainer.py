@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from common.data.balance import Drawing
-from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
-from common.foreign.imported import Imported, ImportRequest, merged_facts
 from common.nn.averaging import frozen_copy, update_average
-from common.nn.diffaugment import diff_augment
+from common.pictures.data.balance import Drawing
+from common.pictures.data.dataset import PictureBatch, Pictures
+from common.pictures.diffaugment import diff_augment
+from common.pictures.trainer import PictureTrainer
+from common.runs.imported import Imported, ImportRequest, merged_facts
 from common.runs.stored import GENERATOR, PartReader
 from common.settings import layers
-from common.training.phase import MicroBatch
-from common.training.picture_trainer import PictureTrainer
-from common.training.seeds import numpy_generator
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.phase import MicroBatch
+from common.step.seeds import numpy_generator
+from common.step.state import Tensors
+from common.step.step import Step
 from trainers.biggan import original_config
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator

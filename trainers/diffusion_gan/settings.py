@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.data.picture_settings import PictureSettings
+from common.pictures.data.settings import PictureSettings
 from common.settings.schema import Section
 from trainers.stylegan2.settings import (
     Augmentation,

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from common.data.pictures import Pictures
+from common.pictures.data.dataset import Pictures
 from common.settings.layers import Layer
-from common.training.seeds import seeded
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.seeds import seeded
+from common.step.state import Tensors
+from common.step.step import Step
 from trainers.diffusion_gan.chain import Chain
 from trainers.diffusion_gan.settings import DiffusionGANSettings
 from trainers.stylegan2.discriminator import Discriminator

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from common.data import cache
-from common.data.balance import Drawing, Frequencies
-from common.data.pictures import PictureBatch, Pictures
 from common.data.shared_rows import digest_of_rows, shared_rows
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
-from common.metrics.extraction import arithmetic_of, features_of
-from common.metrics.extractors import load_extractor
-from common.metrics.reference import evenly_chosen
+from common.pictures.data.balance import Drawing, Frequencies
+from common.pictures.data.dataset import PictureBatch, Pictures
+from common.pictures.scores.extraction import arithmetic_of, features_of
+from common.pictures.scores.extractors import load_extractor
+from common.pictures.scores.reference import evenly_chosen
 from trainers.icgan import files, geometry
 from trainers.icgan.settings import ICGANSettings
 

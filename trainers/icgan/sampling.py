@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.data.decoding import Unreadable, decode
-from common.data.sources.opening import open_source
-from common.data.sources.stacks import ARRAY_NAME
 from common.distributed.world import World
 from common.errors import Refusal
-from common.metrics.extractors import Extractor, load_extractor
+from common.pictures.data.decoding import Unreadable, decode
+from common.pictures.data.sources.opening import open_source
+from common.pictures.data.sources.stacks import ARRAY_NAME
+from common.pictures.sampling.sampler import Inputs, Subject, folder_name
+from common.pictures.scores.extractors import Extractor, load_extractor
 from common.runs.stored import GENERATOR, PartReader
-from common.sampling.request import SampleRequest
-from common.sampling.sampler import Inputs, Subject, folder_name
 from common.text import printable
+from common.training.sample_request import SampleRequest
 from trainers.biggan.layers import Shapes
 from trainers.biggan.sampling import BigGANSampler, class_names
 from trainers.icgan.bank import Bank

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.data.balance import ClassSettings
-from common.metrics.extractors import ExtractorChoice
+from common.pictures.data.balance import ClassSettings
+from common.pictures.scores.extractors import ExtractorChoice
 from common.settings.schema import FIXED, PATH, PATH_OR_WORD, Section
 from trainers.biggan.settings import BigGANSettings
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.nn.averaging import follow, frozen_copy
-from common.training import effects
+from common.step import effects
 
 EMBEDDING = 128
 

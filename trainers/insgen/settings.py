@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.data.picture_settings import PictureSettings
+from common.pictures.data.settings import PictureSettings
 from common.settings.schema import FIXED, Section
 from trainers.stylegan2.network_settings import DiscriminatorSettings
 from trainers.stylegan2.settings import Probability, StyleGAN2Settings

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from common.data.pictures import Pictures
 from common.nn.averaging import follow
+from common.pictures.data.dataset import Pictures
 from common.settings.layers import Layer
-from common.training.compiling import Method
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.compiling import Method
+from common.step.state import Tensors
+from common.step.step import Step
 from trainers.insgen.heads import Head, Queue
 from trainers.insgen.settings import InsGenSettings
 from trainers.stylegan2.ada.pipeline import augment

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.data.picture_settings import PictureSettings
+from common.pictures.data.settings import PictureSettings
 
 _AUTO = "auto"
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from common.distributed.world import World
 from common.errors import Refusal
-from common.foreign.imported import Imported, ImportRequest, merged_facts
+from common.runs.imported import Imported, ImportRequest, merged_facts
 from common.settings import layers
 from common.settings.layers import Layer
+from common.step.state import Tensors
 from common.text import some_of
-from common.training.state import Tensors
 from trainers.stylegan2.ada.draws import Pipeline, steps_of
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.mapping import mapping_depth

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from common.training import effects
+from common.step import effects
 from trainers.stylegan2.layers import Dense, normalized
 
 _RATE = 0.01

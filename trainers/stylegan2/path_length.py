@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from common.training import effects
+from common.step import effects
 
 _RATE = 0.01
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.nn.linear_map import linear_map
+from trainers.stylegan2.linear_map import linear_map
 
 
 def blur(x: Tensor, padding: int, gain: float = 1.0) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from common.errors import Refusal
-from common.sampling.sampler import Inputs, Sampler, Subject, class_names_of
-from common.training.seeds import seeded
+from common.pictures.sampling.sampler import Inputs, Sampler, Subject, class_names_of
+from common.step.seeds import seeded
 from trainers.stylegan2.generator import StyleGenerator
 from trainers.stylegan2.settings import StyleSettings
 

@@ -14,7 +14,7 @@ from common.data.cache import stamp_of
 from common.errors import Refusal
 from common.foreign.pickled_modules import PickledModule, read_modules
 from common.foreign.pickles import Inert
-from common.training.state import Tensors
+from common.step.state import Tensors
 
 _CONSTANT = "resample_filter"
 _GROWTH = "synthesis.alpha"

@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
-from common.foreign.imported import Imported, ImportRequest
 from common.nn.averaging import follow, frozen_copy
-from common.nn.diffaugment import diff_augment
+from common.pictures.data.dataset import PictureBatch, Pictures
+from common.pictures.diffaugment import diff_augment
+from common.pictures.sampling.sampler import class_names_of
+from common.pictures.trainer import PictureTrainer
+from common.runs.imported import Imported, ImportRequest
 from common.runs.stored import GENERATOR, PartReader
-from common.sampling.sampler import class_names_of
 from common.settings.layers import Layer
 from common.settings.schema import samples_in
-from common.training.compiling import Method
-from common.training.phase import MicroBatch
-from common.training.picture_trainer import PictureTrainer
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.compiling import Method
+from common.step.phase import MicroBatch
+from common.step.state import Tensors
+from common.step.step import Step
 from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.discriminator import Discriminator

@@ -10,7 +10,7 @@ from torch import Tensor
 from common.errors import Refusal
 from common.extras import import_extra
 from common.files import write_atomically
-from common.sampling.sampler import Inputs
+from common.pictures.sampling.sampler import Inputs
 from trainers.stylenerf.fields import Probe
 from trainers.stylenerf.sampling import NeRFSampler
 from trainers.stylenerf.settings import MeshSettings

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.sampling.sampler import Inputs, Subject
-from common.training.seeds import seed_for
+from common.pictures.sampling.sampler import Inputs, Subject
+from common.step.seeds import seed_for
 from trainers.stylegan2.sampling import StyleSampler
 from trainers.stylenerf.cameras import Rays, cast, draw_cameras
 from trainers.stylenerf.generator import Generator, Scene, Synthesis

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from common.data import cache
-from common.data.inventory import Inventory
-from common.data.picture_settings import PictureSettings
-from common.data.pictures import Pictures
-from common.data.sources.labels import Labels
-from common.data.survey import Survey
+from common.pictures.data.dataset import Pictures
+from common.pictures.data.inventory import Inventory
+from common.pictures.data.settings import PictureSettings
+from common.pictures.data.sources.labels import Labels
+from common.pictures.data.survey import Survey
 from trainers.stylenerf.cameras import cast, draw_cameras
 from trainers.stylenerf.settings import CameraSettings
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data.pictures import PictureBatch, Pictures
 from common.distributed.world import World
 from common.errors import Refusal
+from common.pictures.data.dataset import PictureBatch, Pictures
+from common.pictures.sampling.output import write_samples
 from common.runs.stored import StoredModel
-from common.sampling.output import write_samples
-from common.sampling.request import SampleRequest
 from common.settings.layers import Layer
 from common.settings.schema import samples_in
-from common.training.compiling import Method
-from common.training.phase import MicroBatch
-from common.training.state import Tensors
-from common.training.step import Step
+from common.step.compiling import Method
+from common.step.phase import MicroBatch
+from common.step.state import Tensors
+from common.step.step import Step
+from common.training.sample_request import SampleRequest
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.snapshots import Snapshot
 from trainers.stylegan2.trainer import Fakes, StyleGAN2

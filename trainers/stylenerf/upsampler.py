@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.training import effects
+from common.step import effects
 from trainers.stylegan2.layers import ACTIVATION_GAIN, ToRGB, clamped, leaky
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.resampling import blur

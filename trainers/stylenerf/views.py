@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.sampling.animation import save_animation
-from common.sampling.output import grid_of, save_array, save_grid, save_picture
-from common.sampling.request import SampleRequest
-from common.sampling.sampler import Inputs
+from common.data.arrays import save_array
+from common.pictures.sampling.animation import save_animation
+from common.pictures.sampling.output import grid_of, save_grid, save_picture
+from common.pictures.sampling.sampler import Inputs
+from common.training.sample_request import SampleRequest
 from trainers.stylenerf.cameras import axes_of, camera_at
 from trainers.stylenerf.sampling import NeRFSampler, seen_by
 from trainers.stylenerf.settings import CameraSettings

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from common.data.takes.settings import FeatureSettings
 from common.settings.schema import FIXED, PATH, Section
+from trainers.audio2motion.data.settings import FeatureSettings
 from trainers.audio2motion.optimizing import OptimizerSettings
 from trainers.audio2motion.settings import MotionRunSettings, Share, TransformerSettings
 from trainers.audio2motion.vq.settings import QuantizerSettings

@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data.takes.clips import Clip, Clips
 from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, StoredModel, find_model
-from common.sampling.request import SampleRequest
 from common.settings import layers
 from common.settings.layers import Layer
-from common.training.phase import MicroBatch
-from common.training.step import Step
+from common.step.phase import MicroBatch
+from common.step.step import Step
+from common.training.sample_request import SampleRequest
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
+from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.guide.network import GuideTransformer
 from trainers.audio2motion.guide.sampling import propose_keyframes
 from trainers.audio2motion.guide.settings import GuideSettings

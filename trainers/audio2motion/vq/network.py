@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.training import effects
-from common.training.phase import MicroBatch
-from common.training.step import Step
+from common.step import effects
+from common.step.phase import MicroBatch
+from common.step.step import Step
 from trainers.audio2motion.optimizing import ScheduledAdamW
 from trainers.audio2motion.vq.quantizer import Quantizer, perplexity
 from trainers.audio2motion.vq.settings import QuantizerSettings

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.training import effects
+from common.step import effects
 from trainers.audio2motion.vq.settings import QuantizerSettings
 
 _KMEANS_ROUNDS = 10

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.data.takes.clips import Clip, Clips
 from common.errors import Refusal
 from common.runs.stored import GENERATOR, StoredModel
-from common.sampling.request import SampleRequest
-from common.training.step import Step
+from common.step.step import Step
+from common.training.sample_request import SampleRequest
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
+from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.optimizing import ScheduledAdamW
 from trainers.audio2motion.vq.network import PoseVQ, train_codebook
 from trainers.audio2motion.vq.settings import CodebookSettings

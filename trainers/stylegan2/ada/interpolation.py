@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.nn.linear_map import linear_map
+from trainers.stylegan2.linear_map import linear_map
 
 # The low-pass of the wavelet sym6.
 _SYM6 = np.array(

@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from common.training import effects
+from common.step import effects
 from trainers.stylegan2.settings import StrengthSettings
 
 _UPDATES_BEFORE_WARNING = 50

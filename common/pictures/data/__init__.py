@@ -1,0 +1,1 @@
+"""From files of pictures and labels to a dataset."""

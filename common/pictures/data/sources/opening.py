@@ -1,0 +1,61 @@
+"""From whatever --data names to a source of pictures."""
+
+import stat
+import zipfile
+from pathlib import Path
+
+from common.errors import Refusal
+from common.files import is_litter
+from common.pictures.data.settings import PictureSettings
+from common.pictures.data.sources.arrays import Arrays, label_files_beside
+from common.pictures.data.sources.base import PictureSource
+from common.pictures.data.sources.files import Archive, Folder
+from common.pictures.data.sources.label_files import TABLE_SUFFIXES
+from common.pictures.data.sources.stacks import ARRAY_NAME, open_stacks
+from common.text import some_of
+
+_REMEDY = "Name a folder or zip of pictures, a labels CSV, or an HDF5, .npy, .npz or IDX file."
+
+
+def open_source(path: Path, settings: PictureSettings) -> PictureSource:
+    try:
+        source = _open(path, settings)
+    except OSError as error:
+        cause = f"Cannot read {error.filename or path}: {error.strerror or error}."
+        raise Refusal(cause, _REMEDY) from None
+    except zipfile.BadZipFile:
+        raise Refusal(f"{path} is neither a folder nor a whole zip file.", _REMEDY) from None
+    if len(source) == 0:
+        others = f", only {some_of(source.ignored)}" if source.ignored else ""
+        raise Refusal(f"{path} holds no pictures{others}.", _REMEDY)
+    return source
+
+
+def _open(path: Path, settings: PictureSettings) -> PictureSource:
+    if stat.S_ISDIR(path.stat().st_mode):
+        folder = Folder(path, settings)
+        arrays = None if len(folder) else _only_array_file(path)
+        return _open(arrays, settings) if arrays else folder
+    if path.suffix.lower() in TABLE_SUFFIXES or path.name == "dataset.json":
+        labels = str(path) if settings.labels == "auto" else settings.labels
+        # As on Kaggle, where train.csv describes train/ and says nothing of test/.
+        namesakes = (path.with_name(path.stem + ending) for ending in ("", "_images"))
+        folder_of_table = next(filter(Path.is_dir, namesakes), path.parent)
+        return Folder(folder_of_table, settings.model_copy(update={"labels": labels}))
+    if path.suffix.lower() != ".npz" and zipfile.is_zipfile(path):
+        return Archive(path, settings)
+    if path.suffix.lower() != ".zip" and (stacks := open_stacks(path, settings)):
+        return Arrays(path, settings, stacks)
+    raise zipfile.BadZipFile
+
+
+def _only_array_file(folder: Path) -> Path | None:
+    """The training pictures of a folder such as MNIST's."""
+    files = {f for f in folder.iterdir() if ARRAY_NAME.fullmatch(f.name) and not is_litter(f.name)}
+    files -= {sibling for file in files for sibling in label_files_beside(file)}
+    files -= {file for file in files if file.suffix == ".gz" and file.with_suffix("") in files}
+    chosen = sorted([file for file in files if "train" in file.name.lower()] or files)
+    if len(chosen) > 1:
+        names = some_of([file.name for file in chosen])
+        raise Refusal(f"{folder} holds several arrays: {names}.", "Name the file itself.")
+    return chosen[0] if chosen else None

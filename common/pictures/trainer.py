@@ -1,0 +1,115 @@
+"""Previews, samples, scores and exports for any trainer whose result is a generator of pictures."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+
+from common.distributed.world import World
+from common.errors import Refusal
+from common.pictures.data.dataset import Pictures, open_pictures
+from common.pictures.data.settings import PictureSettings
+from common.pictures.sampling.output import write_preview, write_samples
+from common.pictures.sampling.sampler import Sampler
+from common.pictures.scores.scorer import PictureScorer, choice_of
+from common.pictures.scores.settings import PictureScoreSettings
+from common.runs.scores import Evaluation
+from common.runs.stored import PartReader, StoredModel
+from common.settings.run import RunSettings
+from common.training.sample_request import SampleRequest
+from common.training.trainer import Trainer
+
+
+class PictureRunSettings(RunSettings):
+    data: PictureSettings = PictureSettings()
+    scores: PictureScoreSettings = PictureScoreSettings()
+
+
+S = TypeVar("S", bound=PictureRunSettings)
+
+
+class PictureTrainer(Trainer[S, Pictures]):
+    """The live model and a stored one go the same way, and so get the same scores."""
+
+    averaged_generator: ClassVar[str] = "G_ema"
+    sample_options: ClassVar[tuple[str, ...]] = (
+        *("truncation", "classes", "like", "grid", "interpolation"),
+        *("frames", "flight_frames", "mixing", "mixing_rows"),
+    )
+
+    @classmethod
+    @abstractmethod
+    def sampler(
+        cls,
+        settings: S,
+        facts: Mapping[str, Any],
+        read: PartReader,
+        device: torch.device,
+        truncation: float,
+    ) -> Sampler:
+        """Built from copies of the parts that `read` gives; the averaged one is `generator`."""
+
+    @classmethod
+    def open_data(cls, settings: S, world: World) -> Pictures:
+        return cls.real_pictures(settings, world)
+
+    @classmethod
+    def real_pictures(cls, settings: S, world: World) -> Pictures:
+        """All of them, without whatever only training needs."""
+        return open_pictures(settings.data, world)
+
+    def preview(self, stem: Path) -> Path:
+        return write_preview(self._live(1.0), self.settings.seed, stem.with_suffix(".png"))
+
+    @classmethod
+    def check_scoring(cls, settings: S) -> None:
+        choice_of(settings.scores).find_weights()
+
+    def scorer(self, world: World) -> Callable[[], Evaluation]:
+        scores, data = self.settings.scores, self.data.whole
+        scorer = PictureScorer(scores, self.settings.data, data.facts, lambda: data, world)
+        scorer.require_suits(self._live(scores.truncation))
+        return lambda: scorer.score_model(self._live(scores.truncation))
+
+    @classmethod
+    def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
+        def training_data() -> Pictures:
+            remedy = "Name real pictures, or a file of their moments, with --data."
+            if not (settings.data.path or model.facts["bundled"]):
+                raise Refusal(f"{model.path} does not say where its data is.", remedy)
+            data = cls.real_pictures(settings, world)
+            if data.facts["fingerprint"] != model.facts.get("fingerprint"):
+                raise Refusal(f"{data.origin} is not what the model was trained on.", remedy)
+            return data
+
+        sampler = cls.stored_sampler(settings, model, world.device, settings.scores.truncation)
+        scorer = PictureScorer(settings.scores, settings.data, model.facts, training_data, world)
+        scorer.require_suits(sampler)
+        return scorer.score_model(sampler)
+
+    @classmethod
+    def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
+        request.allow_only(*cls.sample_options)
+        write_samples(
+            cls.stored_sampler(settings, model, request.device, request.truncation), request
+        )
+
+    @classmethod
+    def exported(
+        cls, settings: S, model: StoredModel, device: torch.device
+    ) -> dict[str, nn.Module]:
+        return cls.stored_sampler(settings, model, device, 1.0).parts()
+
+    def _live(self, truncation: float) -> Sampler:
+        read = self.live_reader(self.averaged_generator)
+        return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
+
+    @classmethod
+    def stored_sampler(
+        cls, settings: S, model: StoredModel, device: torch.device, truncation: float
+    ) -> Sampler:
+        read = model.reader(cls.averaged_generator)
+        return cls.sampler(settings, model.facts, read, device, truncation)

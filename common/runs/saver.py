@@ -1,0 +1,111 @@
+"""Checkpoints, written in the background from a snapshot in CPU memory."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import torch
+from torch import Tensor
+
+from common.errors import Failure
+from common.runs.checkpoints import Checkpoints
+from common.runs.manifest import Manifest
+from common.runs.tensor_files import write_checkpoint
+from common.step.state import Tensors
+
+log = logging.getLogger("anyrank")
+
+
+class Saver:
+    """`may_publish` raises if the folder is no longer this attempt's."""
+
+    def __init__(
+        self, checkpoints: Checkpoints, keep: int, may_publish: Callable[[], None]
+    ) -> None:
+        self.checkpoints = checkpoints
+        self.keep = keep
+        self.may_publish = may_publish
+        self.saved_step = max(checkpoints.steps(), default=None)
+        self._snapshot: Tensors = {}
+        self._manifest: Manifest | None = None
+        self._pool = ThreadPoolExecutor(1, "saver")
+        self._pending: Future[None] | None = None
+        self._trouble: str | None = None
+
+    def reserve(self, tensors: Tensors) -> None:
+        """Touch the snapshot's memory in the background, so that the first save is quick too."""
+
+        def allocate() -> None:
+            for part, of_part in tensors.items():
+                buffers = {k: torch.zeros(t.shape, dtype=t.dtype) for k, t in of_part.items()}
+                self._snapshot[part] = buffers
+
+        self._pending = self._pool.submit(allocate)
+
+    def start(self, tensors: Tensors, manifest: Manifest) -> None:
+        """Returns as soon as training may change the tensors again."""
+        self.wait()
+        self._snapshot = {
+            part: {key: self._copy(part, key, tensor) for key, tensor in of_part.items()}
+            for part, of_part in tensors.items()
+        }
+        self._manifest = manifest
+        self._pending = self._pool.submit(self._write, manifest)
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+
+    def finish(self, patience: float) -> None:
+        """Wait for the last save. If it failed, keep trying for `patience` seconds."""
+        self.wait()
+        deadline = time.monotonic() + patience
+        if self._trouble and patience:
+            log.warning("Trying again for %g s: free some space to keep these steps.", patience)
+        while self._trouble and self._manifest:
+            if time.monotonic() >= deadline:
+                raise Failure(
+                    f"Step {self._manifest.step} could not be saved: {self._trouble}.",
+                    "Free some space. Earlier checkpoints are unharmed.",
+                )
+            time.sleep(1)
+            self._write(self._manifest, quiet=True)
+        self._pool.shutdown()
+
+    def abandon(self, patience: float) -> None:
+        """After a failure: a save that is under way holds healthy state, so let it finish."""
+        wait([self._pending] if self._pending else [], patience)
+        self._pool.shutdown(wait=False)
+
+    def _copy(self, part: str, key: str, tensor: Tensor) -> Tensor:
+        # Reusing the buffers spares the page faults, which cost more than the copy.
+        buffer = self._snapshot.get(part, {}).get(key)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype)
+        return buffer.copy_(tensor.detach())
+
+    def _write(self, manifest: Manifest, quiet: bool = False) -> None:
+        target = self.checkpoints.path(manifest.step)
+        try:
+            write_checkpoint(target, self._snapshot, manifest, self.may_publish)
+        except OSError as error:
+            self.may_publish()
+            self._trouble = error.strerror or str(error)
+            if not quiet:
+                kept = (
+                    f"Step {self.saved_step} is unharmed" if self.saved_step else "None exists yet"
+                )
+                log.warning(
+                    "Could not save a checkpoint of step %d: %s. %s.",
+                    manifest.step,
+                    self._trouble,
+                    kept,
+                )
+            return
+        self._trouble, self.saved_step = None, manifest.step
+        log.debug("Saved %s.", target)
+        try:
+            self.checkpoints.prune(self.keep)
+        except OSError as error:
+            log.warning("Could not remove an old checkpoint: %s.", error)

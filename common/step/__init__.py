@@ -1,0 +1,1 @@
+"""One training step, the same on any number of processes. It knows no run folder or Trainer."""

@@ -1,0 +1,138 @@
+"""How a layer changes state or shares work, although forward passes themselves change nothing.
+
+Outside a phase (previews, sampling, evaluation) these functions leave all state as it is.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.distributed.world import World
+from common.step.state import Addresses
+
+TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
+
+
+def report(receiver: Callable[[Tensor], None], rows: Tensor, *, on_host: bool = False) -> None:
+    """Have `receiver` called once, on every rank, when the phase commits.
+
+    It gets the rows of all micro-batches, concatenated along the first axis in index order.
+    `receiver` must be a method of the trainer or of one of its modules.
+    With `on_host` they arrive as float32 on the CPU, without a further wait for the GPU.
+    """
+    if effects := _current.effects:
+        address = effects.addresses.of_method(receiver)
+        effects.add_rows(TO_HOST + address if on_host else address, rows)
+
+
+def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
+    """The result of `derive`, computed once per phase and differentiated after the gradient sum.
+
+    `derive` is a method of one of the trainer's modules. It may read parameters and buffers,
+    but neither data nor random numbers.
+    """
+    effects = _current.effects
+    if effects is None or effects.deriving:
+        return derive()
+    return effects.leaf(effects.addresses.of_method(derive))
+
+
+def on_commit(update: Callable[[], object]) -> None:
+    """From within a `once_per_phase` method: change state if and when the phase commits."""
+    if effects := _current.effects:
+        if not effects.deriving:
+            raise RuntimeError("on_commit() belongs in a once_per_phase method; use report()")
+        effects.updates.setdefault(effects.deriving, []).append(update)
+
+
+def batch_norm_world() -> World | None:
+    """The ranks that batch norm spans, or None where it sees one micro-batch."""
+    effects = _current.effects
+    return effects.batch_norm_world if effects else None
+
+
+class Effects:
+    """What the forward passes of one phase have asked for on this rank."""
+
+    def __init__(
+        self,
+        addresses: Addresses,
+        device: torch.device,
+        batch_norm_world: World | None,
+        round_deriving: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.addresses = addresses
+        self.device = device
+        self.batch_norm_world = batch_norm_world
+        self.round_deriving = round_deriving
+        self.derived: dict[str, Tensor] = {}
+        self.leaves: dict[str, Tensor] = {}
+        self.updates: dict[str, list[Callable[[], object]]] = {}
+        self.deriving: str | None = None
+        self._rows: dict[str, list[Tensor]] = {}
+        self._unfiled: list[tuple[str, Tensor]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        outer, _current.effects = _current.effects, self
+        try:
+            yield
+        finally:
+            _current.effects = outer
+
+    def leaf(self, address: str) -> Tensor:
+        """A stand-in for a derived tensor, at which the micro-batches' backward passes end."""
+        if address not in self.leaves:
+            derive: Any = self.addresses.method(address)
+            self.deriving = address
+            with (
+                torch.enable_grad(),
+                torch.autocast(self.device.type, enabled=False),
+                self.round_deriving(),
+            ):
+                derived = self.derived[address] = derive()
+            self.deriving = None
+            # The clone makes slices and expanded tensors dense, as the flat gradient buffer needs.
+            dense = derived.detach() if derived._base is None else derived.detach().clone()
+            self.leaves[address] = dense.requires_grad_(derived.requires_grad)
+        return self.leaves[address]
+
+    def add_rows(self, key: str, rows: Tensor) -> None:
+        self._unfiled.append(
+            (
+                key,
+                torch.atleast_1d(rows.detach()).to(
+                    self.device, non_blocking=self.device.type == "cuda"
+                ),
+            )
+        )
+
+    def file_rows(self) -> None:
+        """Every micro-batch thus starts with an empty list, and one compiled graph fits all."""
+        for key, rows in self._unfiled:
+            self._rows.setdefault(key, []).append(rows)
+        self._unfiled = []
+
+    def drop_rows(self) -> None:
+        """Of a micro-batch that will be run again."""
+        self._unfiled = []
+
+    def take_rows(self) -> dict[str, Tensor]:
+        """Everything reported since the last call."""
+        self.file_rows()
+        rows, self._rows = self._rows, {}
+        return {key: torch.cat(parts) for key, parts in rows.items()}
+
+
+class _Current(threading.local):
+    """Not a ContextVar, which torch.compile cannot trace."""
+
+    def __init__(self) -> None:
+        self.effects: Effects | None = None
+
+
+_current = _Current()

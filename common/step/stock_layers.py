@@ -1,0 +1,70 @@
+"""torch's own layers that write to their buffers in a forward pass: batch norm, spectral norm.
+
+What each micro-batch wrote is reported and undone, and the phase commits the mean change.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from common.step.effects import on_commit, report
+
+
+class StockLayers:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._places = [(module, name) for module in modules for name in written_by(module)]
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Round one micro-batch, with its backward pass, which may still read the buffers."""
+        with self.unchanged() as before:
+            yield
+            if before:
+                report(self.commit, self._changes_since(before))
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Round a `once_per_phase` method, whose changes are the same on every rank."""
+        with self.unchanged() as before:
+            yield
+            if before:
+                on_commit(partial(self.commit, self._changes_since(before)))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[list[Tensor]]:
+        before = [buffer.clone() for buffer in self._buffers()]
+        try:
+            yield before
+        finally:
+            for buffer, values in zip(self._buffers(), before, strict=True):
+                # Through `data`, so that a shared tensor that read it can still be differentiated.
+                buffer.data.copy_(values)
+
+    def commit(self, changes: Tensor) -> None:
+        buffers = self._buffers()
+        for buffer, rows in zip(
+            buffers, changes.split([b.numel() for b in buffers], 1), strict=True
+        ):
+            change = rows.mean(0) if buffer.is_floating_point() else rows.amax(0)
+            buffer += change.view_as(buffer).to(buffer)
+
+    def _changes_since(self, before: list[Tensor]) -> Tensor:
+        pairs, device = zip(self._buffers(), before, strict=True), before[0].device
+        return torch.cat([(now - then).flatten().float().to(device) for now, then in pairs])[None]
+
+    def _buffers(self) -> list[Tensor]:
+        return [module.get_buffer(name) for module, name in self._places]
+
+
+def written_by(module: nn.Module) -> list[str]:
+    names = {name for name, _ in module.named_buffers(recurse=False)}
+    if isinstance(module, _NormBase | _SpectralNorm):
+        return sorted(names)
+    hooks = module._forward_pre_hooks.values()
+    return [f"{hook.name}_{v}" for hook in hooks if isinstance(hook, SpectralNorm) for v in "uv"]

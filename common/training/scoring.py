@@ -1,0 +1,57 @@
+"""Scoring during training. Rank 0 keeps the history, and all ranks act on what it says."""
+
+import logging
+
+from common.distributed.activity import long_work
+from common.distributed.world import World
+from common.runs.scores import Evaluation
+from common.settings.run import ScoreSettings
+from common.step.seeds import seeded
+from common.training.run_writer import RunWriter
+from common.training.session import Session
+
+log = logging.getLogger("anyrank")
+
+
+class Scoring:
+    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
+        self.session = session
+        self.world = world
+        self.writer = writer
+        self.history = writer.folder.scores
+        self.reason_to_stop: str | None = None
+        rules = {f"scores.{name}" for name in ScoreSettings.model_fields}
+        self._method_changed = any(
+            key.startswith("scores.") for key in session.changes.keys() - rules
+        )
+        self._warned: set[str] = set()
+
+    def is_due(self) -> bool:
+        progress, every = self.session.progress, self.session.settings.scores.every
+        return progress.step > 0 and self.session.schedule.is_due(every, progress)
+
+    def evaluate(self) -> Evaluation:
+        """A step that an earlier attempt has scored is scored again only by another method."""
+        step, rules = self.session.progress.step, self.session.settings.scores
+        recorded = (
+            None if self._method_changed else self.world.on_main(lambda: self.history.at(step))
+        )
+        evaluation = recorded or self._measure(step)
+        self.reason_to_stop = self.world.on_main(
+            lambda: self.history.reason_to_stop(rules.patience, rules.stop_on_divergence)
+        )
+        return evaluation
+
+    def _measure(self, step: int) -> Evaluation:
+        assert self.session.score
+        with long_work("evaluating"), seeded(self.world.device, "evaluation"):
+            evaluation = self.session.score().model_copy(update={"step": step})
+        if self.world.is_main:
+            self.writer.check()
+            self.history.append(evaluation.model_dump(mode="json"))
+        log.info("Scores at step %d: %s", step, evaluation.describe())
+        for warning in evaluation.warnings:
+            if warning not in self._warned:
+                log.warning("%s", warning)
+                self._warned.add(warning)
+        return evaluation
