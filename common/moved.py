@@ -83,6 +83,10 @@ class OldPaths:
 
     def exec_module(self, placeholder: ModuleType) -> None:
         old = placeholder.__name__
-        module = sys.modules[old] = importlib.import_module(str(new_path(old)))
+        module = importlib.import_module(str(new_path(old)))
+        if hasattr(module, "__path__"):
+            placeholder.__path__ = []  # It keeps its old name, by which its modules are asked for.
+        else:
+            sys.modules[old] = module
         for name, home in NAMES.get(old, {}).items():
             setattr(module, name, pkgutil.resolve_name(home))

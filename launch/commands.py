@@ -17,7 +17,7 @@ _COMMANDS = {
     "status": "launch.status:status",
     "stop": "launch.stop:stop",
     "report": "launch.report.command:report",
-    "sample": "launch.sample:sample",
+    "sample": "launch.sample:command",
     "evaluate": "launch.evaluate:evaluate",
     "import": "launch.importing:import_checkpoint",
     "export": "launch.export:export",
@@ -30,7 +30,7 @@ _OF_DATA = {
     "convert": "launch.data:convert",
     "example": "launch.takes:example",
 }
-_PASS_FLAGS_ON = ("run", "submit", "verify")
+_PASS_FLAGS_ON = ("run", "sample", "submit", "verify")
 ALL = (*_COMMANDS, "data")
 
 
@@ -51,7 +51,9 @@ def make_app(runnable: Collection[str] = ALL) -> typer.Typer:
         if name in runnable:
             passes_on = name in _PASS_FLAGS_ON
             options = {"allow_extra_args": passes_on, "ignore_unknown_options": passes_on}
-            app.command(name, context_settings=options)(refusing(pkgutil.resolve_name(target)))
+            # The help of `sample` depends on the trainer.
+            register = app.command(name, context_settings=options, add_help_option=name != "sample")
+            register(refusing(pkgutil.resolve_name(target)))
         elif "--help" in runnable:
             app.command(name, help=_docstring_of(target))(lambda: None)
     data = typer.Typer(

@@ -14,7 +14,7 @@ from common.errors import ExitStatus, ExplainedError, Failure, PeerLost, Refusal
 from common.pictures.scores.settings import ExtractorName
 from common.runs.scores import Evaluation
 from common.settings import layers
-from common.settings.run import RunSettings
+from common.settings.run import RunSettings, without_namesakes
 from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
 from launch.talking import talking
 
@@ -101,7 +101,7 @@ def _on_all_ranks(job: Job, device: DeviceChoice) -> Evaluation | None:
 
     settings, score = job
     with bootstrap(device, collective_timeout=_COLLECTIVE_TIMEOUT) as world, talking(world.is_main):
-        configure_kernels(settings, world)
+        configure_kernels(without_namesakes(settings), world)
         try:
             evaluation = score(world)
         except PeerLost:

@@ -35,11 +35,14 @@ def import_checkpoint(
     if not path.exists():
         raise Refusal(f"{path} does not exist.", "Check the path.")
     request = ImportRequest(path, config, data, assignments or ())
-    for name, target in TRAINERS.items():
+    # A variant's files may also suit its base, so it is asked first.
+    for trainer in sorted(
+        map(pkgutil.resolve_name, TRAINERS.values()), key=lambda t: -len(t.mro())
+    ):
         with talking():
-            imported = pkgutil.resolve_name(target).import_original(request)
+            imported = trainer.import_original(request)
         if imported:
-            _write(name, imported, out)
+            _write(trainer.name, imported, out)
             return
     raise Refusal(
         f"{path} is no checkpoint that anyrank knows.",

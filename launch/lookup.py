@@ -1,7 +1,6 @@
 """Finding trainers and runs from the names that people type."""
 
 import importlib.util
-import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ from anyrank.names import objection_to
 from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.settings.layers import suggestion
-from common.training.discovery import trainer_in
+from common.training.discovery import trainer_in, trainers_in
 from trainers import TRAINERS
 
 if TYPE_CHECKING:
@@ -42,11 +41,19 @@ def trainer_module(name: str) -> str:
 
 def trainer_class(name: str, called: str | None = None) -> "type[AnyTrainer]":
     """A bundled trainer's name, a module of one's own, or module:Class. This imports torch."""
+    return trainer_in(_target(name), called)
+
+
+def trainer_classes(name: str) -> "list[type[AnyTrainer]]":
+    return trainers_in(_target(name))
+
+
+def _target(name: str) -> str:
     if bundled := TRAINERS.get(name.removeprefix("trainers.")):
-        return pkgutil.resolve_name(bundled)
+        return bundled
     # This command has imported our `trainers`, so cannot look into another.
     require_unhidden("common", *["trainers"] * name.startswith("trainers."))
-    return trainer_in(_without_ending(name), called)
+    return _without_ending(name)
 
 
 def require_unhidden(*packages: str) -> None:

@@ -4,17 +4,24 @@ import itertools
 import math
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 from common.distributed.environment import DeviceChoice, Placement, choose_device
 from common.errors import Refusal
 from common.extras import import_extra
+from common.training.sample_request import SampleRequest
 from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
+from launch.sample_flags import call_with_declared, output_files, request_fields
 from launch.talking import talking
+
+
+def command(context: typer.Context) -> None:
+    """Generate samples from a run's averaged model."""
+    call_with_declared(sample, context.args)
 
 
 def sample(
@@ -56,49 +63,16 @@ def sample(
         str | None,
         Option(metavar="0-3,6", help="The style rows to swap. Default: the coarse ones."),
     ] = None,
-    audio: Annotated[Path | None, Option(help="For motion: the speech, of any length.")] = None,
-    guidance: Annotated[
-        float | None,
-        Option(min=0, help="For motion: above 1, it follows the speech more strongly."),
-    ] = None,
-    style: Annotated[
-        str | None, Option(metavar="TAKE", help="For motion: the training take to move like.")
-    ] = None,
-    guide: Annotated[
-        Path | None, Option(help="For a body model: the guide that proposes its keyframes.")
-    ] = None,
-    keyframes: Annotated[
-        Path | None, Option(help="Or motion to take them from, as .npy or CSV.")
-    ] = None,
-    camera: Annotated[
-        str | None,
-        Option(metavar="YAW,PITCH[,FOV[,ROLL]]", help="For stylenerf: one view, in degrees."),
-    ] = None,
-    orbit: Annotated[
-        Path | None, Option(help="Also fly round the first six, to such a file.")
-    ] = None,
-    sweep: Annotated[Path | None, Option(help="Also fly from side to side, likewise.")] = None,
-    depth: Annotated[bool, Option("--depth", help="Also write maps of depth.")] = False,
-    normals: Annotated[bool, Option("--normals", help="Also write maps of normals.")] = False,
-    mesh: Annotated[Path | None, Option(help="Also the first one's surface: .ply or .obj.")] = None,
     module: OwnTrainer = None,
+    **declared: Any,
 ) -> None:
-    """Generate samples from a run's averaged model."""
-    for flag, number in (("--truncation", truncation), ("--guidance", guidance or 0)):
-        if not math.isfinite(number):
-            raise Refusal(f"{flag} is {number}.", "Use a finite number.")
+    """Generate samples from a run's averaged model. --trainer adds its own flags here."""
+    if not math.isfinite(truncation):
+        raise Refusal(f"--truncation is {truncation}.", "Use a finite number.")
     if more_like and not like:
         raise Refusal(
             f"{more_like[0]} follows no flag.", "Name one run, and put --like before photos."
         )
-    _require_ending("--grid", grid, ".png")
-    for flag, path in (("--interpolation", interpolation), ("--orbit", orbit), ("--sweep", sweep)):
-        _require_ending(flag, path, ".png", ".gif", ".webp", ".mp4")
-        if path and path.suffix.lower() == ".mp4":
-            import_extra("av", "video", "MP4")
-    _require_ending("--mesh", mesh, ".ply", ".obj")
-    view = _angles(camera) if camera else ()
-    _require_ending("--mixing", mixing, ".png")
     if mixing_rows and not mixing:
         raise Refusal("--mixing-rows has no grid to act on.", "Add --mixing FILE.png.")
     rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
@@ -107,9 +81,15 @@ def sample(
     count = count or trainer.usual_count
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
     inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
-    _require_apart(
-        [path for path in (out, grid, interpolation, mixing, orbit, sweep, mesh) if path], inputs
-    )
+    files = [
+        ("--grid", grid, [".png"]),
+        ("--interpolation", interpolation, [".png", ".gif", ".webp", ".mp4"]),
+        ("--mixing", mixing, [".png"]),
+        *output_files(trainer.sample_flags, declared),
+    ]
+    for flag, path, endings in files:
+        _require_ending(flag, path, *endings)
+    _require_apart([out, *(path for _, path, _ in files if path)], inputs)
     if any(out.rglob("*seed*.png")):
         print(
             f"Warning: {out} holds samples already. Those of this seed are replaced.",
@@ -119,7 +99,6 @@ def sample(
     import torch
 
     from common.step.seeds import seeded
-    from common.training.sample_request import SampleRequest
 
     request = SampleRequest(
         out,
@@ -134,18 +113,8 @@ def sample(
         frames=frames or SampleRequest.frames,
         mixing=mixing,
         mixing_rows=rows,
-        audio=audio,
-        guidance=guidance,
-        style=style,
-        guide=guide,
-        keyframes=keyframes,
-        camera=view,
-        orbit=orbit,
-        sweep=sweep,
-        depth=depth,
-        normals=normals,
-        mesh=mesh,
         flight_frames=frames or SampleRequest.flight_frames,
+        **request_fields(trainer.sample_flags, declared),
     )
     try:
         with torch.no_grad(), talking(), seeded(request.device, seed, "sample"):
@@ -165,24 +134,11 @@ def _numbers(flag: str, text: str) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-def _angles(text: str) -> tuple[float, ...]:
-    with suppress(ValueError):
-        angles = tuple(map(float, text.split(",")))
-        if (
-            2 <= len(angles) <= 4
-            and all(map(math.isfinite, angles))
-            and all(0 < fov < 180 for fov in angles[2:3])
-        ):
-            return angles
-    raise Refusal(
-        f"--camera is {text}.",
-        "Give yaw and pitch in degrees, as in --camera=-20,5; a field of view and roll may follow.",
-    )
-
-
 def _require_ending(flag: str, path: Path | None, *endings: str) -> None:
-    if path and path.suffix.lower() not in endings:
+    if path and endings and path.suffix.lower() not in endings:
         raise Refusal(f"{flag} is {path}.", f"End it in {' or '.join(endings)}.")
+    if path and path.suffix.lower() == ".mp4":
+        import_extra("av", "video", "MP4")
 
 
 def _require_apart(outputs: list[Path], inputs: list[Path]) -> None:

@@ -4,42 +4,98 @@ import subprocess
 
 import pytest
 
+from common.moved import MODULES
 from tests.support.processes import PYTHON, REPOSITORY
+
+# Each row may import only from the rows above it. "common" is the files at its top.
+ROWS = [
+    ["common"],
+    ["common.distributed", "common.foreign"],
+    ["common.settings"],
+    ["common.step", "common.monitoring"],
+    ["common.nn", "common.data"],
+    ["common.runs"],
+    ["common.training"],
+    ["common.pictures"],
+    ["anyrank"],
+    ["trainers"],
+    ["launch"],
+    ["benchmarks"],
+    ["tests"],
+]
+ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
+OPEN_TO_TRAINERS = ("common.nn.", "common.pictures.", "common.foreign.")
+# What the bundled trainers borrow besides. This list may only get shorter.
+BORROWED = {
+    *("common.data.arrays", "common.data.cache", "common.data.order", "common.data.shared_rows"),
+    *("common.distances", "common.extras", "common.files", "common.pacing", "common.text"),
+    *("common.distributed.signals", "common.distributed.weights"),
+    *("common.settings.documents", "common.settings.layers", "common.settings.schema"),
+}
 
 
 def imports_of(package):
+    """Each importing module, with the whole dotted name of what it imports."""
     for file in (REPOSITORY / package).rglob("*.py"):
+        module = ".".join(file.relative_to(REPOSITORY).with_suffix("").parts)
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((file, alias.name) for alias in node.names)
+                yield from ((module, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+                assert not node.level, module
+                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def folder_of(name):
+    parts = name.split(".")
+    folder = ".".join(parts[:2])
+    return (
+        folder if parts[0] == "common" and (REPOSITORY / "common" / parts[1]).is_dir() else parts[0]
+    )
+
+
+def test_imports_run_downward():
+    packages = ("common", "anyrank", "trainers", "launch")
+    upward = {
+        (module, name)
+        for package in packages
+        for module, name in imports_of(package)
+        if folder_of(name) != folder_of(module)
+        and ROW_OF.get(folder_of(name), -1) >= ROW_OF[folder_of(module)]
+    }
+    assert upward == {
+        ("anyrank.__init__", "trainers.load_generator"),
+        ("anyrank.__main__", "launch.commands"),
+    }
+
+
+def test_trainers_take_from_the_public_api_whatever_it_names():
+    public = {name for _, name in imports_of("anyrank")}
+    inner = [(m, name) for m, name in imports_of("trainers") if name.startswith("common.")]
+    assert not [(module, name) for module, name in inner if name in public]
+    assert not [(module, name) for module, name in inner if module.endswith(".trainer")]
+    others = {name for _, name in inner if not name.startswith(OPEN_TO_TRAINERS)}
+    assert {name if name in BORROWED else name.rpartition(".")[0] for name in others} == BORROWED
 
 
 @pytest.mark.parametrize(
     ("package", "forbidden"),
-    [
-        ("common", ("trainers.", "launch.", "anyrank.", "tests.")),
-        ("trainers", ("launch.", "tests.", "torch.distributed.")),
-        ("launch", ("tests.", "benchmarks.")),
-        ("examples", ("common.", "launch.", "trainers.")),
-    ],
+    [("trainers", ("torch.distributed.",)), ("examples", ("common.", "launch.", "trainers."))],
 )
-def test_imports_run_downward(package, forbidden):
+def test_trainers_use_no_collective_and_examples_only_the_api(package, forbidden):
     imports = list(imports_of(package))
     assert imports
-    assert not [(file, name) for file, name in imports if f"{name}.".startswith(forbidden)]
+    assert not [(module, name) for module, name in imports if f"{name}.".startswith(forbidden)]
 
 
-def test_links_in_the_docs_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), (page, file)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-                assert anchor in slugs, (page, anchor)
+def test_nothing_uses_an_old_path():
+    packages = ("common", "anyrank", "trainers", "launch", "benchmarks", "docs", "tests")
+    old = tuple(f"{path}." for path in MODULES)
+    assert not [pair for p in packages for pair in imports_of(p) if f"{pair[1]}.".startswith(old)]
+
+
+def test_no_test_module_imports_another():
+    assert not [pair for pair in imports_of("tests") if re.match(r"tests\..*\btest_", pair[1])]
 
 
 def test_the_command_starts_without_torch():

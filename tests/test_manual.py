@@ -15,13 +15,12 @@ import launch.run
 from common.settings.flags import parse_flags
 from common.training.command import run
 from launch.lookup import trainer_class
+from tests.support.biggan import CONFIGS, write_original
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes
 from tests.support.processes import REPOSITORY
-from tests.support.snapshots import write_snapshot
+from tests.support.snapshots import plain, write_snapshot
 from tests.support.takes import write_scenes, write_takes
-from tests.test_models_in_and_out import CONFIGS, write_original
-from tests.test_snapshots import plain
 from trainers import TRAINERS
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -172,3 +171,14 @@ def test_every_setting_that_the_manual_names_exists():
         for section, name in re.findall(r"`([a-z_]+)\.([a-z_0-9]+)[`=]", page.read_text()):
             is_file = name in ("json", "jsonl", "py", "safetensors", "sh", "yaml")
             assert section not in sections or is_file or f"{section}.{name}" in known, (page, name)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in slugs, (page, anchor)

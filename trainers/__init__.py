@@ -3,15 +3,14 @@
 import os
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from anyrank.names import exit_if_hidden
 
 if TYPE_CHECKING:
     import torch
 
-    from common.runs.stored import StoredModel
-    from common.training.trainer import AnyTrainer
+    from anyrank import StoredModel, Trainer
 
 TRAINERS = {
     "biggan": "trainers.biggan.trainer:BigGAN",
@@ -29,14 +28,14 @@ TRAINERS = {
 
 def train(name: str) -> NoReturn:
     exit_if_hidden("common")
-    from common.training.command import main
+    from anyrank import main
 
     main(TRAINERS[name])
 
 
-def trainer_of(model: "StoredModel") -> "type[AnyTrainer]":
+def trainer_of(model: "StoredModel") -> "type[Trainer[Any, Any]]":
     """A stored model never chooses which code is imported."""
-    from common.errors import Refusal
+    from anyrank import Refusal
 
     if model.trainer not in TRAINERS:
         raise Refusal(
@@ -49,7 +48,7 @@ def trainer_of(model: "StoredModel") -> "type[AnyTrainer]":
 def load_generator(
     path: str | os.PathLike[str],
     device: "str | torch.device" = "cpu",
-    trainer: "type[AnyTrainer] | None" = None,
+    trainer: "type[Trainer[Any, Any]] | None" = None,
 ) -> "torch.nn.Module":
     """The averaged generator of an export, a run or a checkpoint, frozen and in eval mode.
 
@@ -57,11 +56,10 @@ def load_generator(
     """
     import torch
 
-    from common.runs.stored import GENERATOR, find_model
-    from common.settings.layers import parse
+    from anyrank import GENERATOR, find_model
 
     model = find_model(Path(path).expanduser())
     trainer = trainer or trainer_of(model)
-    settings = parse(trainer.schema, model.config, str(model.path))
+    settings = model.settings(trainer.schema)
     with torch.random.fork_rng([]):
         return trainer.exported(settings, model, torch.device(device))[GENERATOR]

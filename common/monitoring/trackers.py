@@ -12,7 +12,7 @@ from typing import Any
 from common.distributed.activity import long_work
 from common.distributed.signals import STOP_SIGNALS
 from common.errors import Refusal
-from common.settings.run import RunSettings, without_namesakes
+from common.settings.run import RunSettings
 
 log = logging.getLogger("anyrank")
 
@@ -49,7 +49,7 @@ class Tracker:
 
 def tracker_classes(settings: RunSettings) -> list[type[Tracker]]:
     own = ["common.monitoring.tensorboard:TensorBoardTracker"] if settings.tensorboard else []
-    return [_imported(path) for path in (*own, *without_namesakes(settings).trackers)]
+    return [_imported(path) for path in (*own, *settings.trackers)]
 
 
 def _imported(path: str) -> type[Tracker]:

@@ -17,7 +17,7 @@ from common.pictures.sampling.sampler import Sampler
 from common.pictures.scores.scorer import PictureScorer, choice_of
 from common.pictures.scores.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
-from common.runs.stored import PartReader, StoredModel
+from common.runs.stored import GENERATOR, PartReader, StoredModel
 from common.settings.run import RunSettings
 from common.training.sample_request import SampleRequest
 from common.training.trainer import Trainer
@@ -34,6 +34,7 @@ S = TypeVar("S", bound=PictureRunSettings)
 class PictureTrainer(Trainer[S, Pictures]):
     """The live model and a stored one go the same way, and so get the same scores."""
 
+    # The attribute that is previewed, sampled, scored and exported.
     averaged_generator: ClassVar[str] = "G_ema"
     sample_options: ClassVar[tuple[str, ...]] = (
         *("truncation", "classes", "like", "grid", "interpolation"),
@@ -61,8 +62,12 @@ class PictureTrainer(Trainer[S, Pictures]):
         """All of them, without whatever only training needs."""
         return open_pictures(settings.data, world)
 
+    def check_parts(self) -> None:
+        if type(self).preview is PictureTrainer.preview:
+            self.live_reader(self.averaged_generator)(GENERATOR)
+
     def preview(self, stem: Path) -> Path:
-        return write_preview(self._live(1.0), self.settings.seed, stem.with_suffix(".png"))
+        return write_preview(self.live_sampler(1.0), self.settings.seed, stem.with_suffix(".png"))
 
     @classmethod
     def check_scoring(cls, settings: S) -> None:
@@ -71,8 +76,8 @@ class PictureTrainer(Trainer[S, Pictures]):
     def scorer(self, world: World) -> Callable[[], Evaluation]:
         scores, data = self.settings.scores, self.data.whole
         scorer = PictureScorer(scores, self.settings.data, data.facts, lambda: data, world)
-        scorer.require_suits(self._live(scores.truncation))
-        return lambda: scorer.score_model(self._live(scores.truncation))
+        scorer.require_suits(self.live_sampler(scores.truncation))
+        return lambda: scorer.score_model(self.live_sampler(scores.truncation))
 
     @classmethod
     def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
@@ -92,10 +97,10 @@ class PictureTrainer(Trainer[S, Pictures]):
 
     @classmethod
     def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
-        request.allow_only(*cls.sample_options)
-        write_samples(
-            cls.stored_sampler(settings, model, request.device, request.truncation), request
-        )
+        request.allow_only(*cls.sample_options, *cls.sample_flags.model_fields)
+        sampler = cls.stored_sampler(settings, model, request.device, request.truncation)
+        sampler.take_request(request)
+        write_samples(sampler, request)
 
     @classmethod
     def exported(
@@ -103,9 +108,11 @@ class PictureTrainer(Trainer[S, Pictures]):
     ) -> dict[str, nn.Module]:
         return cls.stored_sampler(settings, model, device, 1.0).parts()
 
-    def _live(self, truncation: float) -> Sampler:
+    def live_sampler(self, truncation: float) -> Sampler:
         read = self.live_reader(self.averaged_generator)
         return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
+
+    _live = live_sampler  # Its earlier name, which a subclass may call.
 
     @classmethod
     def stored_sampler(

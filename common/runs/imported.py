@@ -1,6 +1,6 @@
 """Another project's checkpoint, on its way to becoming a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from common.runs.folder import RunFolder, Status
 from common.runs.manifest import Manifest
 from common.runs.tensor_files import write_checkpoint
 from common.settings.documents import dump_document
-from common.settings.layers import Layer, changes_from
+from common.settings.layers import Layer, changes_from, flatten, validate
 from common.settings.run import RunSettings
 from common.settings.schema import Section
 from common.step.progress import Progress
@@ -27,6 +27,11 @@ class ImportRequest:
 
     def changes(self, schema: type[Section]) -> Layer:
         return changes_from(schema, self.assignments, {"data.path": self.data and str(self.data)})
+
+    def settings(self, schema: type[RunSettings], *found: Mapping[str, Any]) -> Any:
+        """What was `found` in the files, later values over earlier ones, under the flags."""
+        layer = {k: v for values in found for k, v in flatten(schema, values, "its config").items()}
+        return validate(schema, layer | self.changes(schema))
 
 
 @dataclass(frozen=True)

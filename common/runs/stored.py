@@ -1,16 +1,18 @@
 """A trained model on disk: in a checkpoint, or in an export."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
 from common.errors import Refusal
 from common.files import sha256_of
 from common.runs.checkpoints import find_checkpoint
+from common.settings.layers import parse
+from common.settings.schema import Section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
 EXPORT_VERSION = 1
 EXPORT_FILE = "config.json"
 GENERATOR = "generator"
+
+S = TypeVar("S", bound=Section)
+
+
+class MissingPart(Refusal):
+    @classmethod
+    def of(cls, holder: str, part: str, known: Iterable[str]) -> "MissingPart":
+        return cls(
+            f"{holder} has no part '{part}'.",
+            f"Correct the name in the trainer. It has: {', '.join(known)}.",
+        )
 
 
 class ExportDescription(BaseModel):
@@ -44,6 +57,9 @@ class StoredModel:
     parts: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
+    def settings(self, schema: type[S]) -> S:
+        return parse(schema, self.config, str(self.path))
+
     def read(self, part: str) -> dict[str, "Tensor"]:
         """Empty if there is no such part."""
         from common.runs.tensor_files import read_part
@@ -52,19 +68,33 @@ class StoredModel:
 
     def load(self, part: str, module: "Network") -> "Network":
         """`module` with that part's weights, in eval mode. An export's chief part will do too."""
-        if not (weights := self.read(part) or self.read(GENERATOR)):
-            raise Refusal(f"{self.path} has no part '{part}'.", f"It has: {', '.join(self.parts)}.")
-        module.load_state_dict(weights)
+        # An export does not know what its run called the generator.
+        name = GENERATOR if self._is_export and part not in self.parts else part
+        try:
+            module.load_state_dict(self._require(name))
+        except RuntimeError as error:
+            raise Refusal(
+                f"'{name}' in {self.path} does not fit: {' '.join(str(error).split()):.300}",
+                f"Check the module, and the part's name. There are: {', '.join(self.parts)}.",
+            ) from None
         return module.eval().requires_grad_(False)
 
     def reader(self, generator: str) -> "PartReader":
-        """`generator` is a run's name for the part that an export calls GENERATOR."""
+        """`generator` is a run's name for the part that an export calls GENERATOR.
 
-        def read(part: str) -> dict[str, "Tensor"]:
-            is_in_run = part == GENERATOR and part not in self.parts
-            return self.read(generator if is_in_run else part)
+        A run may have another part of that name, such as its live network.
+        """
+        chief = GENERATOR if self._is_export else generator
+        return lambda part: self._require(chief if part == GENERATOR else part)
 
-        return read
+    @property
+    def _is_export(self) -> bool:
+        return (self.path / EXPORT_FILE).is_file()
+
+    def _require(self, part: str) -> dict[str, "Tensor"]:
+        if part not in self.parts:
+            raise MissingPart.of(str(self.path), part, self.parts)
+        return self.read(part)
 
 
 PartReader = Callable[[str], dict[str, "Tensor"]]

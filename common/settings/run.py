@@ -118,7 +118,7 @@ class RunSettings(Section):
                 "sync_batch_norm makes results depend on the number of processes, "
                 "so it cannot be combined with deterministic"
             )
-        if self.deterministic and without_namesakes(self).compile:
+        if self.deterministic and self.compile and "compile" not in namesakes(type(self)):
             raise ValueError(
                 "compiled kernels round differently from one attempt to the next, "
                 "so compile cannot be combined with deterministic"

@@ -5,7 +5,7 @@ import os
 import torch
 
 from common.distributed.world import World
-from common.settings.run import RunSettings, without_namesakes
+from common.settings.run import RunSettings
 
 
 def configure_kernels(settings: RunSettings, world: World) -> None:
@@ -15,7 +15,7 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if world.device.type == "cuda":
-        cuda = without_namesakes(settings).cuda
+        cuda = settings.cuda
         torch.backends.cudnn.benchmark = cuda.autotune and not settings.deterministic
         # The default is torch's own, and leaves alone what a trainer has chosen for itself.
         if cuda.tf32 != "convolutions":

@@ -18,7 +18,6 @@ from common.monitoring.console import Console
 from common.runs.outcome import Outcome
 from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
-from common.settings.run import without_namesakes
 from common.training.banner import introduce
 from common.training.loop import Loop
 from common.training.plan import Plan
@@ -169,6 +168,6 @@ def _join(trainer: type[AnyTrainer], request: Request, console: Console) -> Atte
         plan.settings.device,
         rendezvous_timeout=plan.settings.rendezvous_timeout,
         collective_timeout=_COLLECTIVE_TIMEOUT,
-        share_gpus=without_namesakes(plan.settings).cuda.share,
+        share_gpus=plan.engine.cuda.share,
     )
     return Attempt(plan, world, console)

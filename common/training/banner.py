@@ -10,7 +10,6 @@ from common.distributed.bootstrap import backend_for
 from common.distributed.world import World
 from common.settings.batch_advice import describe_layout, idle_warning
 from common.settings.layers import show
-from common.settings.run import without_namesakes
 from common.training.session import Session
 
 _MOST_HOSTS = 4
@@ -20,7 +19,7 @@ log = logging.getLogger("anyrank")
 
 def introduce(session: Session, world: World, folder: Path) -> None:
     settings, progress = session.settings, session.progress
-    backend = backend_for(world.device.type, without_namesakes(settings).cuda.share)
+    backend = backend_for(world.device.type, session.engine.cuda.share)
     ranks = f"{world.size} ranks over {backend}" if world.size > 1 else "1 rank"
     mode = ", deterministic" if settings.deterministic else ""
     start = f"resuming from step {progress.step}" if progress.step else "new"

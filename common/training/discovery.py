@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
 
 is_looking = False
+# Noted on a module, so that a second look finds the same trainer.
+_PASSED_TO_MAIN = "_anyrank_main"
 
 
 class Found(BaseException):
@@ -30,25 +32,8 @@ def module_of(trainer: type) -> str:
 
 
 def trainer_in(name: str, called: str | None = None) -> "type[AnyTrainer]":
-    """`name` is module:Class, or what `python -m` takes. As there, the current folder counts.
-
-    Among several trainers, it is the one that is `called` so, or else the most derived.
-    """
-    from common.training.trainer import Trainer
-
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    module_name, _, class_name = name.partition(":")
-    module, passed_to_main = _load(module_name, as_program=not class_name)
-    if passed_to_main and not class_name:
-        is_path = isinstance(passed_to_main, str)
-        return pkgutil.resolve_name(passed_to_main) if is_path else passed_to_main  # type: ignore[arg-type, return-value]
-    classes = [
-        found
-        for key, found in vars(module).items()
-        if inspect.isclass(found) and issubclass(found, Trainer) and not inspect.isabstract(found)
-        if class_name in ("", key)
-    ]
+    """Among several trainers, it is the one that is `called` so, or else the most derived."""
+    classes, module_name = trainers_in(name), name.partition(":")[0]
     classes = [one for one in classes if getattr(one, "name", "") == called] or classes
     last = [one for one in classes if not any(one in other.__mro__[1:] for other in classes)]
     if len(last) != 1:
@@ -57,6 +42,25 @@ def trainer_in(name: str, called: str | None = None) -> "type[AnyTrainer]":
             f"Name one subclass of Trainer, with open_data and step, as {module_name}:Class.",
         )
     return last[0]
+
+
+def trainers_in(name: str) -> "list[type[AnyTrainer]]":
+    """`name` is module:Class, or what `python -m` takes. As there, the current folder counts."""
+    from common.training.trainer import Trainer
+
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    module_name, _, class_name = name.partition(":")
+    module, passed_to_main = _load(module_name, as_program=not class_name)
+    if passed_to_main and not class_name:
+        is_path = isinstance(passed_to_main, str)
+        return [pkgutil.resolve_name(passed_to_main) if is_path else passed_to_main]  # type: ignore[arg-type, list-item]
+    return [
+        found
+        for key, found in vars(module).items()
+        if inspect.isclass(found) and issubclass(found, Trainer) and not inspect.isabstract(found)
+        if class_name in ("", key)
+    ]
 
 
 def _load(name: str, as_program: bool) -> tuple[ModuleType, object]:
@@ -72,12 +76,13 @@ def _load(name: str, as_program: bool) -> tuple[ModuleType, object]:
             f"There is no module '{name}'.", "Work from its folder, and leave out the .py."
         )
     if spec.name in sys.modules and not spec.name.endswith(".__main__"):
-        return sys.modules[spec.name], None
+        return sys.modules[spec.name], getattr(sys.modules[spec.name], _PASSED_TO_MAIN, None)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     is_looking = True
     try:
         spec.loader.exec_module(module)
     except Found as found:
+        setattr(module, _PASSED_TO_MAIN, found.args[0])
         return module, found.args[0]
     finally:
         is_looking = False

@@ -15,7 +15,6 @@ from common.errors import ExitStatus, Refusal
 from common.settings.batch_advice import idle_warning, require_usable_layout
 from common.settings.flags import Request
 from common.settings.listing import list_settings
-from common.settings.run import without_namesakes
 from common.training.plan import Plan
 from common.training.trainer import AnyTrainer
 
@@ -41,7 +40,7 @@ def _plan_as_json(plan: Plan) -> str:
         if path and not Path(path).expanduser().exists():
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
-    share = without_namesakes(settings).cuda.share
+    share = plan.engine.cuda.share
     device = choose_device(placement, settings.device, torch.cuda.device_count(), share)
     facts = dataclasses.asdict(placement)
     warnings = [facts.pop("warning"), idle_warning(settings, placement.world_size)]

@@ -14,7 +14,6 @@ from common.monitoring.console import Console
 from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
 from common.runs.saver import Saver
-from common.settings.run import without_namesakes
 from common.step.compiling import Compiler
 from common.step.model_checks import unsaved_state
 from common.step.phase import StepContext
@@ -36,13 +35,11 @@ class Loop:
         self.session = session
         self.world = world
         self.folder = writer.folder
-        self.settings = settings = session.settings
-        self._profile = without_namesakes(settings).profile
+        self.settings = settings = session.engine
         self.progress = progress = session.progress
         self.first_step = progress.step
         trainer = session.trainer
-        compiling = without_namesakes(settings).compile
-        compiler = Compiler(trainer.methods_to_compile()) if compiling else None
+        compiler = Compiler(trainer.methods_to_compile()) if settings.compile else None
         self.context = StepContext(
             world, settings, session.state.addresses, progress, trainer.autocasts, compiler
         )
@@ -72,7 +69,7 @@ class Loop:
     def advance(self) -> bool:
         """One step, with whatever is due after it. True if some rank was asked to stop."""
         step = self.progress.step + 1
-        with traced_if_chosen(self._profile, step, self.world, self.folder.profiles):
+        with traced_if_chosen(self.settings.profile, step, self.world, self.folder.profiles):
             self._take_step()
         stopping, clock = self.world.any([bool(stop_request.reason), self._clock_is_due()])
         last, scoring = self._is_out_of_steps(), self.scoring.is_due()

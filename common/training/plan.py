@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from common.errors import Refusal
@@ -14,7 +15,7 @@ from common.settings import layers
 from common.settings.documents import read_document
 from common.settings.flags import Request
 from common.settings.layers import Layer, show
-from common.settings.run import RunSettings, namesakes
+from common.settings.run import RunSettings, namesakes, without_namesakes
 from common.settings.schema import settings_of
 from common.training.trainer import AnyTrainer
 
@@ -30,6 +31,11 @@ class Resolved:
     preset: str | None
     # Old and new value of each setting that differs from the checkpoint's.
     changes: dict[str, tuple[object, object]] = field(default_factory=dict)
+
+    @cached_property
+    def engine(self) -> RunSettings:
+        """What anyrank acts on. `settings` is what the trainer gets and the checkpoint keeps."""
+        return without_namesakes(self.settings)
 
 
 class Plan:
@@ -47,7 +53,8 @@ class Plan:
         self.folder = RunFolder(request.run_dir or self._default_run_dir())
         self.folder.require_run_or_new()
         # Provisional: the choice is made again, with checksums, once the folder is held.
-        self.settings = self.resolve(self._peek()).settings
+        resolved = self.resolve(self._peek())
+        self.settings, self.engine = resolved.settings, resolved.engine
 
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
         schema = self.trainer.schema

@@ -112,7 +112,7 @@ class Reporter:
         run = TrackedRun(
             folder.identity(), self.session.trainer.name, folder.path, values, self.progress.step
         )
-        return Trackers(tracker_classes(settings), run)
+        return Trackers(tracker_classes(self.session.engine), run)
 
     def _time_step(self) -> None:
         self._step_ends.append(time.monotonic())

@@ -1,11 +1,26 @@
 """What `anyrank sample` asks of a trainer."""
 
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
+from pydantic import ValidationError
 
 from common.errors import Refusal
+from common.settings.schema import Section
+
+if TYPE_CHECKING:
+    import torch
+
+Flags = TypeVar("Flags", bound=Section)
+
+
+class OutputFile:
+    """`Annotated[Path | None, OutputFile(".png")]` marks a flag that names a file to write."""
+
+    def __init__(self, *endings: str) -> None:
+        self.endings = endings
 
 
 @dataclass(frozen=True)
@@ -13,7 +28,7 @@ class SampleRequest:
     out: Path
     count: int
     seed: int
-    device: torch.device
+    device: "torch.device"
     truncation: float = 1.0
     classes: tuple[str, ...] = ()
     like: tuple[Path, ...] = ()
@@ -22,12 +37,12 @@ class SampleRequest:
     frames: int = 16
     mixing: Path | None = None
     mixing_rows: tuple[int, ...] | None = None
+    # For programs that read these flags here. A new flag belongs in a trainer's `sample_flags`.
     audio: Path | None = None
     guidance: float | None = None
     style: str | None = None
     guide: Path | None = None
     keyframes: Path | None = None
-    # Yaw and pitch, then perhaps the field of view and roll; in degrees.
     camera: tuple[float, ...] = ()
     orbit: Path | None = None
     sweep: Path | None = None
@@ -35,13 +50,39 @@ class SampleRequest:
     normals: bool = False
     mesh: Path | None = None
     flight_frames: int = 36
+    flags: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def own(self, declared: type[Flags]) -> Flags:
+        """The values of the trainer's `sample_flags`."""
+        given = {name: getattr(self, name) for name in self._given()} | dict(self.flags)
+        return parse_declared(declared, given)
 
     def allow_only(self, *options: str) -> None:
         """Refuse any other option that was given, rather than ignore it."""
-        for field in fields(self):
-            if field.name not in options and field.default not in (
-                MISSING,
-                getattr(self, field.name),
-            ):
-                flag = "--class" if field.name == "classes" else "--" + field.name.replace("_", "-")
-                raise Refusal(f"{flag} means nothing to this model.", "Leave it out.")
+        for name in self._given():
+            if name not in options:
+                raise meaningless("class" if name == "classes" else name)
+
+    def _given(self) -> list[str]:
+        return [f.name for f in fields(self) if f.default not in (MISSING, getattr(self, f.name))]
+
+
+def parse_declared(declared: type[Flags], given: Mapping[str, Any]) -> Flags:
+    try:
+        return declared.model_validate({k: given[k] for k in given.keys() & declared.model_fields})
+    except ValidationError as error:
+        problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        raise Refusal(f"{reason}.", "Correct the flags.")
+    name = str(problem["loc"][0])
+    cause = f"is {given[name]}: {reason[0].lower()}{reason[1:]}" if name in given else "is needed"
+    raise Refusal(f"{flag_of(name)} {cause}.", declared.model_fields[name].description or "")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def meaningless(name: str) -> Refusal:
+    return Refusal(f"{flag_of(name)} means nothing to this model.", "Leave it out.")

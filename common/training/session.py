@@ -20,7 +20,7 @@ from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_parts
 from common.settings.batch_advice import require_usable_layout
 from common.settings.layers import show
-from common.settings.run import RunSettings, without_namesakes
+from common.settings.run import RunSettings
 from common.step.kernels import configure_kernels
 from common.step.model_checks import require_usable_layers
 from common.step.progress import Progress
@@ -40,6 +40,7 @@ class Session:
 
     trainer: AnyTrainer
     settings: RunSettings
+    engine: RunSettings
     preset: str | None
     changes: dict[str, tuple[object, object]]
     state: State
@@ -64,22 +65,22 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
     for warning in checkpoint.warnings if checkpoint else ():
         log.warning("%s Falling back to an earlier one.", warning)
     resolved = world.together(lambda: _validated(plan, checkpoint, world))
-    settings = resolved.settings
+    settings, engine = resolved.settings, resolved.engine
     _require_same_on_all_ranks(plan, settings, world)
     source = None
     if settings.init_from and not checkpoint:
         with long_work("verifying the weights to start from"):
             path = Path(settings.init_from).expanduser()
             source = weights_to_start_from(plan.trainer, path, world)
-    if without_namesakes(settings).trackers:
+    if engine.trackers:
         with long_work("importing the trackers"):
-            world.on_main(lambda: len(tracker_classes(settings)))
+            world.on_main(lambda: len(tracker_classes(engine)))
     for notice in plan.notices:
         log.info("%s", notice)
     # Every optimiser imports torch's compiler, which takes a while on a busy file system.
     with long_work("choosing kernels"):
         import_quickly("torch._dynamo")
-        configure_kernels(settings, world)
+        configure_kernels(engine, world)
     if settings.scores.every:
         # Before the data, whose preparation may take hours.
         with long_work("looking for what scoring needs"):
@@ -135,6 +136,7 @@ def _build(
     reseed(world.device, settings.seed, "initial state")
     trainer = plan.trainer(settings, data, world.device)
     state = State(trainer, trainer.state())
+    trainer.check_parts()
     require_usable_layers(state.addresses.modules, settings, world)
     if checkpoint:
         missing = state.tensors() if checkpoint.manifest.imported else {}
@@ -145,7 +147,16 @@ def _build(
         trainer.begin()
     progress = checkpoint.manifest.progress if checkpoint else Progress()
     schedule = Schedule(settings.steps, len(data), settings.batch * trainer.batches_per_step)
-    return Session(trainer, settings, resolved.preset, resolved.changes, state, progress, schedule)
+    return Session(
+        trainer,
+        settings,
+        resolved.engine,
+        resolved.preset,
+        resolved.changes,
+        state,
+        progress,
+        schedule,
+    )
 
 
 def _require_same_data(checkpoint: Checkpoint, data: Dataset) -> None:

@@ -24,7 +24,10 @@ def report(
         raise Refusal(f"--out is {out}.", "End it in .html.")
     paths = {path.resolve(): path for path in runs_among(runs)}
     names_differ = len({path.name for path in paths}) == len(paths)
-    records = [read_record(p, whole.name if names_differ else str(p)) for whole, p in paths.items()]
+    records = [
+        read_record(path, whole.name if names_differ else str(path), number)
+        for number, (whole, path) in enumerate(paths.items())
+    ]
     contents = page(records).encode(errors="backslashreplace")
     try:
         if out.exists() and b" - anyrank</title>" not in out.read_bytes():

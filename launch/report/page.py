@@ -1,19 +1,17 @@
-"""The report's sections, in order."""
+"""What page.html shows of the runs."""
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import jinja2
 from PIL import Image
 
 from common.settings.layers import show
-from launch.report.charts import chart, colour_of, timeline
-from launch.report.markup import Markup, joined, table, tag
+from launch.report.charts import bars, chart, short
 from launch.report.record import Curve, Record
 
-_STYLE = Path(__file__).with_name("style.css")
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SPEED = "samples_per_second"
 _MOST_PREVIEWS = 8
 _LONGEST_SIDE = 720
@@ -23,47 +21,27 @@ Records = Sequence[Record]
 
 
 def page(records: Records) -> str:
-    title = records[0].name if len(records) == 1 else f"{len(records)} runs"
-    head = (
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} - anyrank"),
-        tag("style", Markup(_STYLE.read_text())),
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.do"],
     )
-    sections = {
-        "Scores": _scores(records),
-        "Losses and schedules": _charts([_losses(record) for record in records], records),
-        "Samples over time": joined(_samples(records)),
-        "Speed": _charts([_speed(record) for record in records], records),
-        "Restarts and processes": joined(_attempts(records)),
-        "Settings": _settings(records),
-    }
-    filled = (tag("section", tag("h2", name), body) for name, body in sections.items() if body)
-    body = tag("body", tag("h1", title), _overview(records), *filled)
-    return "<!DOCTYPE html>" + tag("html", tag("head", *head), body, lang="en")
-
-
-def _name(record: Record, number: int) -> Markup:
-    return tag("span", record.name, kind=f"name {colour_of(number)}")
-
-
-def _overview(records: Records) -> Markup:
-    def row(number: int, record: Record) -> list[object]:
-        status = record.status
-        state = status["state"] + (f" ({status['reason']})" if status["reason"] else "")
-        steps = f"{status['step']:,} of {status['total_steps']:,}"
-        return [
-            _name(record, number),
-            status["trainer"],
-            state,
-            steps,
-            status["restarts"],
-            _best(record),
-        ]
-
-    headings = ("Run", "Trainer", "State", "Step", "Restarts", "Best score")
-    return table(headings, (row(*pair) for pair in enumerate(records)))
+    templates.filters.update(short=short, thousands="{:,}".format)
+    templates.globals.update(best=_best, previews=_previews, attempts=_attempts, bars=bars)
+    return (
+        templates.get_template("page.html")
+        .render(
+            runs=records,
+            scores=_charts(records, lambda record: record.scores),
+            notes=_notes_on_scores(records),
+            losses=_charts(records, _losses),
+            speed=_charts(records, _speed),
+            **_settings(records),
+        )
+        .lstrip()
+    )
 
 
 def _best(record: Record) -> str:
@@ -75,24 +53,22 @@ def _best(record: Record) -> str:
     return f"{name} {best.scores[name]:.4g} at step {best.step or 0:,}"
 
 
-def _charts(curves: Sequence[Mapping[str, Curve]], records: Records) -> Markup:
-    names = dict.fromkeys(name for of_run in curves for name in of_run)
-    figures = [
-        chart(name, {n: of_run[name] for n, of_run in enumerate(curves) if name in of_run}, records)
-        for name in names
-    ]
-    return tag("div", *figures, kind="charts") if figures else Markup()
+def _charts(records: Records, curves_of: Callable[[Record], Mapping[str, Curve]]) -> list[object]:
+    curves: dict[str, list[tuple[Record, Curve]]] = {}
+    for record in records:
+        for name, curve in curves_of(record).items():
+            curves.setdefault(name, []).append((record, curve))
+    return [chart(*titled) for titled in curves.items()]
 
 
-def _scores(records: Records) -> Markup:
+def _notes_on_scores(records: Records) -> list[str]:
     methods = [e.method for record in records for e in record.evaluations]
     keys = dict.fromkeys(key for method in methods for key in method)
     mixed = [key for key in keys if len({show(method.get(key)) for method in methods}) > 1]
     notes = list(dict.fromkeys(w for r in records for e in r.evaluations for w in e.warnings))
     if mixed:
         notes.insert(0, f"These scores do not all compare: they differ in {', '.join(mixed)}.")
-    charts = _charts([record.scores for record in records], records)
-    return joined([charts, *(tag("p", note, kind="note") for note in notes)])
+    return notes
 
 
 def _losses(record: Record) -> dict[str, Curve]:
@@ -106,18 +82,11 @@ def _speed(record: Record) -> dict[str, Curve]:
     return {"samples per second": record.metrics[_SPEED]} if _SPEED in record.metrics else {}
 
 
-def _samples(records: Records) -> Iterator[Markup]:
-    for number, record in enumerate(records):
-        steps = list(record.previews)
-        spread = (n * (len(steps) - 1) // (_MOST_PREVIEWS - 1) for n in range(_MOST_PREVIEWS))
-        sources = {steps[n]: _embedded(record.previews[steps[n]]) for n in set(spread) if steps}
-        figures = [
-            tag("figure", tag("img", src=source, alt=""), tag("figcaption", f"step {step:,}"))
-            for step, source in sorted(sources.items())
-            if source
-        ]
-        if figures:
-            yield joined([tag("h3", _name(record, number)), tag("div", *figures, kind="samples")])
+def _previews(record: Record) -> list[tuple[int, str]]:
+    steps = list(record.previews)
+    spread = {n * (len(steps) - 1) // (_MOST_PREVIEWS - 1) for n in range(_MOST_PREVIEWS) if steps}
+    sources = ((steps[n], _embedded(record.previews[steps[n]])) for n in sorted(spread))
+    return [(step, source) for step, source in sources if source]
 
 
 def _embedded(path: Path) -> str | None:
@@ -136,23 +105,9 @@ def _embedded(path: Path) -> str | None:
     return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-def _attempts(records: Records) -> Iterator[Markup]:
-    columns = {
-        "attempt": "Attempt",
-        "time": "Began",
-        "step": "From step",
-        "world_size": "Processes",
-    }
-    columns |= {"launcher": "Launcher", "host": "Host", "torch": "torch"}
-    for number, record in enumerate(records):
-        rows = [[*(a.get(key, "") for key in columns), _changes(a)] for a in record.attempts]
-        if rows:
-            listing = table([*columns.values(), "Changed"], rows)
-            yield tag("h3", _name(record, number))
-            yield timeline(record, number)
-            if error := record.status["last_error"]:
-                yield tag("p", f"Last error: {error}", kind="note")
-            yield tag("details", tag("summary", f"{len(rows)} attempt(s)"), listing)
+def _attempts(record: Record) -> list[list[object]]:
+    columns = ("attempt", "time", "step", "world_size", "launcher", "host", "torch")
+    return [[*(a.get(key, "") for key in columns), _changes(a)] for a in record.attempts]
 
 
 def _changes(attempt: Mapping[str, object]) -> str:
@@ -161,19 +116,11 @@ def _changes(attempt: Mapping[str, object]) -> str:
     return "; ".join(f"{key}: {' to '.join(map(show, values))}" for key, values in pairs)
 
 
-def _settings(records: Records) -> Markup:
+def _settings(records: Records) -> dict[str, list[list[str]]]:
     keys = dict.fromkeys(key for record in records for key in record.settings)
     rows = [
         [key, *(show(r.settings[key]) if key in r.settings else "" for r in records)]
         for key in keys
     ]
     differing = [row for row in rows if len(set(row[1:])) > 1]
-    shared = [row[:2] for row in rows if row not in differing]
-    names = (_name(record, number) for number, record in enumerate(records))
-    summary = tag("summary", f"{len(shared)} settings" + " in common" * (len(records) > 1))
-    listing = tag("details", summary, table(["Setting", "Value"], shared))
-    if differing:
-        return joined(
-            [tag("div", table(["Differs", *names], differing), id="differences"), listing]
-        )
-    return listing if rows else Markup()
+    return {"differing": differing, "shared": [row[:2] for row in rows if row not in differing]}

@@ -13,6 +13,8 @@ from launch.status import report_on
 
 Curve = list[tuple[int, float]]
 
+_COLOURS = 8  # Those of style.css.
+
 
 @dataclass(frozen=True)
 class Record:
@@ -23,13 +25,14 @@ class Record:
     evaluations: list[Evaluation]
     attempts: list[dict[str, Any]]
     previews: dict[int, Path]
+    colour: str = "run0"
 
     @property
     def scores(self) -> dict[str, Curve]:
         return _curves({"step": e.step, **e.scores} for e in self.evaluations)
 
 
-def read_record(path: Path, name: str) -> Record:
+def read_record(path: Path, name: str, number: int = 0) -> Record:
     status, folder = report_on(path), RunFolder(path)
     numbered = ((file.stem.removeprefix("step-"), file) for file in folder.samples.glob("step-*"))
     previews = {int(step): file for step, file in numbered if step.isdecimal()}
@@ -42,6 +45,7 @@ def read_record(path: Path, name: str) -> Record:
         [attempt for attempt in folder.attempts.read() if isinstance(attempt.get("step"), int)],
         # After going back to an earlier checkpoint, later previews are of steps that were undone.
         {step: previews[step] for step in sorted(previews) if step <= status["step"]},
+        f"run{number % _COLOURS}",
     )
 
 

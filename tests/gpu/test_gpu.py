@@ -47,7 +47,7 @@ def test_a_run_moves_between_cpu_and_gpu(name, smoke, device, run_dir, tmp_path)
         assert len(list((tmp_path / "out").rglob("*.png"))) == 2
 
 
-def test_f29_an_overflow_in_fp16_is_skipped_and_lowers_the_scale(smoke, run_dir, monkeypatch):
+def test_an_overflow_in_fp16_is_skipped_and_lowers_the_scale(smoke, run_dir, monkeypatch):
     trainer = pkgutil.resolve_name(TRAINERS["biggan"])
     usual = trainer.g_loss
     monkeypatch.setattr(trainer, "g_loss", lambda self, micro: usual(self, micro) * 1e30)
@@ -135,7 +135,7 @@ def test_several_cards_give_the_bits_of_one(name, processes, cards):
     assert "over nccl" in assert_same_bits(processes, name, "cuda", min(cards, 3))
 
 
-def test_f06_no_rank_touches_another_card(processes, smoke, cards, run_dir, tmp_path):
+def test_no_rank_touches_another_card(processes, smoke, cards, run_dir, tmp_path):
     if cards < 2:
         pytest.skip("there is one GPU")
     smoke("icgan", "--steps", 3)

@@ -9,8 +9,13 @@ import pytest
 import torch
 import torch_fidelity
 import torchvision
-from torch_fidelity import feature_extractor_inceptionv3 as inception
-from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_prc
+from torch_fidelity import (
+    feature_extractor_inceptionv3 as inception,
+    metric_fid,
+    metric_isc,
+    metric_kid,
+    metric_prc,
+)
 
 from common import distances
 from common.distances import Moments
@@ -137,7 +142,7 @@ def test_fid_during_training(train, run_dir, weights):
     }
 
 
-def test_f33_offline_without_weights_is_refused_at_the_start(train, run_dir):
+def test_offline_without_weights_is_refused_at_the_start(train, run_dir):
     output = train("--preset=smoke", "--set=scores.every=1000", trainer=BigGAN, status=2)
     assert "on a machine that is online, and set scores.weights" in output
     assert not run_dir.exists()

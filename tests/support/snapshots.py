@@ -11,6 +11,8 @@ from unittest import mock
 import numpy as np
 import torch
 
+from tests.support.vectors import Vector
+
 # If a reader ever ran the embedded source, the test would end here.
 SOURCE = "raise SystemExit('the source in the snapshot was run')"
 
@@ -91,3 +93,27 @@ def write_snapshot(path, contents):
     ):
         path.write_bytes(pickle.dumps(contents))
     return path
+
+
+PLAIN = Vector("stylegan2/uncond32_resnet")
+
+
+WIDTHS = {"channel_base": 256, "channel_max": 24, "conv_clamp": 256, "num_fp16_res": 0}
+
+
+BGC = "xflip rotate90 xint scale rotate aniso xfrac brightness contrast lumaflip hue saturation"
+
+
+def plain(vector=PLAIN, classes=0, depth=8, widths=WIDTHS, **of_d):
+    shapes = {"c_dim": classes, "img_resolution": 32, "img_channels": 3}
+    of_g = {"z_dim": 24, "w_dim": 32, "mapping_kwargs": EasyDict(num_layers=depth)}
+    G = Persistent(vector.under("G."), shapes | of_g | {"synthesis_kwargs": EasyDict(widths)})
+    of_d = {"epilogue_kwargs": EasyDict(mbstd_group_size=4), **of_d}
+    pipe = Persistent({"p": torch.tensor(0.25)}, dict.fromkeys(BGC.split()[:7], 1))
+    return {
+        "training_set_kwargs": {"path": "/their/data.zip", "xflip": True},
+        "G": G,
+        "D": Persistent(vector.under("D."), shapes | widths | of_d),
+        "G_ema": G,
+        "augment_pipe": pipe,
+    }

@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from common.distributed.chunks import in_chunks
-from common.distributed.world import World
-from common.errors import Refusal
-from common.runs.imported import ImportRequest
-from common.runs.scores import Evaluation, Goal
-from common.runs.stored import PartReader, StoredModel
-from common.step.seeds import seeded
-from common.step.state import Tensors
-from common.training.trainer import Trainer
+from anyrank import (
+    Evaluation,
+    Goal,
+    ImportRequest,
+    PartReader,
+    Refusal,
+    StoredModel,
+    Tensors,
+    Trainer,
+    World,
+    in_chunks,
+    seeded,
+)
 from trainers.audio2motion import originals
 from trainers.audio2motion.curves import draw_curves
 from trainers.audio2motion.data.clips import Clip, Clips, open_clips, tokens_in

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from common.pictures.sampling.output import save_picture
+from anyrank.pictures import save_picture
 from trainers.audio2motion.data.audio import Recording
 
 _MOST_CHANNELS = 8

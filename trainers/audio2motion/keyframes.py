@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import Refusal
-from common.runs.stored import StoredModel, find_model
-from common.settings import layers
-from common.training.sample_request import SampleRequest
+from anyrank import Refusal, SampleRequest, StoredModel, find_model
 from trainers.audio2motion.data.agreement import columns_named, unnamed
 from trainers.audio2motion.data.audio import Recording
 from trainers.audio2motion.data.layouts import read_motion
+from trainers.audio2motion.flags import MotionFlags
 from trainers.audio2motion.guide.sampling import propose_keyframes
 from trainers.audio2motion.guide.settings import GuideSettings
 from trainers.audio2motion.guide.trainer import PoseGuide
@@ -45,7 +43,7 @@ class Guide:
                 f"{model.path} is a run of {self.model.trainer}.",
                 f"Name one of {PoseGuide.name}; it holds its codebook.",
             )
-        self.settings = layers.parse(GuideSettings, self.model.config, str(self.model.path))
+        self.settings = model.settings(GuideSettings)
         agree = {
             "channels": self.model.facts["channel_names"] == body.facts["channel_names"],
             "frame rate": self.model.facts["fps"] == body.facts["fps"],
@@ -69,14 +67,15 @@ class Guide:
 def requested_keyframes(
     request: SampleRequest, speech: Speech, settings: DiffusionSettings, model: StoredModel
 ) -> Keyframes:
-    if request.guide and request.keyframes:
+    flags = request.own(MotionFlags)
+    if flags.guide and flags.keyframes:
         raise Refusal("Both --guide and --keyframes would give the keyframes.", "Leave one out.")
-    if request.guide:
-        guide = Guide(find_model(request.guide.expanduser()), settings, model, request.device)
+    if flags.guide:
+        guide = Guide(find_model(flags.guide.expanduser()), settings, model, request.device)
         return guide.keyframes(speech.recording, range(speech.frames))
-    if not request.keyframes and settings.model.keyframes:
+    if not flags.keyframes and settings.model.keyframes:
         log.warning("Sampling without keyframes. --guide RUN or --keyframes FILE would give some.")
-    path = request.keyframes
+    path = flags.keyframes
     given = _keyframes_in(path, settings, model, speech.frames) if path else None
     return lambda _: given
 
@@ -89,7 +88,7 @@ def _keyframes_in(
     names, every = body.facts["channel_names"], settings.data.keyframe_every
     count, fps = -(-frames // every), body.facts["fps"]
     try:
-        motion = read_motion(path)
+        motion = read_motion(path, settings.data.encoding)
         values = motion.values
         if motion.names and names != unnamed(len(names)):
             values = columns_named(names, values, motion.names)

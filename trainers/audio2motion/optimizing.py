@@ -7,9 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from common.settings.schema import Section
-from common.step.phase import Loss, MicroBatch
-from common.step.step import Step
+from anyrank import Loss, MicroBatch, Section, Step
 
 
 class OptimizerSettings(Section):

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import torch
 
-from common.errors import Refusal
+from anyrank import Refusal, Tensors
 from common.foreign.pickled_modules import read_torch_archive
-from common.step.state import Tensors
 
 _FILE = re.compile(r"model[0-9]{9}\.pt|net_(last|best|iter[0-9]+)\.pth|iter-[0-9]{7}\.pt")
 # The frozen encoders, constants, and a layer that the codebook never used.

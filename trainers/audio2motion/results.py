@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyrank import Refusal, SampleRequest, StoredModel, seed_for, write_atomically
 from common.data.arrays import save_array
-from common.errors import Refusal
-from common.files import write_atomically
 from common.pacing import Pace
-from common.runs.stored import StoredModel
-from common.step.seeds import seed_for
-from common.training.sample_request import SampleRequest
 from trainers.audio2motion.base import require_same_hearing
 from trainers.audio2motion.curves import draw_curves
 from trainers.audio2motion.data.audio import Recording, SoundFile
 from trainers.audio2motion.data.features import FeatureExtractor
 from trainers.audio2motion.data.synthetic import survey_synthetic
 from trainers.audio2motion.data.tables import format_motion
+from trainers.audio2motion.flags import SpeechFlags
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,15 @@ class Speech:
     @classmethod
     def requested(cls, request: SampleRequest, model: StoredModel) -> "Speech":
         recording: Recording
-        if request.audio:
-            name, recording = request.audio.stem, SoundFile(request.audio)
+        if audio := request.own(SpeechFlags).audio:
+            name, recording = audio.stem, SoundFile(audio)
         elif model.facts["bundled"]:
             take = survey_synthetic("face")[0].takes[-1]
             name, recording = take.name, take.recording
         else:
             raise Refusal("This model makes motion from sound.", "Add --audio speech.wav.")
         if not (frames := math.floor(round(recording.seconds * model.facts["fps"], 6))):
-            raise Refusal(f"{request.audio} is shorter than one frame.", "Check the file.")
+            raise Refusal(f"{audio} is shorter than one frame.", "Check the file.")
         return cls(name, recording, frames)
 
 

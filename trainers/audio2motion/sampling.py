@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import Refusal
-from common.runs.stored import GENERATOR
+from anyrank import GENERATOR, Refusal
 from common.settings.layers import suggestion
 from common.text import some_of
 from trainers.audio2motion.base import STATISTICS, Parts

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.distributed.chunks import in_chunks
-from common.distributed.world import World
-from common.errors import Refusal
-from common.runs.stored import StoredModel, find_model
+from anyrank import Refusal, StoredModel, World, find_model, in_chunks
 from trainers.audio2motion.base import STATISTICS, Parts, on
 from trainers.audio2motion.data.clips import Clips
 from trainers.audio2motion.data.splits import Stretch

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.settings.run import RunSettings, ScoreSettings
-from common.settings.schema import FIXED, PATH, Section
+from anyrank import FIXED, PATH, RunSettings, ScoreSettings, Section
 from trainers.audio2motion.data.settings import FeatureSettings, TakeSettings
 from trainers.audio2motion.diffusion import kept_steps
 from trainers.audio2motion.optimizing import OptimizerSettings

@@ -7,18 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.distributed.world import World
-from common.nn.averaging import follow, frozen_copy
-from common.runs.scores import Evaluation
-from common.runs.stored import GENERATOR, StoredModel
-from common.step.phase import MicroBatch
-from common.step.state import Tensors
-from common.step.step import Step
-from common.training.sample_request import SampleRequest
+from anyrank import (
+    GENERATOR,
+    Evaluation,
+    MicroBatch,
+    SampleRequest,
+    Step,
+    StoredModel,
+    Tensors,
+    World,
+    follow,
+    frozen_copy,
+)
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
 from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.denoiser import Denoiser
 from trainers.audio2motion.diffusion import STEPS, masked_error, noised
+from trainers.audio2motion.flags import MotionFlags
 from trainers.audio2motion.keyframes import requested_keyframes
 from trainers.audio2motion.optimizing import ScheduledAdamW
 from trainers.audio2motion.results import Speech, features_for, source_for, write_motions
@@ -35,6 +40,7 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
 
     name = "audio2motion"
     schema = DiffusionSettings
+    sample_flags = MotionFlags
 
     def __init__(self, settings: DiffusionSettings, data: Clips, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -92,11 +98,11 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
     def sample(
         cls, settings: DiffusionSettings, model: StoredModel, request: SampleRequest
     ) -> None:
-        request.allow_only("audio", "guidance", "style", "guide", "keyframes")
-        flags = {"guidance": request.guidance, "style": request.style}
-        sampling = settings.sampling.model_copy(
-            update={k: v for k, v in flags.items() if v is not None}
+        request.allow_only(*cls.sample_flags.model_fields)
+        given = request.own(MotionFlags).model_dump(
+            include={"guidance", "style"}, exclude_none=True
         )
+        sampling = settings.sampling.model_copy(update=given)
         settings = settings.model_copy(update={"sampling": sampling})
         speech, device, fps = Speech.requested(request, model), request.device, model.facts["fps"]
         keyframes = requested_keyframes(request, speech, settings, model)

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyrank import ImportRequest, Layer, Refusal, Tensors
 from common.distributed.weights import load_plain, read_weights
-from common.errors import Refusal
 from common.foreign.pickles import read_torch_pickle
-from common.runs.imported import ImportRequest
 from common.settings.documents import read_document
-from common.settings.layers import Layer
-from common.step.state import Tensors
 from common.text import some_of
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from common.errors import Refusal
-from common.settings.layers import Layer, show
+from anyrank import Layer, Refusal
+from common.settings.layers import show
 
 _HALLMARKS = re.compile(r"[GD]_(ch|lr|attn)|dim_z|num_D_steps|(class|instance)_cond|hier")
 _NORMS = {"bn": "batch", "in": "instance", "gn": "group", "nonorm": "none"}

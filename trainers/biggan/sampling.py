@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyrank import seed_for, seeded
+from anyrank.pictures import Inputs, Sampler, Subject, class_names_of
 from common.nn.batch_norm import use_standing_statistics
-from common.pictures.sampling.sampler import Inputs, Sampler, Subject, class_names_of
-from common.step.seeds import seed_for, seeded
 from trainers.biggan.generator import Generator
 from trainers.biggan.layers import Shapes
 from trainers.biggan.settings import BigGANSettings

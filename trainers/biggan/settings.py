@@ -12,11 +12,11 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from anyrank import FIXED, Section
+from anyrank.pictures import PictureRunSettings
 from common.nn.spectral import SpectralNorm
 from common.pictures.data.balance import ClassSettings
 from common.pictures.diffaugment import Policy
-from common.pictures.trainer import PictureRunSettings
-from common.settings.schema import FIXED, Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 

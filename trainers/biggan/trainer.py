@@ -8,19 +8,21 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from common.distributed.world import World
-from common.nn.averaging import frozen_copy, update_average
-from common.pictures.data.balance import Drawing
-from common.pictures.data.dataset import PictureBatch, Pictures
-from common.pictures.diffaugment import diff_augment
-from common.pictures.trainer import PictureTrainer
-from common.runs.imported import Imported, ImportRequest, merged_facts
-from common.runs.stored import GENERATOR, PartReader
-from common.settings import layers
-from common.step.phase import MicroBatch
-from common.step.seeds import numpy_generator
-from common.step.state import Tensors
-from common.step.step import Step
+from anyrank import (
+    GENERATOR,
+    Imported,
+    ImportRequest,
+    MicroBatch,
+    PartReader,
+    Step,
+    Tensors,
+    World,
+    frozen_copy,
+    merged_facts,
+    numpy_generator,
+    update_average,
+)
+from anyrank.pictures import Drawing, PictureBatch, Pictures, PictureTrainer, diff_augment
 from trainers.biggan import original_config
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
@@ -136,8 +138,7 @@ class BigGAN(PictureTrainer[S]):
         if original is None or original.has_instances != cls.has_instances:
             return None
         values, notices = cls.translate_config(original.config)
-        layer = layers.flatten(cls.schema, values, "its config") | original.evident_settings
-        settings: Any = layers.validate(cls.schema, layer | request.changes(cls.schema))
+        settings = request.settings(cls.schema, values, original.evident_settings)
         facts = original.facts(settings)
         shapes = cls.shapes(settings, facts)
         tensors = original.tensors(settings, shapes, notices)

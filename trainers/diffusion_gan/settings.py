@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.pictures.data.settings import PictureSettings
-from common.settings.schema import Section
+from anyrank import Section
+from anyrank.pictures import PictureSettings
 from trainers.stylegan2.settings import (
     Augmentation,
     Probability,

@@ -7,11 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from common.pictures.data.dataset import Pictures
-from common.settings.layers import Layer
-from common.step.seeds import seeded
-from common.step.state import Tensors
-from common.step.step import Step
+from anyrank import Layer, Step, Tensors, seeded
+from anyrank.pictures import Pictures
 from trainers.diffusion_gan.chain import Chain
 from trainers.diffusion_gan.settings import DiffusionGANSettings
 from trainers.stylegan2.discriminator import Discriminator
@@ -74,6 +71,11 @@ class DiffusionGAN(StyleGAN2[S]):
         if _EMBEDDING in D and _EMBEDDING in G and D[_EMBEDDING].shape[1] == G[_EMBEDDING].shape[1]:
             return offered | {"D": D | {_EMBEDDING: F.pad(D[_EMBEDDING], (0, 1))}}
         return offered
+
+    @classmethod
+    def continues(cls, snapshot: Snapshot) -> bool:
+        given = snapshot.pipeline.arguments if snapshot.pipeline else {}
+        return super().continues(snapshot) and "t_max" in given
 
     @classmethod
     def settings_from(cls, snapshot: Snapshot) -> Layer:

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from anyrank import Refusal, World
+from anyrank.pictures import PictureSettings
 from common.data import cache
 from common.data.shared_rows import shared_rows
-from common.distributed.world import World
-from common.errors import Refusal
 from common.foreign.pickles import read_pickled_npy
-from common.pictures.data.settings import PictureSettings
 from common.pictures.data.sources.stacks import Stack, explaining_damage, first_of, open_stacks
 
 _FEATURE_KEYS = "feats features arr_0"

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrank import Refusal, World, in_chunks
+from anyrank.pictures import Drawing, PictureBatch, Pictures
 from common.data import cache
 from common.data.shared_rows import digest_of_rows, shared_rows
-from common.distributed.chunks import in_chunks
-from common.distributed.world import World
-from common.errors import Refusal
-from common.pictures.data.balance import Drawing, Frequencies
-from common.pictures.data.dataset import PictureBatch, Pictures
+from common.pictures.data.balance import Frequencies
 from common.pictures.scores.extraction import arithmetic_of, features_of
 from common.pictures.scores.extractors import load_extractor
 from common.pictures.scores.reference import evenly_chosen

@@ -1,6 +1,6 @@
 """The keys that IC-GAN's JSON configs add to BigGAN's."""
 
-from common.settings.layers import Layer
+from anyrank import Layer
 from trainers.biggan.original_config import Original
 
 _EXTRACTORS = {"classification": "resnet50", "selfsupervised": "dinov2"}

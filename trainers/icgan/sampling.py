@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.distributed.world import World
-from common.errors import Refusal
+from anyrank import GENERATOR, MissingPart, PartReader, Refusal, SampleRequest, World
+from anyrank.pictures import Inputs, Subject
 from common.pictures.data.decoding import Unreadable, decode
 from common.pictures.data.sources.opening import open_source
 from common.pictures.data.sources.stacks import ARRAY_NAME
-from common.pictures.sampling.sampler import Inputs, Subject, folder_name
+from common.pictures.sampling.sampler import folder_name
 from common.pictures.scores.extractors import Extractor, load_extractor
-from common.runs.stored import GENERATOR, PartReader
 from common.text import printable
-from common.training.sample_request import SampleRequest
 from trainers.biggan.layers import Shapes
 from trainers.biggan.sampling import BigGANSampler, class_names
 from trainers.icgan.bank import Bank
@@ -43,7 +42,10 @@ class ICGANSampler(BigGANSampler):
     ) -> None:
         self.settings = settings
         self.facts = facts
-        self.bank = Bank(tensors) if (tensors := read(BANK)) else None
+        self.bank = None
+        # A model that was imported without its data has none.
+        with suppress(MissingPart):
+            self.bank = Bank(tensors) if (tensors := read(BANK)) else None
         if not self.bank:
             settings = settings.model_copy(update={"standing_batches": 0})
         names = class_names(settings, facts)

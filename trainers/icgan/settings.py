@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
+from anyrank import FIXED, PATH, Section
 from common.pictures.data.balance import ClassSettings
 from common.pictures.scores.extractors import ExtractorChoice
-from common.settings.schema import FIXED, PATH, PATH_OR_WORD, Section
+from common.settings.schema import PATH_OR_WORD
 from trainers.biggan.settings import BigGANSettings
 
 

@@ -7,12 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.distributed.world import World
-from common.pictures.data.balance import Drawing
-from common.pictures.data.dataset import PictureBatch, open_pictures
-from common.runs.stored import PartReader
-from common.step.seeds import numpy_generator
-from common.step.state import Tensors
+from anyrank import PartReader, Tensors, World, numpy_generator
+from anyrank.pictures import Drawing, PictureBatch, open_pictures
 from trainers.biggan import original_config
 from trainers.biggan.layers import Shapes
 from trainers.biggan.sampling import class_names

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.nn.averaging import follow, frozen_copy
-from common.step import effects
+from anyrank import follow, frozen_copy, report
 
 EMBEDDING = 128
 
@@ -43,7 +42,7 @@ class Queue(nn.Module):
         return -(logits / temperature).log_softmax(1)[:, 0].mean()
 
     def offer(self, keys: Tensor) -> None:
-        effects.report(self.push, keys)
+        report(self.push, keys)
 
     def push(self, keys: Tensor) -> None:
         size = self.keys.shape[1]

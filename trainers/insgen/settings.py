@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.pictures.data.settings import PictureSettings
-from common.settings.schema import FIXED, Section
+from anyrank import FIXED, Section
+from anyrank.pictures import PictureSettings
 from trainers.stylegan2.network_settings import DiscriminatorSettings
 from trainers.stylegan2.settings import Probability, StyleGAN2Settings
 

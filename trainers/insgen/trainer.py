@@ -4,12 +4,8 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from common.nn.averaging import follow
-from common.pictures.data.dataset import Pictures
-from common.settings.layers import Layer
-from common.step.compiling import Method
-from common.step.state import Tensors
-from common.step.step import Step
+from anyrank import Layer, Method, Step, Tensors, follow
+from anyrank.pictures import Pictures
 from trainers.insgen.heads import Head, Queue
 from trainers.insgen.settings import InsGenSettings
 from trainers.stylegan2.ada.pipeline import augment
@@ -105,6 +101,10 @@ class InsGen(StyleGAN2[S]):
         offered = super().fit_weights(offered)
         heads = {name: _of_head(offered[name]) for name in _QUEUES if name in offered}
         return offered | heads | {"D_ema": _of_trunk(offered.get("D_ema") or offered.get("D", {}))}
+
+    @classmethod
+    def continues(cls, snapshot: Snapshot) -> bool:
+        return super().continues(snapshot) and "DHead" in snapshot.modules
 
     @classmethod
     def settings_from(cls, snapshot: Snapshot) -> Layer:

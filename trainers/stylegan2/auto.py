@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.pictures.data.settings import PictureSettings
+from anyrank.pictures import PictureSettings
 
 _AUTO = "auto"
 

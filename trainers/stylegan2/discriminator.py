@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import Refusal
+from anyrank import Refusal
 from trainers.stylegan2.layers import Conv, Dense, channels_last
 from trainers.stylegan2.mapping import Mapping
 from trainers.stylegan2.network_settings import DiscriminatorSettings, Shapes

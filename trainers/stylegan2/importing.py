@@ -1,43 +1,113 @@
 """From a snapshot to a run: the settings that build its networks, and its state."""
 
+import logging
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from pathlib import Path
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
 
-from common.distributed.world import World
-from common.errors import Refusal
-from common.runs.imported import Imported, ImportRequest, merged_facts
-from common.settings import layers
-from common.settings.layers import Layer
-from common.step.state import Tensors
+from anyrank import Imported, ImportRequest, Layer, Refusal, Tensors, World, merged_facts
+from anyrank.pictures import PictureTrainer
 from common.text import some_of
 from trainers.stylegan2.ada.draws import Pipeline, steps_of
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.mapping import mapping_depth
+from trainers.stylegan2.network_settings import Shapes
+from trainers.stylegan2.settings import StyleSettings
 from trainers.stylegan2.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from trainers.stylegan2.trainer import StyleGAN2
 
 # Arguments of the original that leave no trace in the weights' shapes, and that ours never vary.
 _ONLY_VALUES = {"activation": "lrelu", "resample_filter": [1, 3, 3, 1], "lr_multiplier": 0.01}
 _WHOLE_MICRO_BATCH = 1024
 
+S = TypeVar("S", bound=StyleSettings)
+
+log = logging.getLogger("anyrank")
+
+
+class ReadsSnapshots(PictureTrainer[S]):
+    """Import and fine-tuning. A variant extends the methods that take a snapshot."""
+
+    import_preset = "auto"
+
+    @classmethod
+    @abstractmethod
+    def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes: ...
+
+    @classmethod
+    @abstractmethod
+    def make_generator(cls, settings: Any, shapes: Shapes) -> nn.Module: ...
+
+    @classmethod
+    @abstractmethod
+    def make_discriminator(cls, settings: S, shapes: Shapes) -> nn.Module: ...
+
+    @classmethod
+    def continues(cls, snapshot: Snapshot) -> bool:
+        """Whether it has all that this trainer adds. Import asks the variants first."""
+        return True
+
+    @classmethod
+    def settings_from(cls, snapshot: Snapshot) -> Layer:
+        return shared_settings(snapshot) | widths("generator", arguments_of(snapshot, "G"))
+
+    @classmethod
+    def weights_from(cls, snapshot: Snapshot) -> Tensors:
+        return snapshot.weights()
+
+    @classmethod
+    def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
+        """The state that a snapshot holds besides G, D and G_ema."""
+        return controller_parts(snapshot, Strength(settings.strength))
+
+    @classmethod
+    def import_original(cls, request: ImportRequest) -> Imported | None:
+        if (snapshot := Snapshot.find(request.path)) is None:
+            return None
+        with snapshot.understanding():
+            is_ours = cls.continues(snapshot)
+        return import_snapshot(cls, snapshot, request) if is_ours else None
+
+    @classmethod
+    def original_weights(cls, path: Path) -> Tensors | None:
+        snapshot = Snapshot.find(path)
+        Snapshot.forget()
+        return cls.weights_from(snapshot) if snapshot else None
+
+    def fit_weights(self, offered: Tensors) -> Tensors:
+        """Part of a mapping fits by shape, but gives the rest of the network nonsense."""
+        for name, setting in (
+            ("G", "generator.mapping_layers"),
+            ("D", "discriminator.label_layers"),
+        ):
+            theirs, ours = (
+                mapping_depth(offered.get(name, {})),
+                mapping_depth(getattr(self, name).state_dict()),
+            )
+            if None not in (theirs, ours) and theirs != ours:
+                log.warning(
+                    "%s's mapping has %d layers, but the one to start from has %d, so it must be "
+                    "learned anew. --set %s=%d keeps it.",
+                    *(name, ours, theirs, setting, theirs),
+                )
+        return offered
+
 
 def import_snapshot(
-    trainer: "type[StyleGAN2[Any]]", snapshot: Snapshot, request: ImportRequest
+    trainer: type[ReadsSnapshots[Any]], snapshot: Snapshot, request: ImportRequest
 ) -> Imported:
     if request.config:
         raise Refusal("A snapshot says itself how it is built.", "Leave out --config.")
     with snapshot.understanding():
         built = snapshot.generator.arguments
-        layer = trainer.presets().layer(trainer.import_preset) | trainer.settings_from(snapshot)
-        settings = layers.validate(trainer.schema, layer | request.changes(trainer.schema))
+        preset = trainer.presets().layer(trainer.import_preset)
+        settings = request.settings(trainer.schema, preset, trainer.settings_from(snapshot))
         facts = {"channels": int(built["img_channels"]), "bundled": False}
         facts |= {"class_count": int(built["c_dim"])} if built["c_dim"] else {}
-        shapes, weights = trainer.shapes_of(settings, facts), snapshot.weights()
+        shapes, weights = trainer.shapes_of(settings, facts), trainer.weights_from(snapshot)
         with torch.device("meta"):
             G = trainer.make_generator(settings, shapes)
             networks = {"G": G, "G_ema": G, "D": trainer.make_discriminator(settings, shapes)}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from common.step import effects
+from anyrank import report
 from trainers.stylegan2.layers import Dense, normalized
 
 _RATE = 0.01
@@ -40,7 +40,7 @@ class StyleMapping(Mapping):
         self.w_avg = nn.Buffer(torch.zeros(width))
 
     def track(self, w: Tensor) -> None:
-        effects.report(self.move_average, w.mean(0, keepdim=True))
+        report(self.move_average, w.mean(0, keepdim=True))
 
     def move_average(self, means: Tensor) -> None:
         self.w_avg.lerp_(means.mean(0), 1 - _AVERAGE_DECAY)

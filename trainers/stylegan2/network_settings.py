@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from common.settings.schema import FIXED, Section
+from anyrank import FIXED, Section
 
 
 @dataclass(frozen=True)

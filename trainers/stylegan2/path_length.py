@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from common.step import effects
+from anyrank import report
 
 _RATE = 0.01
 
@@ -19,7 +19,7 @@ class PathLength(nn.Module):
 
     def forward(self, lengths: Tensor) -> Tensor:
         """The penalty of each sample."""
-        effects.report(self.move_mean, lengths)
+        report(self.move_mean, lengths)
         return (lengths - self.mean.lerp(lengths.mean(), _RATE)).square()
 
     @staticmethod

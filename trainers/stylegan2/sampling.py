@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import Refusal
-from common.pictures.sampling.sampler import Inputs, Sampler, Subject, class_names_of
-from common.step.seeds import seeded
+from anyrank import Refusal, seeded
+from anyrank.pictures import Inputs, Sampler, Subject, class_names_of
 from trainers.stylegan2.generator import StyleGenerator
 from trainers.stylegan2.settings import StyleSettings
 

@@ -11,8 +11,8 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from common.pictures.trainer import PictureRunSettings
-from common.settings.schema import FIXED, Section, Span
+from anyrank import FIXED, Section, Span
+from anyrank.pictures import PictureRunSettings
 from trainers.stylegan2.ada.draws import Pipeline
 from trainers.stylegan2.auto import resolve_auto
 from trainers.stylegan2.layers import Noise

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyrank import Refusal, Tensors
 from common.data.cache import stamp_of
-from common.errors import Refusal
 from common.foreign.pickled_modules import PickledModule, read_modules
 from common.foreign.pickles import Inert
-from common.step.state import Tensors
 
 _CONSTANT = "resample_filter"
-_GROWTH = "synthesis.alpha"
 
 
 class Snapshot:
@@ -60,17 +58,6 @@ class Snapshot:
             ) from None
 
     @property
-    def trainer(self) -> str:
-        """Which of ours continues it."""
-        with self.understanding():
-            if any(key.startswith("synthesis.fg_nerf.") for key in self.generator.state_dict()):
-                return "stylenerf"
-        contrasts = "DHead" in self.modules
-        if self.pipeline and "t_max" in self.pipeline.arguments:
-            return "diffusion_insgen" if contrasts else "diffusion_gan"
-        return "insgen" if contrasts else "stylegan2"
-
-    @property
     def pipeline(self) -> PickledModule | None:
         """What stood between the pictures and D."""
         return self.modules.get("diffusion") or self.modules.get("augment_pipe")
@@ -90,13 +77,7 @@ class Snapshot:
         """Of every module that has any. G and G_ema stand in for each other."""
         with self.understanding():
             modules = {"G": self.generator, "G_ema": self.generator} | self.modules
-            weights = {name: _weights_of(module) for name, module in modules.items()}
-        # StyleNeRF's growth: D keeps a copy of it, and a negative one means fully grown.
-        weights.get("D", {}).pop("alpha", None)
-        for of_network in weights.values():
-            if of_network.get(_GROWTH, 0) < 0:
-                of_network[_GROWTH] = torch.ones(())
-        return weights
+            return {name: _weights_of(module) for name, module in modules.items()}
 
 
 def _weights_of(module: PickledModule) -> dict[str, Tensor]:

@@ -1,9 +1,7 @@
 """StyleGAN2-ADA's training step."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,41 +9,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from common.distributed.world import World
-from common.nn.averaging import follow, frozen_copy
-from common.pictures.data.dataset import PictureBatch, Pictures
-from common.pictures.diffaugment import diff_augment
-from common.pictures.sampling.sampler import class_names_of
-from common.pictures.trainer import PictureTrainer
-from common.runs.imported import Imported, ImportRequest
-from common.runs.stored import GENERATOR, PartReader
-from common.settings.layers import Layer
-from common.settings.schema import samples_in
-from common.step.compiling import Method
-from common.step.phase import MicroBatch
-from common.step.state import Tensors
-from common.step.step import Step
+from anyrank import (
+    GENERATOR,
+    Method,
+    MicroBatch,
+    PartReader,
+    Step,
+    World,
+    follow,
+    frozen_copy,
+    samples_in,
+)
+from anyrank.pictures import PictureBatch, Pictures, class_names_of, diff_augment
 from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.discriminator import Discriminator
 from trainers.stylegan2.generator import Generator, StyleGenerator
 from trainers.stylegan2.importing import (
-    arguments_of,
-    controller_parts,
-    import_snapshot,
-    shared_settings,
-    widths,
+    ReadsSnapshots,
 )
-from trainers.stylegan2.mapping import mapping_depth
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.path_length import PathLength
 from trainers.stylegan2.sampling import StyleSampler
 from trainers.stylegan2.settings import OptimizerSettings, StyleGAN2Settings, StyleSettings
-from trainers.stylegan2.snapshots import Snapshot
 
 S = TypeVar("S", bound=StyleSettings, default=StyleGAN2Settings)
-
-log = logging.getLogger("anyrank")
 
 
 class Fakes(NamedTuple):
@@ -61,7 +49,7 @@ class Verdict(NamedTuple):
     features: Tensor
 
 
-class StyleGAN2(PictureTrainer[S]):
+class StyleGAN2(ReadsSnapshots[S]):
     """Train StyleGAN2 with adaptive discriminator augmentation."""
 
     name = "stylegan2"
@@ -70,7 +58,6 @@ class StyleGAN2(PictureTrainer[S]):
     inherits_presets = True
     shows_kimg = True
     sampler_class = StyleSampler
-    import_preset = "auto"
 
     def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -230,24 +217,6 @@ class StyleGAN2(PictureTrainer[S]):
             half_life = min(half_life, ema.ramp * samples_seen)
         return 0.5 ** (self.settings.batch / max(half_life, 1e-8))
 
-    def fit_weights(self, offered: Tensors) -> Tensors:
-        """Part of a mapping fits by shape, but gives the rest of the network nonsense."""
-        for name, setting in (
-            ("G", "generator.mapping_layers"),
-            ("D", "discriminator.label_layers"),
-        ):
-            theirs, ours = (
-                mapping_depth(offered.get(name, {})),
-                mapping_depth(getattr(self, name).state_dict()),
-            )
-            if None not in (theirs, ours) and theirs != ours:
-                log.warning(
-                    "%s's mapping has %d layers, but the one to start from has %d, so it must be "
-                    "learned anew. --set %s=%d keeps it.",
-                    *(name, ours, theirs, setting, theirs),
-                )
-        return offered
-
     @classmethod
     def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
         classes = len(class_names_of(facts)) if settings.conditional else 0
@@ -278,28 +247,6 @@ class StyleGAN2(PictureTrainer[S]):
         generator = cls.make_generator(settings, cls.shapes_of(settings, facts))
         generator.load_state_dict(read(GENERATOR))
         return cls.sampler_class(generator, settings, facts, device, truncation)
-
-    @classmethod
-    def import_original(cls, request: ImportRequest) -> Imported | None:
-        snapshot = Snapshot.find(request.path)
-        if snapshot is None or snapshot.trainer != cls.name:
-            return None
-        return import_snapshot(cls, snapshot, request)
-
-    @classmethod
-    def settings_from(cls, snapshot: Snapshot) -> Layer:
-        return shared_settings(snapshot) | widths("generator", arguments_of(snapshot, "G"))
-
-    @classmethod
-    def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
-        """The state that a snapshot holds besides G, D and G_ema."""
-        return controller_parts(snapshot, Strength(settings.strength))
-
-    @classmethod
-    def original_weights(cls, path: Path) -> Tensors | None:
-        snapshot = Snapshot.find(path)
-        Snapshot.forget()
-        return snapshot.weights() if snapshot else None
 
 
 def _adam(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common.settings.layers import Layer
+from anyrank import Layer
 from trainers.stylegan2.importing import arguments_of, shared_settings, unsupported
 from trainers.stylegan2.snapshots import Snapshot
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import Refusal
+from anyrank import Refusal, write_atomically
+from anyrank.pictures import Inputs
 from common.extras import import_extra
-from common.files import write_atomically
-from common.pictures.sampling.sampler import Inputs
 from trainers.stylenerf.fields import Probe
 from trainers.stylenerf.sampling import NeRFSampler
 from trainers.stylenerf.settings import MeshSettings

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.pictures.sampling.sampler import Inputs, Subject
-from common.step.seeds import seed_for
+from anyrank import seed_for
+from anyrank.pictures import Inputs, Subject
 from trainers.stylegan2.sampling import StyleSampler
 from trainers.stylenerf.cameras import Rays, cast, draw_cameras
 from trainers.stylenerf.generator import Generator, Scene, Synthesis

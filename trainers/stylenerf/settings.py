@@ -14,7 +14,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from common.settings.schema import FIXED, Section, Span
+from anyrank import FIXED, Section, Span
 from trainers.stylegan2.network_settings import DiscriminatorSettings, GeneratorSettings, Shapes
 from trainers.stylegan2.settings import Augmentation, StyleSettings
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrank.pictures import Pictures, PictureSettings
 from common.data import cache
-from common.pictures.data.dataset import Pictures
 from common.pictures.data.inventory import Inventory
-from common.pictures.data.settings import PictureSettings
 from common.pictures.data.sources.labels import Labels
 from common.pictures.data.survey import Survey
 from trainers.stylenerf.cameras import cast, draw_cameras

@@ -8,23 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed.world import World
-from common.errors import Refusal
-from common.pictures.data.dataset import PictureBatch, Pictures
-from common.pictures.sampling.output import write_samples
-from common.runs.stored import StoredModel
-from common.settings.layers import Layer
-from common.settings.schema import samples_in
-from common.step.compiling import Method
-from common.step.phase import MicroBatch
-from common.step.state import Tensors
-from common.step.step import Step
-from common.training.sample_request import SampleRequest
+from anyrank import (
+    Layer,
+    Method,
+    MicroBatch,
+    Refusal,
+    SampleRequest,
+    Step,
+    StoredModel,
+    Tensors,
+    World,
+    samples_in,
+)
+from anyrank.pictures import PictureBatch, Pictures, write_samples
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.snapshots import Snapshot
 from trainers.stylegan2.trainer import Fakes, StyleGAN2
 from trainers.stylenerf.cameras import camera_at
 from trainers.stylenerf.discriminator import SkipDiscriminator
+from trainers.stylenerf.flags import ViewFlags
 from trainers.stylenerf.generator import Generator, grid_of_pixels
 from trainers.stylenerf.growth import Stage, shrunk
 from trainers.stylenerf.importing import snapshot_settings
@@ -44,15 +46,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     inherits_presets = False
     import_preset = "ffhq"
     sampler_class = NeRFSampler
-    sample_options = (
-        *StyleGAN2.sample_options,
-        "camera",
-        "orbit",
-        "sweep",
-        "depth",
-        "normals",
-        "mesh",
-    )
+    sample_flags = ViewFlags
     G: Generator
     D: SkipDiscriminator
 
@@ -132,7 +126,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
 
     def preview(self, stem: Path) -> Path:
         return write_preview(
-            cast(NeRFSampler, self._live(1.0)), self.settings.seed, stem.with_suffix(".png")
+            cast(NeRFSampler, self.live_sampler(1.0)), self.settings.seed, stem.with_suffix(".png")
         )
 
     @classmethod
@@ -153,22 +147,37 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     def sample(
         cls, settings: StyleNeRFSettings, model: StoredModel, request: SampleRequest
     ) -> None:
-        request.allow_only(*cls.sample_options)
+        request.allow_only(*cls.sample_options, *cls.sample_flags.model_fields)
+        flags = request.own(ViewFlags)
         sampler = cast(
             NeRFSampler, cls.stored_sampler(settings, model, request.device, request.truncation)
         )
-        if request.camera:
+        if flags.camera:
             usual = (0, 0, settings.camera.fov, 0)
-            yaw, pitch, fov, roll = request.camera + usual[len(request.camera) :]
+            yaw, pitch, fov, roll = flags.camera + usual[len(flags.camera) :]
             sampler.camera = camera_at(
                 math.radians(yaw), math.radians(90 - pitch), fov, math.radians(roll)
             )
-        if request.mesh:
+        if flags.mesh:
             write_mesh(
-                sampler, sampler.inputs(request.seed, 0, sampler.subjects(request)[0]), request.mesh
+                sampler, sampler.inputs(request.seed, 0, sampler.subjects(request)[0]), flags.mesh
             )
         write_samples(sampler, request)
         write_views(sampler, request)
+
+    @classmethod
+    def continues(cls, snapshot: Snapshot) -> bool:
+        return any(key.startswith("synthesis.fg_nerf.") for key in snapshot.generator.state_dict())
+
+    @classmethod
+    def weights_from(cls, snapshot: Snapshot) -> Tensors:
+        """The original's D keeps a copy of the growth, and a negative one means fully grown."""
+        weights = snapshot.weights()
+        weights.get("D", {}).pop("alpha", None)
+        for of_network in weights.values():
+            if of_network.get("synthesis.alpha", 0) < 0:
+                of_network["synthesis.alpha"] = torch.ones(())
+        return weights
 
     @classmethod
     def settings_from(cls, snapshot: Snapshot) -> Layer:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.step import effects
+from anyrank import report
 from trainers.stylegan2.layers import ACTIVATION_GAIN, ToRGB, clamped, leaky
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.resampling import blur
@@ -34,9 +34,7 @@ class SteadyLayer(StyledLinear):
         if not self.training:
             return self.w_avg.rsqrt()
         square = torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel()
-        effects.report(
-            self.move_magnitude_again if self in magnitudes else self.move_magnitude, square
-        )
+        report(self.move_magnitude_again if self in magnitudes else self.move_magnitude, square)
         magnitudes[self] = magnitudes.get(self, self.w_avg).lerp(square, _RATE)
         return magnitudes[self].rsqrt()
 

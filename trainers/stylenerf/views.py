@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyrank import SampleRequest
+from anyrank.pictures import Inputs, grid_of, save_animation, save_grid, save_picture
 from common.data.arrays import save_array
-from common.pictures.sampling.animation import save_animation
-from common.pictures.sampling.output import grid_of, save_grid, save_picture
-from common.pictures.sampling.sampler import Inputs
-from common.training.sample_request import SampleRequest
 from trainers.stylenerf.cameras import axes_of, camera_at
+from trainers.stylenerf.flags import ViewFlags
 from trainers.stylenerf.sampling import NeRFSampler, seen_by
 from trainers.stylenerf.settings import CameraSettings
 
@@ -61,19 +60,19 @@ def write_preview(sampler: NeRFSampler, seed: int, path: Path) -> Path:
 
 
 def write_views(sampler: NeRFSampler, request: SampleRequest) -> None:
-    subjects = sampler.subjects(request)
+    subjects, flags = sampler.subjects(request), request.own(ViewFlags)
 
     def inputs_of(index: int) -> Inputs:
         return sampler.inputs(request.seed, index, subjects[index % len(subjects)])
 
     for index in range(request.count):
         name = sampler.file_name(request.seed, index)
-        if request.depth:
+        if flags.depth:
             _write_depth(sampler, inputs_of(index), request.out / "depth" / name)
-        if request.normals:
+        if flags.normals:
             save_picture(normal_map(sampler, inputs_of(index)), request.out / "normals" / name)
     samples = list(map(inputs_of, range(min(request.count, _MOST_IN_ANIMATION))))
-    for flight, path in ((orbit, request.orbit), (sweep, request.sweep)):
+    for flight, path in ((orbit, flags.orbit), (sweep, flags.sweep)):
         if path:
             _write_flight(sampler, samples, flight, request, path)
 
@@ -105,10 +104,9 @@ def _write_flight(
     sampler: NeRFSampler, samples: list[Inputs], flight: Flight, request: SampleRequest, path: Path
 ) -> None:
     """The samples side by side, above any maps. A PNG has a column for each frame."""
+    flags = request.own(ViewFlags)
     maps = [
-        make
-        for make, wanted in ((depth_map, request.depth), (normal_map, request.normals))
-        if wanted
+        make for make, wanted in ((depth_map, flags.depth), (normal_map, flags.normals)) if wanted
     ]
     count, still, frames = request.flight_frames, path.suffix.lower() == ".png", []
     for frame in range(count):

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat
 
 from common.settings.run import DataSettings
 from common.settings.schema import FIXED, PATH_OR_WORD, Words
+from common.text import WINDOWS, Encoding
 
 Fit = Literal["crop", "pad", "stretch"]
 Background = Literal["white", "black"]
@@ -28,6 +29,8 @@ class PictureSettings(DataSettings):
     """Where classes come from: auto, folders, none, or a CSV, dataset.json, .npy or IDX file."""
     label_column: str | None = None
     """The heading of the CSV column that holds the classes, where that is not evident."""
+    encoding: Encoding = WINDOWS
+    """Of label files that are neither UTF-8 nor UTF-16, such as cp1251 or shift_jis."""
     skip_unreadable: bool = False
     """Leave out pictures that cannot be decoded, instead of refusing to start."""
     cache: bool = True

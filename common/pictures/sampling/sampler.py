@@ -63,6 +63,10 @@ class Sampler(ABC):
     def parts(self) -> dict[str, nn.Module]:
         return {GENERATOR: self.generator}
 
+    def take_request(self, request: SampleRequest) -> None:
+        """Called before `anyrank sample` generates: the place to read the trainer's own flags."""
+        return
+
     def subjects(self, request: SampleRequest) -> list[Subject]:
         if request.like:
             raise Refusal("This model takes no example pictures.", "Only icgan runs have --like.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import Refusal
+from anyrank import Refusal
 from common.text import some_of
 from trainers.audio2motion.data.audio import SoundFile
 from trainers.audio2motion.data.layouts import DESCRIPTION

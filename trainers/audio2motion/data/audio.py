@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from anyrank import Refusal
 from common.data import cache
-from common.errors import Refusal
 from common.extras import import_extra
 
 RATE = 16_000

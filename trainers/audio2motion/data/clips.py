@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from anyrank import Dataset, Refusal, World
 from common.data import cache
-from common.data.dataset import Dataset
 from common.data.shared_rows import shared_rows
-from common.distributed.world import World
-from common.errors import Refusal
 from common.text import some_of
 from trainers.audio2motion.data.agreement import columns_named, unnamed
 from trainers.audio2motion.data.features import cached_features

@@ -11,11 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyrank import Refusal, World, in_chunks
 from common.data import cache
 from common.data.shared_rows import shared_rows
-from common.distributed.chunks import in_chunks
-from common.distributed.world import World
-from common.errors import Refusal
 from common.extras import import_extra
 from common.foreign.pretrained import find_on_hub, load_pretrained
 from trainers.audio2motion.data.audio import RATE, Recording

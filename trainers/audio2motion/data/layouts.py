@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import Refusal
+from anyrank import Refusal
 from common.files import is_litter
 from common.pictures.data.sources.names import is_picture
-from common.text import decode_text, printable
+from common.text import WINDOWS, decode_text, printable
 from trainers.audio2motion.data import audio
 from trainers.audio2motion.data.settings import TakeSettings
 from trainers.audio2motion.data.tables import Motion, parse_motion
@@ -54,7 +54,7 @@ class Folder:
 
     def read_motion(self, file: Path) -> Motion:
         """A ValueError says what is wrong."""
-        return read_motion(file)
+        return read_motion(file, self.settings.encoding)
 
     def described(self) -> tuple[float | None, list[str] | None]:
         """The frame rate and the channels' names, where channels.json gives them."""
@@ -62,7 +62,7 @@ class Folder:
         if not file.is_file():
             return None, None
         try:
-            found = json.loads(decode_text(file.read_bytes()))
+            found = json.loads(decode_text(file.read_bytes(), self.settings.encoding))
             found = found if isinstance(found, dict) else {"channels": found}
             if not isinstance(channels := found.get("channels", []), list):
                 raise TypeError("channels is no list")
@@ -150,9 +150,9 @@ def holds_takes(path: Path) -> bool:
     return bool(sounds & motions if has_pictures else sounds)
 
 
-def read_motion(file: Path) -> Motion:
+def read_motion(file: Path, encoding: str = WINDOWS) -> Motion:
     if file.suffix.lower() != ".npy":
-        return parse_motion(file.read_bytes())
+        return parse_motion(file.read_bytes(), encoding)
     values = load_numbers(file)
     if values.ndim == 0:
         raise ValueError("it holds a single number")

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from common.settings.run import DataSettings
-from common.settings.schema import FIXED, PATH_OR_WORD, Section
+from anyrank import FIXED, DataSettings, Section
+from common.settings.schema import PATH_OR_WORD
+from common.text import WINDOWS, Encoding
 
 AUTO = ("auto",)
 
@@ -16,6 +17,8 @@ class TakeSettings(DataSettings):
     """Which motion to read, in audio2photoreal's layout and in the bundled set."""
     fps: Annotated[Annotated[float, Field(ge=1, le=1000)] | None, FIXED] = None
     """Frames per second; null takes it from channels.json, a time column, or the lengths."""
+    encoding: Encoding = WINDOWS
+    """Of tables that are neither UTF-8 nor UTF-16, such as cp1251 or shift_jis."""
     tolerance: NonNegativeFloat = 0.25
     """Seconds by which a take's sound and motion may differ in length."""
     validation: Annotated[tuple[str, ...], FIXED] = AUTO

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.errors import Refusal
+from anyrank import Refusal
 from common.settings.layers import suggestion
 from common.text import printable, some_of
 from trainers.audio2motion.data.settings import AUTO, TakeSettings

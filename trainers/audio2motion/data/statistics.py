@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import Refusal
+from anyrank import Refusal
 from common.foreign.pickles import PickledArray, read_torch_pickle
 from trainers.audio2motion.data.layouts import STATISTICS
 from trainers.audio2motion.data.settings import TakeSettings

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.text import decode_table, printable
+from common.text import WINDOWS, decode_table, printable
 
 Rows = list[tuple[int, list[str]]]
 
@@ -34,9 +34,9 @@ class Motion:
     fps: float | None = None
 
 
-def parse_motion(raw: bytes) -> Motion:
+def parse_motion(raw: bytes, encoding: str = WINDOWS) -> Motion:
     """A ValueError says what is wrong."""
-    rows = _rows(decode_table(raw))
+    rows = _rows(decode_table(raw, encoding))
     headings, body = _split(rows)
     if not headings:
         return Motion(_numbers(body, {n: n + 1 for n in range(len(body[0][1]))}))

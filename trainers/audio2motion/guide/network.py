@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import Refusal
+from anyrank import Refusal
 from trainers.audio2motion.denoiser import Shapes
 from trainers.audio2motion.guide.settings import GuideNetworkSettings
 from trainers.audio2motion.transformer import Decoder, Listener

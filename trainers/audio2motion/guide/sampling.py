@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from common.runs.stored import GENERATOR
+from anyrank import GENERATOR
 from trainers.audio2motion.base import STATISTICS, Parts
 from trainers.audio2motion.guide.settings import GuideSettings
 from trainers.audio2motion.sampling import rows_from, window_starts

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from common.settings.schema import FIXED, PATH, Section
+from anyrank import FIXED, PATH, Section
 from trainers.audio2motion.data.settings import FeatureSettings
 from trainers.audio2motion.optimizing import OptimizerSettings
 from trainers.audio2motion.settings import MotionRunSettings, Share, TransformerSettings

@@ -10,17 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.distributed.world import World
-from common.errors import Refusal
-from common.runs.scores import Evaluation
-from common.runs.stored import GENERATOR, StoredModel, find_model
-from common.settings import layers
-from common.settings.layers import Layer
-from common.step.phase import MicroBatch
-from common.step.step import Step
-from common.training.sample_request import SampleRequest
+from anyrank import (
+    GENERATOR,
+    Evaluation,
+    Layer,
+    MicroBatch,
+    Refusal,
+    SampleRequest,
+    Step,
+    StoredModel,
+    World,
+    as_layer,
+    find_model,
+)
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
 from trainers.audio2motion.data.clips import Clip, Clips
+from trainers.audio2motion.flags import SpeechFlags
 from trainers.audio2motion.guide.network import GuideTransformer
 from trainers.audio2motion.guide.sampling import propose_keyframes
 from trainers.audio2motion.guide.settings import GuideSettings
@@ -40,6 +45,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
 
     name = "audio2motion.guide"
     schema = GuideSettings
+    sample_flags = SpeechFlags
     learns_keyframes = True
 
     def __init__(self, settings: GuideSettings, data: Clips, device: torch.device) -> None:
@@ -106,7 +112,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
                 f"{path} is a codebook for other channels, or for another frame rate.",
                 "Give the guide the --data that the codebook was trained on.",
             )
-        ours = layers.as_layer(self.settings)
+        ours = as_layer(self.settings)
         for key, value in _decided_by(settings).items():
             if ours[key] != value:
                 raise Refusal(f"{key} is {ours[key]}, but {value} in {path}.", "Leave it out.")
@@ -138,7 +144,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
 
     @classmethod
     def sample(cls, settings: GuideSettings, model: StoredModel, request: SampleRequest) -> None:
-        request.allow_only("audio")
+        request.allow_only(*cls.sample_flags.model_fields)
         speech, fps = Speech.requested(request, model), model.facts["fps"]
         features = features_for(speech.recording, settings, model, request.device)
         parts = cls.exported(settings, model, request.device)
@@ -168,7 +174,7 @@ def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[
 
 
 def _decided_by(codebook: CodebookSettings) -> Layer:
-    return {k: v for k, v in layers.as_layer(codebook).items() if k.startswith(_OF_THE_CODEBOOK)}
+    return {k: v for k, v in as_layer(codebook).items() if k.startswith(_OF_THE_CODEBOOK)}
 
 
 def _codebook(path: str) -> tuple[CodebookSettings, StoredModel]:
@@ -178,4 +184,4 @@ def _codebook(path: str) -> tuple[CodebookSettings, StoredModel]:
             f"codebook.run is {path}, a run of {model.trainer}.",
             f"Name one of {PoseCodebook.name}.",
         )
-    return layers.parse(CodebookSettings, model.config, str(model.path)), model
+    return model.settings(CodebookSettings), model

@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.step import effects
-from common.step.phase import MicroBatch
-from common.step.step import Step
+from anyrank import MicroBatch, Step, report
 from trainers.audio2motion.optimizing import ScheduledAdamW
 from trainers.audio2motion.vq.quantizer import Quantizer, perplexity
 from trainers.audio2motion.vq.settings import QuantizerSettings
@@ -80,7 +78,7 @@ def train_codebook(
 
     def offer(micro: MicroBatch) -> None:
         poses, present = poses_of(micro.data)
-        effects.report(vq.quantizer.initialize, vq.latents(poses)[present].float())
+        report(vq.quantizer.initialize, vq.latents(poses)[present].float())
 
     def loss(micro: MicroBatch) -> dict[str, Tensor]:
         terms, codes = vq.losses(*poses_of(micro.data))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.step import effects
+from anyrank import report
 from trainers.audio2motion.vq.settings import QuantizerSettings
 
 _KMEANS_ROUNDS = 10
@@ -94,7 +94,7 @@ class Quantizer(nn.Module):
                 codes.append(book.nearest(residual.detach()))
                 if learn_from is not None:
                     rows = torch.cat([residual, learn_from[..., None]], -1).flatten(0, -2)
-                    effects.report(book.update_where_marked, rows, on_host=True)
+                    report(book.update_where_marked, rows, on_host=True)
                 left = residual - book.embed[codes[-1]]
                 errors.append(left.square().mean(-1))
                 residual = left.detach()

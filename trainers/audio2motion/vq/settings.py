@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from common.settings.schema import FIXED, Section
+from anyrank import FIXED, Section
 from trainers.audio2motion.optimizing import OptimizerSettings
 from trainers.audio2motion.settings import MotionRunSettings, Share
 

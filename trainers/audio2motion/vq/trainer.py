@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.errors import Refusal
-from common.runs.stored import GENERATOR, StoredModel
-from common.step.step import Step
-from common.training.sample_request import SampleRequest
+from anyrank import GENERATOR, Refusal, SampleRequest, Step, StoredModel
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
 from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.optimizing import ScheduledAdamW

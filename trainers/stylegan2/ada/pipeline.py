@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.step.seeds import numpy_generator
+from anyrank import numpy_generator
 from trainers.stylegan2.ada.draws import Draws, Pipeline, draw, steps_of
 from trainers.stylegan2.ada.geometry import transform_of, warp
 from trainers.stylegan2.ada.interpolation import beside, reflected

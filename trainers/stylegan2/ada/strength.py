@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from common.step import effects
+from anyrank import report
 from trainers.stylegan2.settings import StrengthSettings
 
 _UPDATES_BEFORE_WARNING = 50
@@ -33,7 +33,7 @@ class Strength(nn.Module):
         return settings.p if settings.control == "fixed" else min(float(self.p), settings.limit)
 
     def watch(self, real_logits: Tensor) -> None:
-        effects.report(self.count, real_logits.flatten().sign(), on_host=True)
+        report(self.count, real_logits.flatten().sign(), on_host=True)
 
     def count(self, signs: Tensor) -> None:
         self.signs[0] += signs.sum()

@@ -75,12 +75,16 @@ class Arrays(PictureSource):
             file: Path | None = Path(self.settings.labels).expanduser()
         elif self._labels is not None:
             with explaining_damage(self.path):
-                return labels.from_array(np.array(self._labels[:]), len(self), str(self.path))
+                return labels.from_array(
+                    np.array(self._labels[:]), len(self), str(self.path), self.settings.encoding
+                )
         else:
             file = next(label_files_beside(self.path), None)
         if file is None:
             return Labels.absent(len(self))
-        return labels.from_array(read_label_array(file, self.settings), len(self), str(file))
+        return labels.from_array(
+            read_label_array(file, self.settings), len(self), str(file), self.settings.encoding
+        )
 
     @property
     def stamp(self) -> object:

@@ -30,6 +30,7 @@ class LabelFiles:
         self.source = source
         self.names = names
         self.read = read
+        self.encoding = source.settings.encoding
         self.depth = labels.shared_depth(names)
 
     def labels(self) -> Labels:
@@ -44,7 +45,7 @@ class LabelFiles:
             raise Refusal(f"data.labels is {path}, which is no file.", "Check the path.")
         if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt", ".json"):
             values = read_label_array(path, self.source.settings)
-            return labels.from_array(values, len(self.names), str(path))
+            return labels.from_array(values, len(self.names), str(path), self.encoding)
         return self._parse(path.read_bytes(), str(path)) or self._refuse_unrelated(str(path))
 
     def _from_those_beside(self) -> Labels | None:
@@ -81,11 +82,11 @@ class LabelFiles:
     def _parse(self, raw: bytes, origin: str, needs_heading: bool = False) -> Labels | None:
         matcher, order = Matcher(self.names), list[str]()
         if origin.lower().endswith(".json"):
-            pairs, order = labels.parse_dataset_json(raw, origin)
+            pairs, order = labels.parse_dataset_json(raw, origin, self.encoding)
             if not pairs:
                 return Labels.absent(len(self.names))
         elif rows := parse_table(
-            raw, matcher, origin, self.source.settings.label_column, needs_heading
+            raw, matcher, origin, self.source.settings.label_column, needs_heading, self.encoding
         ):
             pairs = rows
         else:

@@ -5,12 +5,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from common.errors import Refusal
-from common.text import decode_text, printable, some_of
+from common.text import WINDOWS, decode_text, printable, some_of
 
 WITHOUT_CLASSES = "data.labels=none does without classes."
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|pred)(?![a-z])")
@@ -78,7 +79,7 @@ def from_folders(names: Sequence[str], origin: str, insist: bool) -> Labels:
     return Labels.named(owners)
 
 
-def from_array(values: np.ndarray, count: int, origin: str) -> Labels:
+def from_array(values: np.ndarray, count: int, origin: str, encoding: str = WINDOWS) -> Labels:
     """Whole numbers, names, or one-hot rows."""
     if values.shape[:1] != (count,):
         raise Refusal(
@@ -87,8 +88,12 @@ def from_array(values: np.ndarray, count: int, origin: str) -> Labels:
         )
     values = values.reshape(count, -1)
     if values.dtype.kind in "SUO" and values.shape[1] == 1:
-        texts = (decode_text(v) if isinstance(v, bytes) else str(v) for v in values[:, 0])
-        return Labels.named([text.strip() for text in texts])
+        decode = cache(partial(decode_text, encoding=encoding))
+        texts = (decode(v) if isinstance(v, bytes) else str(v) for v in values[:, 0])
+        try:
+            return Labels.named([text.strip() for text in texts])
+        except UnicodeError as error:
+            raise Refusal(f"A label in {origin} is no text: {error}.", WITHOUT_CLASSES) from None
     if values.dtype.kind in "biuf":
         if values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
             values = values.argmax(1)[:, None]
@@ -101,10 +106,12 @@ def from_array(values: np.ndarray, count: int, origin: str) -> Labels:
     )
 
 
-def parse_dataset_json(raw: bytes, origin: str) -> tuple[list[tuple[str, str]], list[str]]:
+def parse_dataset_json(
+    raw: bytes, origin: str, encoding: str = WINDOWS
+) -> tuple[list[tuple[str, str]], list[str]]:
     """Each file with its class, and the classes' names where `anyrank data convert` added them."""
     try:
-        document = json.loads(decode_text(raw))
+        document = json.loads(decode_text(raw, encoding))
         entries = document["labels"] or []
         pairs: Iterable[Any] = entries.items() if isinstance(entries, dict) else entries
         files, values = [], []

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from common.errors import Refusal
 from common.pictures.data.sources.labels import WITHOUT_CLASSES
 from common.pictures.data.sources.matching import Matcher
-from common.text import decode_table, some_of
+from common.text import WINDOWS, decode_table, some_of
 
 Rows = list[list[str]]
 
@@ -35,11 +35,16 @@ class _Reading:
 
 
 def parse_table(
-    raw: bytes, matcher: Matcher, origin: str, column: str | None, needs_heading: bool = False
+    raw: bytes,
+    matcher: Matcher,
+    origin: str,
+    column: str | None,
+    needs_heading: bool = False,
+    encoding: str = WINDOWS,
 ) -> list[tuple[str, str]] | None:
     """Each file with its class. None if the table is about something else."""
     try:
-        text = decode_table(raw)
+        text = decode_table(raw, encoding)
         if not (reading := _best_reading(text, matcher, origin)):
             return None
         rows = list(_rows(text, reading.delimiter))

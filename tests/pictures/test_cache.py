@@ -1,0 +1,92 @@
+"""Decoding pictures once, into the cache."""
+
+import errno
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from common.data import cache
+from common.data.shared_rows import shared_rows
+from common.errors import Refusal
+from common.pictures.data import inventory, survey
+from common.pictures.data.dataset import open_pictures
+from common.pictures.data.settings import PictureSettings
+from tests.support.pictures import load, write_classes
+from tests.support.threads import on_ranks
+
+
+def test_the_bundled_set_is_balanced():
+    data = load(None)
+    assert data.pixels.shape == (5000, 1, 32, 32)
+    assert np.bincount(data.labels).tolist() == [500] * 10
+    assert load(None, resolution=64, channels=3).pixels.shape == (5000, 3, 64, 64)
+
+
+def test_pictures_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
+    folder = write_classes(tmp_path / "data", ["a", "b"], seed=5)
+    before = load(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(survey, "_each", None)
+        assert load(folder).facts == before.facts
+    Image.new("RGB", (32, 32), "red").save(folder / "a/0.png")
+    assert load(folder).facts["fingerprint"] != before.facts["fingerprint"]
+    assert load(folder).pixels[0, :, 0, 0].tolist() == [255, 0, 0]
+
+
+def test_the_cache_is_keyed_by_content(tmp_path, monkeypatch):
+    first = load(write_classes(tmp_path / "here", "ab", seed=6))
+    monkeypatch.setattr(inventory, "decode_all", None)
+    second = load(write_classes(tmp_path / "there", "xy", seed=6))
+    assert second.pixels.filename == first.pixels.filename
+    assert second.class_names == ["x", "y"]
+
+
+def test_a_full_disk_leaves_no_half_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    folder, append = write_classes(tmp_path / "data", "ab"), cache.RowWriter.append
+
+    def fill_up(self, rows):
+        append(self, rows)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="ANYRANK_CACHE"):
+        patch.setattr(cache.RowWriter, "append", fill_up)
+        load(folder)
+    assert not list((tmp_path / "cache/pictures").iterdir())
+    assert len(load(folder).pixels) == 6
+
+
+def test_without_the_cache_pictures_are_the_same_and_none_is_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    folder, order = write_classes(tmp_path / "data", "ab"), np.array([4, 0, 2])
+    (folder / "a/1.png").write_text("damaged")
+    direct = load(folder, cache=False, skip_unreadable=True)
+    assert not list((tmp_path / "cache").rglob("*.npy"))
+    cached = load(folder, skip_unreadable=True)
+    assert direct.facts == cached.facts
+    assert (direct.take(order) == cached.take(order)).all()
+
+
+def test_ranks_decode_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    settings, calls = PictureSettings(path=str(write_classes(tmp_path / "data", "ab"))), []
+    decode = survey.decode
+    monkeypatch.setattr(survey, "decode", lambda *given: calls.append(1) or decode(*given))
+    assert on_ranks(4, lambda world: len(open_pictures(settings, world).pixels)) == [6] * 4
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize("jointly", [True, False])
+def test_a_full_cache_stops_all_ranks_together(tmp_path, monkeypatch, jointly):
+    def fill_up(self, rows):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def attempt(world):
+        with pytest.raises(Refusal, match="No space left"):
+            shared_rows(world, tmp_path / "entry", lambda: [np.ones((3, 2))] * 2, jointly)
+        return world.gather_objects(world.rank)
+
+    monkeypatch.setattr(cache.RowWriter, "append", fill_up)
+    assert on_ranks(2, attempt) == [[0, 1]] * 2
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,126 @@
+"""Several torchrun agents: nodes that join and leave, and a link that is cut."""
+
+import secrets
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from common.distributed.network import free_port
+from tests.support.processes import ANYRANK, TOY
+from tests.support.runs import (
+    assert_each_step_logged_once,
+    assert_identical,
+    is_training,
+    last_step,
+    lines_of,
+    saved_steps,
+    status_of,
+)
+
+pytestmark = pytest.mark.ranks
+
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]
+TRAINING = ["--deterministic", "--steps", 100000, "--set", "pause=0.05", "--save-every", 5]
+
+
+@pytest.fixture
+def assert_undisturbed(processes, run_dir, tmp_path):
+    def check():
+        flags = ["--deterministic", "--steps", saved_steps(run_dir)[-1]]
+        processes.torchrun(1, TOY, *flags, "--run-dir", tmp_path / "calm").finish(0)
+        assert_identical(run_dir, tmp_path / "calm")
+        assert_each_step_logged_once(run_dir)
+
+    return check
+
+
+def test_a_node_joins_and_leaves(processes, run_dir, assert_undisturbed):
+    meeting = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    command = [*ANYRANK, "run", TOY, *meeting, "--run-dir", run_dir, *TRAINING]
+    first = processes.start(*command)
+    first.until(lambda: is_training(run_dir, 1, world_size=1))
+    second = processes.start(*command)
+    first.until(lambda: is_training(run_dir, 2, world_size=2))
+    second.popen.terminate()
+    second.finish(75)
+    first.until(lambda: is_training(run_dir, 3, world_size=1))
+    first.popen.terminate()
+    first.finish(75)
+    assert "Failed" not in first.output + second.output
+    assert_undisturbed()
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+@pytest.fixture
+def namespaces():
+    """Two hosts of our own, joined by one cable and connected to nothing else."""
+    names = [f"anyrank-{secrets.token_hex(4)}" for _ in ADDRESSES]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("network namespaces need iproute2 and root")
+    try:
+        ip("netns", "add", names[1])
+        ip(
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            names[1],
+        )
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            ip("-n", name, "link", "set", "cable", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_two_hosts_survive_a_cut_link(processes, run_dir, namespaces, assert_undisturbed):
+    meeting = ["--nnodes", 2, "--rdzv-endpoint", f"{ADDRESSES[0]}:29400"]
+    command = [
+        *ANYRANK,
+        "run",
+        TOY,
+        *meeting,
+        "--run-dir",
+        run_dir,
+        *TRAINING,
+        "--set=hang_timeout=12",
+    ]
+    agents = [processes.start("ip", "netns", "exec", name, *command) for name in namespaces]
+    agents[0].until(lambda: is_training(run_dir, 1, world_size=2))
+
+    # A short cut is only a pause.
+    ip("-n", namespaces[1], "link", "set", "cable", "down")
+    time.sleep(2)
+    paused_at = last_step(run_dir)
+    time.sleep(1)
+    assert last_step(run_dir) == paused_at
+    ip("-n", namespaces[1], "link", "set", "cable", "up")
+    agents[0].until(lambda: last_step(run_dir) > paused_at + 5)
+    assert len(lines_of(run_dir, "attempts.jsonl")) == 1
+
+    # A long one ends the attempt, and the agents start another once the link is back.
+    ip("-n", namespaces[1], "link", "set", "cable", "down")
+    agents[0].until(lambda: status_of(run_dir)["state"] == "failed")
+    assert "suspect the network" in status_of(run_dir)["reason"]
+    time.sleep(3)
+    ip("-n", namespaces[1], "link", "set", "cable", "up")
+    agents[0].until(lambda: is_training(run_dir, 2, world_size=2), seconds=200)
+
+    processes.start(*ANYRANK, "stop", run_dir).finish(0)
+    for agent in agents:
+        agent.finish(75)
+    assert_undisturbed()

@@ -1,0 +1,186 @@
+"""slurm/train.sh and `anyrank submit` against real Slurm daemons."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY, python_path
+from tests.support.runs import (
+    assert_each_step_logged_once,
+    assert_identical,
+    is_training,
+    lines_of,
+    saved_steps,
+    status_of,
+)
+from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbox
+
+pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
+
+ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
+FROM_CHECKOUT = {"PYTHONPATH": python_path()}
+
+
+@pytest.fixture(scope="module")
+def configuration():
+    if missing := missing_programs():
+        assert not os.environ.get("CI"), f"CI must install Slurm; missing: {missing}"
+        pytest.skip(f"Slurm is not installed (no {', '.join(missing)})")
+    with sandbox() as path:
+        yield path
+
+
+@pytest.fixture
+def cluster(configuration, tmp_path):
+    cluster = Cluster(configuration, tmp_path)
+    yield cluster
+    cluster.clear()
+
+
+def attempts(run):
+    return [(line["launcher"], line["world_size"]) for line in lines_of(run, "attempts.jsonl")]
+
+
+def test_the_bare_script_trains_and_scancel_saves_without_a_requeue(cluster, tmp_path):
+    job = cluster.sbatch(TRAIN_SH)
+    job.until(lambda: re.search(r"^step \d+/", job.output, re.MULTILINE))
+    cluster.call("scancel", job.number)
+    state, _, requeues = job.end()
+    assert (state, requeues) == ("CANCELLED", 0)
+    (run,) = tmp_path.glob("runs/biggan-quickstart-*")
+    assert (status_of(run)["state"], status_of(run)["step"]) == ("stopped", saved_steps(run)[-1])
+
+
+def test_an_own_script_and_an_own_trainer_run_under_srun(cluster, tmp_path):
+    script = REPOSITORY / "examples" / "ddp_script.py"
+    assert "on 2 rank(s)" in cluster.call("srun", "-N2", PYTHON, script, env=FROM_CHECKOUT)
+    cluster.call(*ANYRANK, "new", "mine", env=FROM_CHECKOUT)
+    job = cluster.sbatch("-N2", TRAIN_SH, "mine", "--steps", 5, "--run-dir", "run")
+    assert job.end()[0] == "COMPLETED", job.output
+    assert attempts(tmp_path / "run") == [("srun", 2)]
+
+
+def test_uneven_tasks_and_torchrun_under_srun_equal_one_process(cluster, tmp_path):
+    def flags(name):
+        return [TOY, "--deterministic", "--run-dir", name]
+
+    uneven = cluster.sbatch("-N2", "-n3", TRAIN_SH, *flags("uneven"))
+    nested = cluster.sbatch("-N2", TRAIN_SH, *flags("nested"), env={"ANYRANK_NPROC": "2"})
+    assert uneven.end() == ("COMPLETED", 0, 0)
+    assert nested.end() == ("COMPLETED", 0, 0)
+    assert "2 x cpu on node1, 1 x cpu on node2" in uneven.output
+    forgetful = cluster.sbatch(
+        "-N2", "-n3", "--wrap", f"{PYTHON} -m {' '.join(flags('alone'))}", env=FROM_CHECKOUT
+    )
+    assert forgetful.end() == ("COMPLETED", 0, 0)
+    assert "without srun and trains alone" in forgetful.output
+    cluster.call("srun", "-N2", "-n2", PYTHON, "-m", *flags("direct"), env=FROM_CHECKOUT)
+    expected = {
+        "uneven": ("srun", 3),
+        "nested": ("torchrun", 4),
+        "direct": ("srun", 2),
+        "alone": ("none", 1),
+    }
+    for name, attempt in expected.items():
+        assert attempts(tmp_path / name) == [attempt]
+        assert_identical(tmp_path / name, tmp_path / "alone")
+
+
+def test_the_time_warning_requeues_up_to_the_limit(cluster, run_dir):
+    job = cluster.sbatch(
+        "-n2", "-t2", "--signal=TERM@70", TRAIN_SH, *ENDLESS, env={"ANYRANK_MAX_REQUEUES": "1"}
+    )
+    job.until(lambda: is_training(run_dir, 2))
+    assert job.end() == ("FAILED", 75, 1)
+    assert job.output.count("Stopped and saved") == 2
+    assert "Not requeued" in job.output
+    assert_each_step_logged_once(run_dir)
+
+
+@pytest.mark.parametrize("env", [{}, {"ANYRANK_NPROC": "2"}], ids=["srun", "torchrun"])
+def test_a_preempted_job_comes_back_and_stop_ends_it(cluster, run_dir, env):
+    job = cluster.sbatch("-N2", TRAIN_SH, *ENDLESS, env=env)
+    job.until(lambda: is_training(run_dir))
+    urgent = cluster.sbatch("-p", "urgent", "-N2", "--exclusive", "--wrap", "true")
+    job.until(lambda: is_training(run_dir, 2))
+    assert urgent.end()[0] == "COMPLETED"
+    resumed_from = lines_of(run_dir, "attempts.jsonl")[1]["step"]
+    assert f"Stopped and saved at step {resumed_from} (SIGTERM)" in job.output
+    cluster.call(*ANYRANK, "stop", run_dir, env=FROM_CHECKOUT)
+    assert job.end() == ("FAILED", 75, 1)
+    assert_each_step_logged_once(run_dir)
+
+
+def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):
+    flags = [*ENDLESS, "--run-dir", "run-%a", "--seed", "%a"]
+    array = cluster.sbatch("--array=1-2", TRAIN_SH, *flags)
+    other, last = (Job(cluster, f"{array.number}_{index}") for index in (1, 2))
+    last.until(lambda: is_training(tmp_path / "run-1") and is_training(tmp_path / "run-2"))
+    # The last task is the one whose job id also names the whole array.
+    assert last.field("JobId") == array.number
+    cluster.call("scancel", "--signal=USR1", last.number)
+    last.until(lambda: is_training(tmp_path / "run-2", 2))
+    assert (last.field("Restarts"), other.field("Restarts")) == ("1", "0")
+    assert (status_of(tmp_path / "run-1")["state"], status_of(tmp_path / "run-1")["attempt"]) == (
+        "running",
+        1,
+    )
+
+
+def test_a_job_that_loses_a_node_continues_on_the_rest(cluster, run_dir):
+    job = cluster.sbatch("-N1-2", TRAIN_SH, *ENDLESS, "--save-every", 1)
+    job.until(lambda: is_training(run_dir, world_size=2) and saved_steps(run_dir))
+    try:
+        cluster.kill_node("node1")
+        job.until(lambda: is_training(run_dir, 2, world_size=1))
+    finally:
+        cluster.revive_node("node1")
+    assert lines_of(run_dir, "attempts.jsonl")[1]["step"] > 0
+    cluster.call(*ANYRANK, "stop", run_dir, env=FROM_CHECKOUT)
+    assert_each_step_logged_once(run_dir)
+
+
+def test_refusals_and_errors_fail_the_job_for_good(cluster):
+    refused = cluster.sbatch("-n2", TRAIN_SH, TOY, "--set", "sed=1")
+    crashed = cluster.sbatch("-n2", TRAIN_SH, TOY, "--set", "fault=raises", "--save-every", 1)
+    assert refused.end() == ("FAILED", 2, 0)
+    assert crashed.end() == ("FAILED", 1, 0)
+    assert (
+        refused.output.count("Did you mean seed?")
+        == crashed.output.count("ValueError: the toy")
+        == 1
+    )
+    assert not list(cluster.folder.glob(".anyrank-*"))
+
+
+def test_a_lost_rank_is_requeued_only_while_the_run_advances(cluster):
+    job = cluster.sbatch(
+        "-n2", TRAIN_SH, TOY, "--set", "fault=dies", "--save-every", 1, "--set", "pause=0.2"
+    )
+    assert job.end() == ("FAILED", 1, 1)
+    assert job.output.count("Rank 1 on node1 died") == 2
+
+
+def test_submit_keeps_awkward_names_as_text(cluster, tmp_path):
+    name = "my run; $(touch hacked) 'x'"
+    (tmp_path / "site.yaml").write_text("time: 12:00:00\nnodes: 2\noutput: log files/%j.out\n")
+    command = [
+        *ANYRANK,
+        "submit",
+        TOY,
+        "--profile",
+        "site.yaml",
+        "--job-name",
+        "a b#c",
+        "--run-dir",
+        name,
+    ]
+    assert "Did you mean" in cluster.call(*command, "--set", "sed=1", env=FROM_CHECKOUT, status=2)
+    job = Job(cluster, re.search(r"job (\d+)", cluster.call(*command, env=FROM_CHECKOUT))[1])
+    assert job.end() == ("COMPLETED", 0, 0)
+    assert job.field("TimeLimit") == "12:00:00"
+    assert "JobName=a b#c\n" in cluster.call("scontrol", "show", "job", job.number)
+    assert attempts(tmp_path / name) == [("srun", 2)]
+    assert "Finished at step 8" in (tmp_path / "log files" / f"{job.number}.out").read_text()
+    assert not (tmp_path / "hacked").exists()

@@ -1,0 +1,41 @@
+"""The template, with habits that break the promise."""
+
+from tests.support.processes import REPOSITORY
+
+LOSS = "return (self.model("
+
+
+STEP = '        step.optimize("denoise"'
+
+
+BUILD = "        width = settings.width"
+
+
+PREVIEW = "        clean = torch.stack("
+
+
+# Each fault as what it puts before some lines of the template.
+FAULTS = {
+    "counts": {BUILD: "self.seen = torch.zeros(())", LOSS: "self.seen += micro.data.mean()"},
+    "schedules": {
+        BUILD: "self.n = 0",
+        STEP: "self.n += 1; self.optimizer.param_groups[0]['lr'] = 0.01 / self.n",
+    },
+    "seeds": {LOSS: "import os; torch.manual_seed(int(os.environ.get('RANK', 0)) + micro.index)"},
+    "draws": {
+        BUILD: "self.source = torch.Generator()",
+        LOSS: "torch.rand(1, generator=self.source)",
+    },
+    "decays": {STEP: "self.optimizer.param_groups[0]['lr'] *= 0.9"},
+    "hides": {BUILD: "self.copies = [nn.Linear(2, 2)]"},
+    "forgets": {PREVIEW: "self.model.eval()"},
+}
+
+
+def write_trainer(folder, fault=None):
+    lines = []
+    for line in (REPOSITORY / "launch" / "template.py").read_text().splitlines():
+        for marker, code in FAULTS.get(fault, {}).items():
+            lines += [f"        {code}"] * (marker.strip() in line)
+        lines.append(line)
+    (folder / "mine.py").write_text("\n".join(lines))
