@@ -1,5 +1,7 @@
 """The ways an attempt can end, other than by finishing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 
@@ -42,3 +44,12 @@ class PeerLost(Exception):
 
 class Interrupted(Exception):
     """A stop was requested before training began, so there is nothing to save."""
+
+
+@contextmanager
+def refusing_os_errors(action: str, remedy: str) -> Iterator[None]:
+    """`action` completes "Cannot ...", as in "write out.zip"."""
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"Cannot {action}: {error.strerror or error}.", remedy) from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from common.pictures.data.settings import Fit, PictureSettings
 from common.settings import layers
 from common.settings.schema import Section
@@ -75,12 +75,10 @@ def convert(
         raise Refusal(f"{out} exists.", "Choose another name, or add --overwrite.")
     flags = {"resolution": resolution, "fit": fit, "skip_unreadable": skip_unreadable or None}
     source = _open(path, flags, assignments or [])
-    try:
+    with refusing_os_errors(f"write {out}", "Choose another place."):
         out.parent.mkdir(parents=True, exist_ok=True)
         with talking():
             inventory = write_zip(source, out, lambda found: _require_readable(source, found))
-    except OSError as error:
-        raise Refusal(f"Cannot write {out}: {error.strerror}.", "Choose another place.") from None
     _tell(inventory, f"Wrote {inventory.count:,} pictures at {resolution} px to {out}")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.errors import Refusal
+from common.errors import refusing_os_errors
 from launch.models import Assignments, OwnTrainer, Which, open_model, require_unused
 
 
@@ -25,9 +25,7 @@ def export(
     from common.runs.export import write_export
 
     parts = trainer.exported(settings, model, torch.device("cpu"))
-    try:
+    with refusing_os_errors(f"write {out}", "Choose another --out."):
         write_export(model, settings, parts, out.resolve())
-    except OSError as error:
-        raise Refusal(f"Cannot write {out}: {error}.", "Choose another --out.") from None
     call = f"anyrank.load_generator({str(out)!r}{f', trainer={trainer.__name__}' * bool(module)})"
     print(f"Exported step {model.step} to {out}. In Python: {call}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from launch.models import Assignments, require_unused
 from launch.talking import talking
 from trainers import TRAINERS
@@ -53,10 +53,8 @@ def import_checkpoint(
 
 
 def _write(trainer: str, imported: "Imported", out: Path) -> None:
-    try:
+    with refusing_os_errors(f"write {out}", "Choose another --out."):
         imported.write_run(trainer, out.resolve())
-    except OSError as error:
-        raise Refusal(f"Cannot write {out}: {error}.", "Choose another --out.") from None
     for notice in imported.notices:
         print(notice, file=sys.stderr)
     folder = shlex.quote(str(out))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from trainers import TRAINERS
 
 _TEMPLATE = Path(__file__).with_name("template.py")
@@ -30,10 +30,6 @@ def new(name: Annotated[str, Argument(help="Of the module, such as my_model.")])
         raise Refusal(f"'{name}' is the name of a module or trainer already.", f"Try my_{name}.")
     class_name = "".join(word.capitalize() for word in name.split("_")) + "Trainer"
     text = _TEMPLATE.read_text().replace("MyTrainer", class_name).replace("my_trainer", name)
-    try:
+    with refusing_os_errors(f"write {path}", "Work in another folder."):
         path.write_text(text)
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write {path}: {error.strerror}.", "Work in another folder."
-        ) from None
     print(f"Wrote {path}. Next: `anyrank run {name} --nproc 2`, and `anyrank verify {name}`.")

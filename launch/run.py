@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from common.distributed import network
-from common.errors import ExitStatus, Failure, Refusal
+from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
 from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
 from launch.lookup import split_trainer
 
@@ -132,10 +132,8 @@ def _meeting_place(endpoint: str | None, name: str) -> list[str]:
     if endpoint is None:
         return ["--standalone", "--local-addr=127.0.0.1"]
     host = endpoint.rpartition(":")[0].strip("[]") or endpoint
-    try:
+    with refusing_os_errors(f"reach {host}", "Check --rdzv-endpoint."):
         address = network.address_towards(host)
-    except OSError as error:
-        raise Refusal(f"Cannot reach {host}: {error.strerror}.", "Check --rdzv-endpoint.") from None
     options = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={name}"]
     # torchrun knows its own host only by name, and would announce a name that peers may not know.
     if network.is_loopback(address) and not host.startswith(("127.", "localhost")):

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from common.distributed.environment import DeviceChoice, Placement, choose_device
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from common.extras import import_extra
 from common.training.sample_request import SampleRequest
 from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
@@ -116,11 +116,9 @@ def sample(
         flight_frames=frames or SampleRequest.flight_frames,
         **request_fields(trainer.sample_flags, declared),
     )
-    try:
+    with refusing_os_errors("write the samples", "Choose another --out."):
         with torch.no_grad(), talking(), seeded(request.device, seed, "sample"):
             trainer.sample(settings, model, request)
-    except OSError as error:
-        raise Refusal(f"Cannot write the samples: {error}.", "Choose another --out.") from None
     print(f"Wrote {count:,} sample{'s' * (count > 1)} of step {model.step} to {request.out}.")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.errors import Failure, Refusal
+from common.errors import Failure, refusing_os_errors
 from common.runs.folder import RunFolder
 from common.runs.lease import current_claim
 from launch.lookup import existing_run
@@ -22,12 +22,8 @@ def stop(
     if not was_alive and existing_run(run)[1].state == "finished":
         print(f"{run} has already finished.")
         return
-    try:
+    with refusing_os_errors(f"write to {run}", "Send the job SIGTERM."):
         folder.stop_file.touch()
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write to {run}: {error.strerror}.", "Send the job SIGTERM."
-        ) from None
     if not was_alive:
         print(f"{run} is not running. If its job restarts or is requeued, it will not train.")
         return

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from common.errors import ExitStatus, Refusal
+from common.errors import ExitStatus, Refusal, refusing_os_errors
 from launch.batch_script import load_profile, render
 from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
 
@@ -77,11 +77,7 @@ def _check_flags(module: str, flags: list[str]) -> None:
 
 def _make_log_folder(folder: Path) -> None:
     """Without it sbatch succeeds, and the job then fails without a log."""
-    try:
+    with refusing_os_errors(f"create the log folder {folder}", "Change --output."):
         if "%" in str(folder):
             raise OSError("its name is only known once the job runs")
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Refusal(
-            f"Cannot create the log folder {folder}: {error}.", "Change --output."
-        ) from None

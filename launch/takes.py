@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from common.errors import Refusal
+from common.errors import refusing_os_errors
 from common.files import building
 from common.settings import layers
 from common.settings.schema import Section
@@ -57,9 +57,7 @@ def example(out: Annotated[Path, Argument(help="A new or empty folder.")]) -> No
     from trainers.audio2motion.data.synthetic import write_example
 
     require_unused(out)
-    try:
+    with refusing_os_errors(f"write {out}", "Choose another place."):
         with building(out.resolve()) as folder:
             write_example(folder)
-    except OSError as error:
-        raise Refusal(f"Cannot write {out}: {error.strerror}.", "Choose another place.") from None
     print(f"Wrote synthetic takes to {out}.")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from common.files import building, remove_partials, sha256_of, write_atomically
 
 
@@ -69,10 +69,8 @@ def stamp_of(path: Path) -> list[object]:
 
 
 def digest_of(path: Path) -> str:
-    try:
+    with refusing_os_errors(f"read {path}", "Check the path."):
         return remembered(["sha256", stamp_of(path)], lambda: sha256_of(path))
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
 
 
 def digest_of_array(array: np.ndarray) -> str:
@@ -118,10 +116,8 @@ def take_rows(array: Any, rows: np.ndarray | slice) -> np.ndarray:
 
 @contextmanager
 def explaining_a_full_disk() -> Iterator[None]:
-    try:
+    with refusing_os_errors(
+        f"write to the cache in {cache_root()}",
+        "Free some space there, or set ANYRANK_CACHE to another folder.",
+    ):
         yield
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write to the cache in {cache_root()}: {error.strerror or error}.",
-            "Free some space there, or set ANYRANK_CACHE to another folder.",
-        ) from None

@@ -10,7 +10,7 @@ from typing import TextIO
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from common.errors import Refusal
+from common.errors import refusing_os_errors
 
 log = logging.getLogger("anyrank")
 
@@ -43,12 +43,8 @@ class Console(logging.Handler):
                 self._file.close()
 
     def log_to(self, path: Path) -> TextIO:
-        try:
+        with refusing_os_errors(f"write {path}", "Check the run folder."):
             self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise Refusal(
-                f"Cannot write {path}: {error.strerror}.", "Check the run folder."
-            ) from None
         return self._file
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.errors import Refusal
+from common.errors import Refusal, refusing_os_errors
 from common.files import write_atomically
 from launch.status import runs_among
 
@@ -29,11 +29,9 @@ def report(
         for number, (whole, path) in enumerate(paths.items())
     ]
     contents = page(records).encode(errors="backslashreplace")
-    try:
+    with refusing_os_errors(f"write {out}", "Choose another --out."):
         if out.exists() and b" - anyrank</title>" not in out.read_bytes():
             raise Refusal(f"{out} exists, and is not an earlier report.", "Choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, contents)
-    except OSError as error:
-        raise Refusal(f"Cannot write {out}: {error.strerror}.", "Choose another --out.") from None
     print(f"Wrote {out} ({len(contents) / 1e6:.1f} MB). It opens in any browser, offline too.")

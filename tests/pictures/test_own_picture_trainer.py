@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import anyrank as api
-from tests.support.own_gan import GAN, make_generator
 from tests.support.commands import anyrank
+from tests.support.own_gan import GAN, make_generator
 from tests.support.pictures import pictures_in
 from tests.support.processes import REPOSITORY
 from tests.support.runs import lines_of, saved_steps, tensors_of

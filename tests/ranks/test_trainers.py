@@ -9,11 +9,7 @@ from tests.support.commands import anyrank
 from tests.support.insgen import MOVING, assert_moved
 from tests.support.pictures import write_classes
 from tests.support.processes import ANYRANK, TOY
-from tests.support.runs import (
-    lines_of,
-    saved_steps,
-    tensors_of,
-)
+from tests.support.runs import lines_of, saved_steps, tensors_of
 from tests.support.takes import write_scenes
 from trainers.biggan.trainer import BigGAN
 

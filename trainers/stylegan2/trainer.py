@@ -25,9 +25,7 @@ from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.discriminator import Discriminator
 from trainers.stylegan2.generator import Generator, StyleGenerator
-from trainers.stylegan2.importing import (
-    ReadsSnapshots,
-)
+from trainers.stylegan2.importing import ReadsSnapshots
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.path_length import PathLength
 from trainers.stylegan2.sampling import StyleSampler
