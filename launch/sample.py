@@ -116,9 +116,13 @@ def sample(
         flight_frames=frames or SampleRequest.flight_frames,
         **request_fields(trainer.sample_flags, declared),
     )
-    with refusing_os_errors("write the samples", "Choose another --out."):
-        with torch.no_grad(), talking(), seeded(request.device, seed, "sample"):
-            trainer.sample(settings, model, request)
+    with (
+        refusing_os_errors("write the samples", "Choose another --out."),
+        torch.no_grad(),
+        talking(),
+        seeded(request.device, seed, "sample"),
+    ):
+        trainer.sample(settings, model, request)
     print(f"Wrote {count:,} sample{'s' * (count > 1)} of step {model.step} to {request.out}.")
 
 

@@ -57,7 +57,9 @@ def example(out: Annotated[Path, Argument(help="A new or empty folder.")]) -> No
     from trainers.audio2motion.data.synthetic import write_example
 
     require_unused(out)
-    with refusing_os_errors(f"write {out}", "Choose another place."):
-        with building(out.resolve()) as folder:
-            write_example(folder)
+    with (
+        refusing_os_errors(f"write {out}", "Choose another place."),
+        building(out.resolve()) as folder,
+    ):
+        write_example(folder)
     print(f"Wrote synthetic takes to {out}.")
