@@ -25,7 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Each of the many ranks would compile the source anew where Python may not write bytecode.
 test: lint
+	$(BIN)/python -m compileall -q anyrank common launch trainers
 	$(BIN)/pytest $(PARALLEL)
 
 test-quick: PARALLEL = -n 2

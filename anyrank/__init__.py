@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from common.step.state import Tensors as Tensors
     from common.step.step import Step as Step
     from common.training.command import main as main
+    from common.training.run import Run as Run
     from common.training.sample_request import (
         OutputFile as OutputFile,
         SampleRequest as SampleRequest,

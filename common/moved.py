@@ -48,6 +48,7 @@ MODULES = {
     "common.training.replicas": "common.step.replicas",
     "common.training.reports": "common.step.report_pool",
     "common.training.saver": "common.runs.saver",
+    "common.training.schedule": "common.step.schedule",
     "common.training.seeds": "common.step.seeds",
     "common.training.setup": "common.training.session",
     "common.training.state": "common.step.state",

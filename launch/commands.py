@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 from launch.refusing import refusing
+from launch.scripts import KeepingOwnFlags
 
 _COMMANDS = {
     "run": "launch.run:run",
@@ -52,7 +53,12 @@ def make_app(runnable: Collection[str] = ALL) -> typer.Typer:
             passes_on = name in _PASS_FLAGS_ON
             options = {"allow_extra_args": passes_on, "ignore_unknown_options": passes_on}
             # The help of `sample` depends on the trainer.
-            register = app.command(name, context_settings=options, add_help_option=name != "sample")
+            register = app.command(
+                name,
+                cls=KeepingOwnFlags if passes_on else None,
+                context_settings=options,
+                add_help_option=name != "sample",
+            )
             register(refusing(pkgutil.resolve_name(target)))
         elif "--help" in runnable:
             app.command(name, help=_docstring_of(target))(lambda: None)

@@ -1,6 +1,5 @@
 """anyrank evaluate"""
 
-import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from typer import Argument, Option
 from common.distributed.environment import DeviceChoice
 from common.errors import ExitStatus, ExplainedError, Failure, PeerLost, Refusal
 from common.pictures.scores.settings import ExtractorName
+from common.runs.lines import strict_json
 from common.runs.scores import Evaluation
 from common.settings import layers
 from common.settings.run import RunSettings, without_namesakes
@@ -117,7 +117,7 @@ def _on_all_ranks(job: Job, device: DeviceChoice) -> Evaluation | None:
 
 
 def _as_json(evaluation: Evaluation) -> str:
-    return json.dumps(evaluation.model_dump(exclude={"ranking", "health"}), indent=1)
+    return strict_json(evaluation.model_dump(exclude={"ranking", "health"}), indent=1)
 
 
 def _as_text(evaluation: Evaluation) -> str:

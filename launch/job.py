@@ -18,6 +18,7 @@ from common.errors import ExitStatus, Refusal
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
 from launch.lookup import split_trainer
 from launch.refusing import refusing
+from launch.scripts import RUNNER
 
 MOST_REQUEUES = 100
 
@@ -44,7 +45,12 @@ def main(words: list[str]) -> None:
     outcome = Outcome.read(outcome_file)
     if own_file:
         outcome_file.unlink(missing_ok=True)
-    if outcome is None or outcome.state == "running":
+    # A script goes on after its loop, and may fail or be interrupted there.
+    if (
+        outcome is None
+        or outcome.state == "running"
+        or (outcome.state == "finished" and srun_status and module == RUNNER)
+    ):
         outcome = _outcome_from(srun_status)
     if outcome.retry:
         _requeue(env, limit)

@@ -9,6 +9,7 @@ from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.settings.layers import suggestion
 from common.training.discovery import trainer_in, trainers_in
+from launch.scripts import RUNNER, script_called
 from trainers import TRAINERS
 
 if TYPE_CHECKING:
@@ -18,7 +19,12 @@ DEFAULT_TRAINER = "biggan"
 
 
 def split_trainer(words: list[str]) -> tuple[str, list[str]]:
-    """`[TRAINER] [FLAGS]` as a module to run and its flags."""
+    """`[TRAINER] [FLAGS]` as a module to run and its flags. A script's path is the first flag."""
+    if script := words and script_called(words[0]):
+        require_unhidden("common")
+        if objection := objection_to("common", folder=script.absolute().parent):
+            raise Refusal(*objection)
+        return RUNNER, [str(script), *words[1:]]
     if words and not words[0].startswith("-"):
         return trainer_module(words[0]), words[1:]
     return trainer_module(DEFAULT_TRAINER), words
@@ -34,7 +40,8 @@ def trainer_module(name: str) -> str:
     if not _is_importable(name):
         raise Refusal(
             f"There is no trainer '{name}'.{suggestion(name, TRAINERS)}",
-            f"Choose from {', '.join(TRAINERS)}, or name a module of your own.",
+            f"Choose from {', '.join(TRAINERS)}, or name a module of your own, "
+            "or a script that calls anyrank.Run().",
         )
     return name
 

@@ -38,13 +38,27 @@ def open_model(
     flags: layers.Layer | None = None,
     module: str | None = None,
 ) -> tuple["type[AnyTrainer]", RunSettings, StoredModel]:
-    model = find_model(path.expanduser(), which)
+    model = chosen_model(path, which)
+    return *trainer_and_settings(model, assignments, flags, module), model
+
+
+def chosen_model(path: Path, which: str) -> StoredModel:
+    model = find_model(path, which)
     for warning in model.warnings:
         print(f"Warning: {warning} Using an earlier one.", file=sys.stderr)
+    return model
+
+
+def trainer_and_settings(
+    model: StoredModel,
+    assignments: Sequence[str] | None = None,
+    flags: layers.Layer | None = None,
+    module: str | None = None,
+) -> tuple["type[AnyTrainer]", RunSettings]:
     trainer = trainer_class(module, model.trainer) if module else trainer_of(model)
     if trainer.name != model.trainer:
         raise Refusal(
-            f"{path} was trained by '{model.trainer}', but {module} holds '{trainer.name}'.",
+            f"{model.path} was trained by '{model.trainer}', but {module} holds '{trainer.name}'.",
             "Name the module that trained it.",
         )
     stored = layers.flatten(trainer.schema, model.config, str(model.path))
@@ -56,7 +70,7 @@ def open_model(
     if changes.get("scores.extractor", usual) != usual:
         for key in ("weights", "size", "measures", "best_by"):
             stored.pop(f"scores.{key}", None)
-    return trainer, layers.validate(trainer.schema, stored | changes), model
+    return trainer, layers.validate(trainer.schema, stored | changes)
 
 
 def require_unused(folder: Path) -> None:

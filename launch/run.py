@@ -22,7 +22,7 @@ _SAVING_SECONDS = 600
 
 def run(
     context: typer.Context,
-    trainer: Annotated[str, Argument(help="biggan, or a module of your own. Its flags follow.")],
+    trainer: Annotated[str, Argument(help="biggan, or your module or script. Flags follow.")],
     nproc: Annotated[
         int | None,
         Option(
@@ -90,7 +90,8 @@ def _torchrun(arguments: list[str], outcome_file: Path) -> int:
         )
     except ChildFailedError as error:
         outcome = Outcome.read(outcome_file)
-        if outcome and outcome.state != "running":
+        # A script may still fail after its training has finished.
+        if outcome and outcome.state not in ("running", "finished"):
             return outcome.exit_status
         _, first = error.get_first_failure()
         how = first.signal_name() if first.exitcode < 0 else f"exit status {first.exitcode}"
@@ -121,6 +122,7 @@ def _is_elastic(nnodes: str) -> bool:
 
 
 def _visible_gpus(flags: list[str]) -> int:
+    flags = flags[: flags.index("--")] if "--" in flags else flags
     if "--device cpu" in " ".join(flags) or "device=cpu" in " ".join(flags):
         return 0
     import torch

@@ -72,4 +72,5 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(f"{report['restarts']} restart(s), last word {age} ago")
     if report["last_error"] and report["last_error"] != report["reason"]:
         lines.append(f"last error: {report['last_error']}")
+    lines += [f"warning: {omission}" for omission in report["omissions"]]
     return "\n  ".join(lines)

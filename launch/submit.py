@@ -12,6 +12,7 @@ from typer import Argument, Option
 from common.errors import ExitStatus, Refusal, refusing_os_errors
 from launch.batch_script import load_profile, render
 from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
+from launch.scripts import with_flags
 
 Text = str | None
 
@@ -19,7 +20,7 @@ Text = str | None
 def submit(
     context: typer.Context,
     trainer: Annotated[
-        str, Argument(help="biggan, or a module of your own. Its flags follow.")
+        str, Argument(help="biggan, or your module or script. Flags follow.")
     ] = DEFAULT_TRAINER,
     profile: Annotated[Text, Option(metavar="FILE|NAME", help="A cluster's settings.")] = None,
     job_name: Text = None,
@@ -70,7 +71,7 @@ def submit(
 
 def _check_flags(module: str, flags: list[str]) -> None:
     """A typing mistake should cost seconds here, not hours in the queue."""
-    command = [sys.executable, "-m", module, *flags, "--list-settings"]
+    command = [sys.executable, "-m", module, *with_flags(flags, "--list-settings")]
     if subprocess.run(command, stdout=subprocess.DEVNULL).returncode == ExitStatus.REFUSED:
         raise typer.Exit(ExitStatus.REFUSED)
 

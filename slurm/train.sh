@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # sbatch [SBATCH FLAGS] slurm/train.sh [TRAINER] [FLAGS]
+# sbatch [SBATCH FLAGS] slurm/train.sh SCRIPT.py [FLAGS] [-- ITS OWN FLAGS]
 #
 #   sbatch slurm/train.sh
 #   sbatch -N2 --gpus-per-node=4 -t 12:00:00 slurm/train.sh biggan --preset imagenet-128 --data DIR

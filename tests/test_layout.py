@@ -70,7 +70,7 @@ def test_imports_run_downward():
 
 
 def test_trainers_take_from_the_public_api_whatever_it_names():
-    public = {name for _, name in imports_of("anyrank")}
+    public = {name for module, name in imports_of("anyrank") if module != "anyrank.script"}
     inner = [(m, name) for m, name in imports_of("trainers") if name.startswith("common.")]
     assert not [(module, name) for module, name in inner if name in public]
     assert not [(module, name) for module, name in inner if module.endswith(".trainer")]

@@ -7,14 +7,19 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from torch.distributed.run import parse_args
 
 import launch.run
+from anyrank.script import main as start_script
+from common.distributed.signals import stop_request
 from common.settings.flags import parse_flags
 from common.training.command import run
 from launch.lookup import trainer_class
+from launch.scripts import with_flags
 from tests.support.biggan import CONFIGS, write_original
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes
@@ -66,6 +71,7 @@ def write_what_the_manual_assumes(folder):
     write_original(folder / "weights", "class32", ending="_best0")
     write_original(folder / "weights" / "my_experiment", "class32")
     (folder / "theirs.json").write_text(json.dumps(CONFIGS["class32"]))
+    (folder / "examples").symlink_to(REPOSITORY / "examples")
     (folder / "site").write_text("partition: gpu")
 
 
@@ -94,12 +100,15 @@ class Reader:
                 self.follow(["anyrank", "submit", *rest[rest.index("slurm/train.sh") + 1 :]])
             case ["python", "-m", "launch", *rest] | ["anyrank", *rest]:
                 self.command(*rest)
+            case ["python", "-m", "anyrank.script", *rest]:
+                path, *flags = rest[rest[0] == "--" :]
+                self.train(path, flags)
             case ["python", "-m", module, *flags] if not module.startswith("benchmarks."):
                 self.train(module, flags)
             case ["python", "-m", benchmark, *_]:
                 assert (REPOSITORY / benchmark.replace(".", "/")).with_suffix(".py").is_file()
             case ["python", script, *_]:
-                assert (REPOSITORY / script).is_file()
+                assert Path(script).is_file()
             case _:
                 pytest.fail(f"Nothing tests {shlex.join(words)}")
 
@@ -117,9 +126,8 @@ class Reader:
                 patch.setattr(launch.run.os, "environ", dict(launch.run.os.environ))
                 anyrank(name, *words)
         elif name == "submit":
-            script = anyrank(name, *words, "--dry-run").output
-            module, *flags = shlex.split(script.splitlines()[-1])[4:]
-            self.train(module, flags)
+            script = anyrank(name, *with_flags(words, "--dry-run")).output
+            self.follow(["python", "-m", *shlex.split(script.splitlines()[-1])[4:]])
         elif name == "verify":
             self.train(words[0], words[1:])
         elif name == "report" and not self.last_run:
@@ -133,7 +141,19 @@ class Reader:
             short += ["--extractor", "pixels"] * ("--images" in words)
             anyrank(name, *words, *short)
 
+    def script(self, path, flags):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+            patch.setenv("ANYRANK_FLAGS", "--dry-run")
+            for name in ("argv", "path"):
+                patch.setattr(sys, name, list(getattr(sys, name)))
+            patch.setattr(stop_request, "listen", lambda: None)
+            start_script(path, *flags)
+        assert ending.value.code == 0, self.capsys.readouterr()
+
     def train(self, module, flags):
+        if module.endswith(".py"):
+            self.script(module, flags)
+            return
         trainer, flags = trainer_class(module), [flag for flag in flags if flag != "--"]
         assert run(trainer, [*flags, "--dry-run"]) == 0, self.capsys.readouterr()
         if {"--help", "--list-settings", "--dry-run"} & set(flags):

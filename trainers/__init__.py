@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from anyrank.names import exit_if_hidden
@@ -37,6 +36,11 @@ def trainer_of(model: "StoredModel") -> "type[Trainer[Any, Any]]":
     """A stored model never chooses which code is imported."""
     from anyrank import Refusal
 
+    if model.is_of_script:
+        raise Refusal(
+            f"{model.path} was trained by the script {model.trainer}, which alone knows its model.",
+            'In Python, use anyrank.find_model(RUN, "best").load(PART, model).',
+        )
     if model.trainer not in TRAINERS:
         raise Refusal(
             f"{model.path} was trained by '{model.trainer}', which this release does not have.",
@@ -58,7 +62,7 @@ def load_generator(
 
     from anyrank import GENERATOR, find_model
 
-    model = find_model(Path(path).expanduser())
+    model = find_model(path)
     trainer = trainer or trainer_of(model)
     settings = model.settings(trainer.schema)
     with torch.random.fork_rng([]):

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from common.data.order import SampleOrder
+
 
 class Dataset(ABC):
     unit = "samples"
     """What progress counts."""
     uses_default_generators = False
     """If so, it is read in other processes: a thread would draw from those that training uses."""
+    sample_order = SampleOrder()
+    usual_workers: int | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -5,7 +5,8 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, MutableMapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from common.data.dataset import Dataset
-from common.data.order import sample_indices
 from common.data.processes import ReadingProcesses
 from common.distributed.activity import doing
 from common.distributed.world import World
@@ -28,7 +28,13 @@ class Loader:
     """`position` counts the samples that the run has used, which is all that a resume needs."""
 
     def __init__(
-        self, data: Dataset, world: World, settings: RunSettings, batches: int, position: int
+        self,
+        data: Dataset,
+        world: World,
+        settings: RunSettings,
+        batches: int,
+        position: int,
+        workers: int | None = None,
     ) -> None:
         self.data = data
         self.device = world.device
@@ -37,15 +43,16 @@ class Loader:
         self.position = position
         self.share = world.share(settings.micro_batches)
         self.seconds_waited = 0.0
-        forks = data.uses_default_generators and self.share
-        self._processes = ReadingProcesses(data, settings.data.workers) if forks else None
-        self._pool = ThreadPoolExecutor(settings.data.workers, "loader")
-        self._ahead: deque[list[dict[int, Future[Any]]]] = deque()
+        self.workers = workers = settings.data.workers if workers is None else workers
+        forks = data.uses_default_generators and self.share and workers
+        self._processes = ReadingProcesses(data, workers) if forks else None
+        self._pool = ThreadPoolExecutor(workers or 1, "loader")
+        self._ahead: deque[list[dict[int, Callable[[], Any]]]] = deque()
 
     def next_step(self) -> list[dict[int, Any]]:
         """For each global batch of the step, this rank's micro-batches by index, on its device."""
         began = time.perf_counter()
-        while len(self._ahead) <= _STEPS_AHEAD:
+        while len(self._ahead) <= _STEPS_AHEAD * bool(self.workers):
             self._ahead.append([self._submit_batch() for _ in range(self.batches)])
         batches = [
             {index: self._receive(pending) for index, pending in batch.items()}
@@ -59,16 +66,21 @@ class Loader:
         if self._processes:
             self._processes.close()
 
-    def _submit_batch(self) -> dict[int, Future[Any]]:
+    def _submit_batch(self) -> dict[int, Callable[[], Any]]:
         start, size = self.position, self.settings.micro_batch
         self.position += self.settings.batch
         # Computed here in one go: many small NumPy calls in a thread would fight for the GIL.
         own = range(start + self.share.start * size, start + self.share.stop * size)
-        indices = sample_indices(self.settings.seed, len(self.data), own).reshape(-1, size)
+        indices = self.data.sample_order.indices(
+            self.settings.seed, len(self.data), own, size
+        ).reshape(-1, size)
         return {
-            index: self._pool.submit(self._read, rows, start + index * size)
+            index: self._submit(partial(self._read, rows, start + index * size))
             for index, rows in zip(self.share, indices, strict=True)
         }
+
+    def _submit(self, read: Callable[[], Any]) -> Callable[[], Any]:
+        return self._pool.submit(read).result if self.workers else read
 
     def _read(self, indices: np.ndarray, position: int) -> Any:
         rng = np.random.default_rng(seed_for(self.settings.seed, "data", position))
@@ -77,14 +89,17 @@ class Loader:
             return batch
         # A new thread starts on device 0, where pinning would create a context.
         with torch.cuda.device(self.device):
-            return _map_tensors(Tensor.pin_memory, batch)
+            return _map_tensors(lambda t: t if t.is_cuda else t.pin_memory(), batch)
 
-    def _receive(self, pending: Future[Any]) -> Any:
+    def _receive(self, pending: Callable[[], Any]) -> Any:
         doing("waiting for data")
-        batch = pending.result()
-        if self.device.type == "cpu":
-            return batch
-        return _map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        return to_device(pending(), self.device)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
 def _map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:

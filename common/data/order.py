@@ -7,6 +7,22 @@ from common.step.seeds import seed_for
 _ROUNDS = 8
 
 
+class SampleOrder:
+    """Shuffled epochs."""
+
+    def epoch_size(self, count: int) -> int:
+        return count
+
+    def indices(self, seed: int, count: int, positions: range, micro_batch: int) -> np.ndarray:
+        return sample_indices(seed, count, positions)
+
+
+def uniform_at(key: int, positions: range) -> np.ndarray:
+    """A number in [0, 1) for each position."""
+    counters = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    return (_mix(_mix(counters + np.uint64(1)) + np.uint64(key)) >> np.uint64(11)) / 2.0**53
+
+
 def sample_indices(seed: int, count: int, positions: range) -> np.ndarray:
     """Every `count` positions hold each sample once. Time and memory do not depend on `count`."""
     epochs, offsets = np.divmod(np.arange(positions.start, positions.stop, dtype=np.int64), count)

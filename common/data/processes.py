@@ -1,5 +1,6 @@
 """Reading in forked processes, which outlast a job's signals but never their parent."""
 
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,8 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,10 +52,23 @@ def _begin(data: Dataset, parent: int) -> None:
     global _data
     _data = data
     torch.set_num_threads(1)
+    _reopen_files()
     # Slurm warns every process of a job, but the last step still needs its data.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_leave_after, args=(parent,), daemon=True).start()
+
+
+def _reopen_files() -> None:
+    """A fork shares each file's offset, so readers of one open zip would disturb each other."""
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            number = int(link.name)
+            if link.is_file() and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, number)
+                os.close(own)
 
 
 def _leave_after(parent: int) -> None:
@@ -69,4 +85,6 @@ def _read(indices: np.ndarray, rng: np.random.Generator) -> bytes:
         raise
     except Exception as error:
         # Its own class may not survive pickling. The traceback travels as text.
-        raise RuntimeError(f"reading the data raised {type(error).__name__}: {error}") from error
+        said = f"{type(error).__name__}: {error}"
+        hint = "data.workers=0 reads it in the training process"
+        raise RuntimeError(f"reading the data raised {said} ({hint})") from error

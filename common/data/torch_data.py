@@ -8,6 +8,8 @@ import torch
 import torch.utils.data
 
 from common.data.dataset import Dataset
+from common.data.generators import generators_in, seeded_too
+from common.data.sampling import ByLength, InOrder, Weighted
 from common.errors import Refusal
 from common.step.seeds import seeded
 
@@ -15,7 +17,8 @@ from common.step.seeds import seeded
 class TorchData(Dataset):
     """Its items may use the random functions of torch, NumPy and Python, as transforms do.
 
-    `facts` are JSON values that identify the contents, besides their count.
+    `facts` are JSON values that identify the contents, besides their count. `weights` draws
+    samples that often, with replacement. `lengths` puts samples of like length in a micro-batch.
     """
 
     uses_default_generators = True
@@ -25,22 +28,49 @@ class TorchData(Dataset):
         dataset: Any,
         collate: Callable[[list[Any]], Any] = torch.utils.data.default_collate,
         facts: dict[str, Any] | None = None,
+        *,
+        shuffle: bool = True,
+        weights: Any = None,
+        lengths: Any = None,
     ) -> None:
         streams = isinstance(dataset, torch.utils.data.IterableDataset)
         if streams or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise Refusal(
                 f"{type(dataset).__name__} cannot be read by index, which resuming needs.",
-                "Have open_data return a Dataset with __len__ and __getitem__, not a DataLoader.",
+                "Give a Dataset or a sequence, with __len__ and __getitem__.",
             )
         self.dataset = dataset
         self.collate = collate
         self._facts = facts or {}
+        self._generators: dict[str, Any] = {}
+        self._has_read = False
+        if (not shuffle) + (weights is not None) + (lengths is not None) > 1:
+            raise Refusal("shuffle=False, weights and lengths exclude each other.", "Give one.")
+        if weights is not None:
+            self.sample_order = Weighted(weights, len(dataset))
+        elif lengths is not None:
+            self.sample_order = ByLength(lengths, len(dataset))
+        elif not shuffle:
+            self.sample_order = InOrder()
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
-        with seeded(torch.device("cpu"), int(rng.integers(2**62))):
+        seed = int(rng.integers(2**62))
+        if self._has_read:
+            return self._read(indices, seed)
+        self._has_read, self._generators = True, self._find_generators()
+        batch, known = self._read(indices, seed), self._generators
+        # Some are made with the first item, which must then be read again.
+        self._generators = self._find_generators()
+        return batch if known.keys() == self._generators.keys() else self._read(indices, seed)
+
+    def _find_generators(self) -> dict[str, Any]:
+        return generators_in(dataset=self.dataset, collate=self.collate)
+
+    def _read(self, indices: np.ndarray, seed: int) -> Any:
+        with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
             return self.collate([self.dataset[index] for index in indices.tolist()])
 
     @property

@@ -14,11 +14,16 @@ T = TypeVar("T")
 
 
 def in_chunks(
-    world: World, label: str, count: int, size: int, work: Callable[[range], T]
+    world: World,
+    label: str,
+    count: int,
+    size: int,
+    work: Callable[[range], T],
+    interruptible: bool = True,
 ) -> Iterator[T]:
     """`work` on each `size` of `count` indices. Every rank gets every result, in order.
 
-    A request to stop raises Interrupted on all ranks.
+    A request to stop raises Interrupted on all ranks, if it is `interruptible`.
     """
     pace = Pace(label.capitalize(), count)
     for start in range(0, count, size * world.size):
@@ -27,7 +32,7 @@ def in_chunks(
         own = range(first, min(first + size, count))
         with long_work(label):
             results = world.together(partial(_unless_empty, work, own))
-            parcels = world.gather_objects((results, stop_request.reason))
+            parcels = world.gather_objects((results, interruptible and stop_request.reason))
         if reasons := [reason for _, reason in parcels if reason]:
             raise Interrupted(reasons[0])
         for results, _ in parcels:

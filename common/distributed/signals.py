@@ -32,6 +32,9 @@ class StopRequest:
         if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ:
             self._launcher = os.getppid()
 
+    def handles_with(self, handler: object) -> bool:
+        return handler == self._on_signal
+
     @contextmanager
     def watching(self, file: Path | None) -> Iterator[None]:
         """Meanwhile, `file` appearing is a request too."""

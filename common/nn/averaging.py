@@ -2,16 +2,25 @@
 
 import copy
 import itertools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 def frozen_copy(network: Network) -> Network:
-    return copy.deepcopy(network).eval().requires_grad_(False)
+    """Half precision becomes float32, in which a slow average can still move."""
+    frozen = copy.deepcopy(network).eval().requires_grad_(False)
+    if any(map(is_half, frozen.parameters())):
+        frozen.float().register_forward_pre_hook(_inputs_as_float, with_kwargs=True)
+    return frozen
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 @torch.no_grad()
@@ -21,7 +30,7 @@ def update_average(average: nn.Module, network: nn.Module, decay: float) -> None
     for target, source in zip(_state(average), _state(network), strict=True):
         if target.is_floating_point():
             targets.append(target)
-            sources.append(source)
+            sources.append(source.to(target.dtype))
         else:
             target.copy_(source)
     torch._foreach_lerp_(targets, sources, 1 - decay)
@@ -32,10 +41,18 @@ def follow(average: nn.Module, network: nn.Module, decay: float) -> None:
     """Move parameters towards their namesakes in the network, and copy buffers from there."""
     sources = dict(network.named_parameters())
     names, targets = zip(*average.named_parameters(), strict=True)
-    torch._foreach_lerp_(targets, [sources[name] for name in names], 1 - decay)
+    torch._foreach_lerp_(
+        targets, [sources[n].to(t.dtype) for n, t in zip(names, targets, strict=True)], 1 - decay
+    )
     for name, buffer in average.named_buffers():
         buffer.copy_(network.get_buffer(name))
 
 
 def _state(network: nn.Module) -> list[Tensor]:
     return list(itertools.chain(network.parameters(), network.buffers()))
+
+
+def _inputs_as_float(_module: nn.Module, *inputs: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.float() if is_half(tensor) else tensor, inputs
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from common.errors import Refusal
 from common.files import remove_atomically
 from common.runs import manifest
+from common.runs.frozen import prune_frozen
 from common.runs.manifest import Damaged, Manifest
 from common.runs.scores import ScoreHistory
 
@@ -69,6 +70,7 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         for step in sorted(set(self.steps()[:-keep]) - set(self.best_steps())):
             remove_atomically(self.path(step))
+        prune_frozen(self.folder.parent, self.folder.glob("**/step-*"))
 
     def _latest(self, verify_files: bool) -> Checkpoint | None:
         warnings: list[str] = []

@@ -3,27 +3,60 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from common.files import building, sha256_of
+from common.runs.frozen import CHECKSUM
 from common.runs.stored import EXPORT_FILE, ExportDescription, StoredModel
-from common.runs.tensor_files import write_parts
+from common.runs.tensor_files import read_records, write_parts, write_records
 from common.settings import layers
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
+from common.step.parts import Record
+from common.step.state import Tensors
 
 
 def write_export(
     model: StoredModel, settings: RunSettings, parts: Mapping[str, nn.Module], target: Path
 ) -> None:
+    tensors = {name: dict(part.state_dict()) for name, part in parts.items()}
+    _write(model, _without_paths(settings), tensors, {}, target)
+
+
+def write_script_export(model: StoredModel, settings: RunSettings, target: Path) -> list[str]:
+    """All that a script tracked but its optimisers. Returns the names."""
+    stored = read_records(model.path)
+    tensors = {name: model.read(name) for name in model.parts if "kind" not in stored[name]}
+    records = {
+        name: {key: value for key, value in stored[name].items() if key not in (CHECKSUM, "tied")}
+        for name in tensors
+    }
+    _write(model, _without_paths(settings), tensors, records, target)
+    return list(tensors)
+
+
+def _write(
+    model: StoredModel,
+    settings: RunSettings,
+    parts: Tensors,
+    records: dict[str, Record],
+    target: Path,
+) -> None:
     with building(target) as folder:
-        for name, part in parts.items():
-            tensors = {key: t.cpu().contiguous() for key, t in part.state_dict().items()}
-            write_parts(folder, {name: tensors})
+        for name, tensors in parts.items():
+            # Copies, since safetensors refuses tied weights, and an export's files stand alone.
+            plain = {
+                k: t.to("cpu", copy=True).contiguous()
+                for k, t in tensors.items()
+                if isinstance(t, Tensor)
+            }
+            write_parts(folder, {name: plain})
+        if records:
+            write_records(folder, records)
         about = ExportDescription(
             trainer=model.trainer,
             step=model.step,
-            config=_without_paths(settings).model_dump(mode="json"),
+            config=settings.model_dump(mode="json"),
             data=model.facts,
             checksums={path.name: sha256_of(path) for path in sorted(folder.iterdir())},
         )

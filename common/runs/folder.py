@@ -29,6 +29,8 @@ class Status(BaseModel):
     samples_per_second: float | None = None
     seconds_left: float | None = None
     last_error: str | None = None
+    # What went untrained or unsaved in the last attempt.
+    omissions: list[str] = []
     updated: float = 0.0
 
 

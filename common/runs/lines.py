@@ -18,7 +18,7 @@ class JsonLines:
 
     def append(self, record: dict[str, Any]) -> None:
         """What does not fit on the disk now is written with the next record."""
-        self._unwritten += json.dumps(record).encode() + b"\n"
+        self._unwritten += strict_json(record).encode() + b"\n"
         self.flush()
 
     def flush(self) -> None:
@@ -44,3 +44,8 @@ class JsonLines:
                 with suppress(ValueError):
                     if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
                         yield end, record
+
+
+def strict_json(value: object, indent: int | None = None) -> str:
+    """NaN and infinity become null, since JSON has neither."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)

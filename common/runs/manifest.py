@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from common.errors import Refusal
 from common.files import sha256_of
 from common.step.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
 
 
@@ -73,6 +74,12 @@ class Manifest(BaseModel):
         if any(Path(name).name != name for name in manifest.checksums):
             raise Damaged(f"{FILE_NAME} names a file outside its folder")
         return manifest
+
+
+def parts_in(files: Iterable[str]) -> tuple[str, ...]:
+    return tuple(
+        name.removesuffix(".safetensors") for name in files if name.endswith(".safetensors")
+    )
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -4,14 +4,17 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from common.errors import Failure
+from common.errors import Failure, Refusal
 from common.runs.checkpoints import Checkpoints
+from common.runs.frozen import CHECKSUM, find_frozen
 from common.runs.manifest import Manifest
-from common.runs.tensor_files import write_checkpoint
+from common.runs.tensor_files import read_records, write_checkpoint, write_frozen
+from common.step.parts import Record
 from common.step.state import Tensors
 
 log = logging.getLogger("anyrank")
@@ -32,6 +35,10 @@ class Saver:
         self._pool = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
         self._trouble: str | None = None
+        self._records: dict[str, Record] = {}
+        # Frozen weights: those still to be written, and each file's checksum by what it holds.
+        self._unwritten: Tensors = {}
+        self._frozen_files: dict[str, str] | None = None
 
     def reserve(self, tensors: Tensors) -> None:
         """Touch the snapshot's memory in the background, so that the first save is quick too."""
@@ -43,14 +50,25 @@ class Saver:
 
         self._pending = self._pool.submit(allocate)
 
-    def start(self, tensors: Tensors, manifest: Manifest) -> None:
+    def start(
+        self,
+        tensors: Tensors,
+        manifest: Manifest,
+        records: dict[str, Record] | None = None,
+        frozen: Tensors | None = None,
+    ) -> None:
         """Returns as soon as training may change the tensors again."""
         self.wait()
         self._snapshot = {
             part: {key: self._copy(part, key, tensor) for key, tensor in of_part.items()}
             for part, of_part in tensors.items()
         }
-        self._manifest = manifest
+        self._manifest, self._records = manifest, records or {}
+        self._unwritten = {
+            part: {key: torch.empty(t.shape, dtype=t.dtype).copy_(t) for key, t in of_part.items()}
+            for part, of_part in (frozen or {}).items()
+            if not self._link_frozen(part)
+        }
         self._pending = self._pool.submit(self._write, manifest)
 
     def wait(self) -> None:
@@ -85,10 +103,34 @@ class Saver:
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype)
         return buffer.copy_(tensor.detach())
 
+    def _link_frozen(self, part: str) -> bool:
+        """Name the file that holds these frozen weights, if the run has it already."""
+        if self._frozen_files is None:
+            self._frozen_files, newest = (
+                {},
+                self.checkpoints.path(max(self.checkpoints.steps(), default=0)),
+            )
+            with suppress(Refusal, ValueError):
+                for record in read_records(newest).values():
+                    if CHECKSUM in record and find_frozen(newest, record[CHECKSUM]):
+                        self._frozen_files[_contents_of(record)] = record[CHECKSUM]
+        if checksum := self._frozen_files.get(_contents_of(self._records[part])):
+            self._records[part][CHECKSUM] = checksum
+        return bool(checksum)
+
+    def _write_frozen(self) -> None:
+        for part in list(self._unwritten):
+            assert self._frozen_files is not None
+            record = self._records[part]
+            record[CHECKSUM] = write_frozen(self.checkpoints.folder.parent, self._unwritten[part])
+            self._frozen_files[_contents_of(record)] = record[CHECKSUM]
+            del self._unwritten[part]
+
     def _write(self, manifest: Manifest, quiet: bool = False) -> None:
         target = self.checkpoints.path(manifest.step)
         try:
-            write_checkpoint(target, self._snapshot, manifest, self.may_publish)
+            self._write_frozen()
+            write_checkpoint(target, self._snapshot, manifest, self.may_publish, self._records)
         except OSError as error:
             self.may_publish()
             self._trouble = error.strerror or str(error)
@@ -109,3 +151,7 @@ class Saver:
             self.checkpoints.prune(self.keep)
         except OSError as error:
             log.warning("Could not remove an old checkpoint: %s.", error)
+
+
+def _contents_of(record: Record) -> str:
+    return repr([record["frozen"], record.get("tied")])

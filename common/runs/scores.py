@@ -1,12 +1,13 @@
 """scores.jsonl. Which checkpoint is best and when to stop follow from it, and from nothing else."""
 
 import itertools
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from common.runs.lines import JsonLines
 
@@ -29,10 +30,25 @@ class Evaluation(BaseModel):
 
     step: int | None = None
     scores: dict[str, float]
-    method: dict[str, Any]
+    method: dict[str, Any] = {}
     warnings: list[str] = []
-    ranking: Goal
-    health: Goal
+    ranking: Goal = Goal(score="")
+    health: Goal = Goal(score="")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """By default the first score ranks, and lower is better. JSON has null for NaN."""
+        if not isinstance(scores := given.get("scores"), dict) or not scores:
+            raise ValueError("scores must be a dictionary of at least one number")
+        ranking = given.get("ranking") or Goal(score=next(iter(scores)))
+        numbers = {name: math.nan if value is None else value for name, value in scores.items()}
+        return {"health": ranking, **given, "ranking": ranking, "scores": numbers}
+
+    @property
+    def steers(self) -> bool:
+        goals = (self.ranking, self.health)
+        return all(math.isfinite(self.scores.get(goal.score, math.nan)) for goal in goals)
 
     def describe(self) -> str:
         return ", ".join(f"{name} {value:.5g}" for name, value in self.scores.items())
@@ -56,18 +72,19 @@ class ScoreHistory(JsonLines):
 
     def best_steps(self, saved: Collection[int]) -> list[int]:
         """The best of the `saved` steps in each series."""
-        kept = ([e for e in series if e.step in saved] for series in self.series())
+        kept = ([e for e in series if e.step in saved and e.steers] for series in self.series())
         return [s[0].ranking.best_of(s).step or 0 for s in kept if s]
 
     def reason_to_stop(self, patience: int, on_divergence: bool) -> str | None:
         *_, series = [[], *self.series()]
-        if not series:
+        if not (series := [evaluation for evaluation in series if evaluation.steers]):
             return None
         last = series[-1]
         if on_divergence:
             name, peak = last.health.score, last.health.best_of(series)
             smaller, larger = sorted([last.scores[name], peak.scores[name]])
-            if larger > _DIVERGENCE_FACTOR * smaller:
+            # A ratio says nothing of scores that can be negative.
+            if smaller >= 0 and larger > _DIVERGENCE_FACTOR * smaller:
                 return (
                     f"diverged: {name} is {last.scores[name]:.4g}, "
                     f"after {peak.scores[name]:.4g} at step {peak.step}"

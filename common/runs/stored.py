@@ -1,6 +1,7 @@
 """A trained model on disk: in a checkpoint, or in an export."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +12,20 @@ from pydantic import BaseModel
 from common.errors import Refusal
 from common.files import sha256_of
 from common.runs.checkpoints import find_checkpoint
+from common.runs.manifest import parts_in
 from common.settings.layers import parse
 from common.settings.schema import Section
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from common.nn.averaging import Network
 
 EXPORT_VERSION = 1
 EXPORT_FILE = "config.json"
 GENERATOR = "generator"
 
 S = TypeVar("S", bound=Section)
+T = TypeVar("T")
 
 
 class MissingPart(Refusal):
@@ -57,6 +59,10 @@ class StoredModel:
     parts: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
+    @property
+    def is_of_script(self) -> bool:
+        return self.trainer.endswith(".py")
+
     def settings(self, schema: type[S]) -> S:
         return parse(schema, self.config, str(self.path))
 
@@ -66,18 +72,24 @@ class StoredModel:
 
         return read_part(self.path, part) if part in self.parts else {}
 
-    def load(self, part: str, module: "Network") -> "Network":
-        """`module` with that part's weights, in eval mode. An export's chief part will do too."""
+    def load(self, part: str, module: T) -> T:
+        """`module` with that part's weights, in eval mode. An export's chief part will do too.
+
+        It may also be a helper, such as an average. Frozen weights that the run did not save
+        must be in it already.
+        """
+        from common.runs.loading import load_into
+
         # An export does not know what its run called the generator.
-        name = GENERATOR if self._is_export and part not in self.parts else part
+        has_chief = self._is_export and part not in self.parts and GENERATOR in self.parts
+        name = GENERATOR if has_chief else part
         try:
-            module.load_state_dict(self._require(name))
+            return load_into(module, self.path, name, self._require(name))
         except RuntimeError as error:
             raise Refusal(
                 f"'{name}' in {self.path} does not fit: {' '.join(str(error).split()):.300}",
                 f"Check the module, and the part's name. There are: {', '.join(self.parts)}.",
             ) from None
-        return module.eval().requires_grad_(False)
 
     def reader(self, generator: str) -> "PartReader":
         """`generator` is a run's name for the part that an export calls GENERATOR.
@@ -100,8 +112,9 @@ class StoredModel:
 PartReader = Callable[[str], dict[str, "Tensor"]]
 
 
-def find_model(path: Path, which: str = "latest") -> StoredModel:
+def find_model(path: str | os.PathLike[str], which: str = "latest") -> StoredModel:
     """From the path of a run, a checkpoint or an export; verified against its checksums."""
+    path = Path(path).expanduser()
     is_run = (path / "checkpoints").exists()
     if which != "latest" and path.exists() and not is_run:
         raise Refusal(
@@ -118,7 +131,7 @@ def find_model(path: Path, which: str = "latest") -> StoredModel:
         manifest.step,
         manifest.config,
         manifest.data,
-        _parts(manifest.checksums),
+        parts_in(manifest.checksums),
         found.warnings,
     )
 
@@ -141,9 +154,5 @@ def _exported(folder: Path) -> StoredModel:
             f"{folder} is no whole export ({type(error).__name__}: {error}).",
             "Copy it again, or make another with `anyrank export`.",
         ) from None
-    name, parts = folder.resolve().name, _parts(about.checksums)
+    name, parts = folder.resolve().name, parts_in(about.checksums)
     return StoredModel(folder, name, about.trainer, about.step, about.config, about.data, parts)
-
-
-def _parts(checksums: dict[str, str]) -> tuple[str, ...]:
-    return tuple(name.removesuffix(".safetensors") for name in checksums)

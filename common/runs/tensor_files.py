@@ -1,16 +1,23 @@
-"""The tensors of a checkpoint: one safetensors file for each part of the state."""
+"""A checkpoint's files: safetensors for each part of the state, and state.json for the rest."""
 
-from collections.abc import Callable, Mapping
+import json
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import NoReturn
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from common.errors import Refusal
-from common.files import building
+from common.files import building, sha256_of
 from common.runs.checkpoints import Checkpoint
-from common.runs.manifest import Manifest
+from common.runs.frozen import CHECKSUM, FOLDER, STATE_FILE, find_frozen
+from common.runs.manifest import Manifest, parts_in
+from common.step.parts import Record
 
 _SUFFIX = ".safetensors"
 
@@ -20,9 +27,11 @@ def write_checkpoint(
     tensors: Mapping[str, dict[str, Tensor]],
     manifest: Manifest,
     before_publishing: Callable[[], None],
+    records: Mapping[str, Record] | None = None,
 ) -> None:
     with building(target) as folder:
         write_parts(folder, tensors)
+        write_records(folder, records or {})
         manifest.write(folder)
         before_publishing()
 
@@ -38,17 +47,68 @@ def write_parts(folder: Path, tensors: Mapping[str, dict[str, Tensor]]) -> None:
         path.chmod(folder.stat().st_mode & 0o666)
 
 
+def write_records(folder: Path, records: Mapping[str, Record]) -> None:
+    (folder / STATE_FILE).write_text(json.dumps(records, allow_nan=False) + "\n")
+
+
+def write_frozen(run: Path, tensors: dict[str, Tensor]) -> str:
+    """Returns the checksum, which is also the file's name."""
+    (folder := run / FOLDER).mkdir(exist_ok=True)
+    with building(workshop := folder / f".partial-{secrets.token_hex(8)}") as new:
+        write_parts(new, {"part": tensors})
+    checksum = sha256_of(file := workshop / f"part{_SUFFIX}")
+    file.replace(folder / f"{checksum}{_SUFFIX}")
+    workshop.rmdir()
+    return checksum
+
+
+def read_records(folder: Path) -> dict[str, Record]:
+    """Empty for format 1."""
+    path = folder / STATE_FILE
+    with _reading("its state", folder):
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+
 def read_part(folder: Path, part: str) -> dict[str, Tensor]:
-    """In CPU memory, whichever device wrote it."""
+    """In CPU memory, whichever device wrote it. It lacks frozen weights that were not saved."""
+    return _read(folder, [part], frozen=True)[part]
+
+
+def read_parts(checkpoint: Checkpoint, frozen: bool = True) -> dict[str, dict[str, Tensor]]:
+    return _read(checkpoint.path, parts_in(checkpoint.manifest.checksums), frozen)
+
+
+def _read(folder: Path, parts: Sequence[str], frozen: bool) -> dict[str, dict[str, Tensor]]:
+    records = read_records(folder)
+
+    @cache
+    def own(part: str) -> dict[str, Tensor]:
+        files = [folder / Path(part + _SUFFIX).name]
+        if frozen and (checksum := records.get(part, {}).get(CHECKSUM)):
+            files.append(find_frozen(folder, checksum) or _refuse_lost(part, checksum))
+        with _reading(part, folder):
+            return {key: t for file in files for key, t in load_file(file, device="cpu").items()}
+
+    def tied(part: str) -> dict[str, Tensor]:
+        ties = records.get(part, {}).get("tied", {}).items()
+        return {key: own(other)[first] for key, (other, first) in ties if first in own(other)}
+
+    return {part: own(part) | tied(part) for part in parts}
+
+
+@contextmanager
+def _reading(what: str, folder: Path) -> Iterator[None]:
     try:
-        return load_file(folder / (part + _SUFFIX), device="cpu")
+        yield
     except (OSError, SafetensorError) as error:
         raise Refusal(
-            f"Cannot read {part} from {folder}: {error}.",
+            f"Cannot read {what} from {folder}: {error}.",
             "The folder must be readable on every node.",
         ) from None
 
 
-def read_parts(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
-    parts = (name.removesuffix(_SUFFIX) for name in checkpoint.manifest.checksums)
-    return {part: read_part(checkpoint.path, part) for part in parts}
+def _refuse_lost(part: str, checksum: str) -> NoReturn:
+    raise Refusal(
+        f"The frozen weights of {part}, {FOLDER}/{checksum}{_SUFFIX}, are missing or damaged.",
+        f"They lie in the run folder: copy {FOLDER}/ along with a checkpoint.",
+    )

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+# How the flags reach a script, whose command line is its own.
+FLAGS_VARIABLE = "ANYRANK_FLAGS"
+
 
 @dataclass(frozen=True)
 class Request:

@@ -12,8 +12,8 @@ from common.settings.schema import FIXED, PATH, Section, Span, parse_span
 class DataSettings(Section):
     path: Annotated[str | None, PATH] = None
     """Training data; without it, the bundled set. It may move, but not change."""
-    workers: PositiveInt = 1
-    """Threads per rank that read ahead of training; processes, for a plain torch Dataset."""
+    workers: NonNegativeInt = 1
+    """Threads per rank that read ahead; processes, for a torch Dataset. 0 reads in the step."""
     stage_to: str | None = None
     """A node-local folder to copy the decoded data to, once per node. $VARIABLES expand there."""
 
@@ -79,6 +79,8 @@ class RunSettings(Section):
     """Longest time between checkpoints."""
     keep_checkpoints: PositiveInt = 5
     """Newest checkpoints to keep, besides the best. With 1, damage may leave no fallback."""
+    save_frozen: bool = True
+    """Store weights that never change, once a run. Without it, the program must load them."""
     disk_patience: Annotated[float, Field(ge=0)] = 60
     """Seconds for which the last save of an attempt is tried again when the disk is full."""
     log_every: Span = 50
@@ -90,6 +92,8 @@ class RunSettings(Section):
     """Also write metrics and previews for TensorBoard (needs the tensorboard extra)."""
     trackers: tuple[str, ...] = ()
     """Experiment trackers, as module:Class. A checkpoint names no code, so give them each time."""
+    unused_parameters: tuple[str, ...] = ()
+    """Optimised parameters that may never get a gradient, as patterns such as model.pooler.*"""
     max_skips: PositiveInt = 10
     """The run fails once a phase has not been finite this many times in a row."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300
@@ -129,8 +133,8 @@ class RunSettings(Section):
 def namesakes(schema: type[RunSettings]) -> list[str]:
     """A trainer's own settings that have the name of one of ours, and another type."""
     found = []
-    # Only these four can clash: trainers were free to use the names before RunSettings did.
-    for name in ("cuda", "compile", "profile", "trackers"):
+    # Only these can clash: trainers were free to use the names before RunSettings did.
+    for name in ("cuda", "compile", "profile", "trackers", "save_frozen", "unused_parameters"):
         ours, theirs = (kind.model_fields[name].annotation for kind in (RunSettings, schema))
         if ours != theirs and ours not in getattr(theirs, "__mro__", ()):
             found.append(name)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.distributed.world import World
-from common.step.state import Addresses
+from common.step.addresses import Addresses
 
 TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
 
@@ -24,7 +24,7 @@ def report(receiver: Callable[[Tensor], None], rows: Tensor, *, on_host: bool = 
     `receiver` must be a method of the trainer or of one of its modules.
     With `on_host` they arrive as float32 on the CPU, without a further wait for the GPU.
     """
-    if effects := _current.effects:
+    if effects := _active():
         address = effects.addresses.of_method(receiver)
         effects.add_rows(TO_HOST + address if on_host else address, rows)
 
@@ -35,7 +35,7 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
     `derive` is a method of one of the trainer's modules. It may read parameters and buffers,
     but neither data nor random numbers.
     """
-    effects = _current.effects
+    effects = _active()
     if effects is None or effects.deriving:
         return derive()
     return effects.leaf(effects.addresses.of_method(derive))
@@ -43,7 +43,7 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
 
 def on_commit(update: Callable[[], object]) -> None:
     """From within a `once_per_phase` method: change state if and when the phase commits."""
-    if effects := _current.effects:
+    if effects := _active():
         if not effects.deriving:
             raise RuntimeError("on_commit() belongs in a once_per_phase method; use report()")
         effects.updates.setdefault(effects.deriving, []).append(update)
@@ -51,7 +51,7 @@ def on_commit(update: Callable[[], object]) -> None:
 
 def batch_norm_world() -> World | None:
     """The ranks that batch norm spans, or None where it sees one micro-batch."""
-    effects = _current.effects
+    effects = _active()
     return effects.batch_norm_world if effects else None
 
 
@@ -74,15 +74,16 @@ class Effects:
         self.updates: dict[str, list[Callable[[], object]]] = {}
         self.deriving: str | None = None
         self._rows: dict[str, list[Tensor]] = {}
-        self._unfiled: list[tuple[str, Tensor]] = []
+        self._unfiled: list[tuple[str, Tensor, bool]] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        outer, _current.effects = _current.effects, self
+        global _latest
+        outer, _current.effects, _latest = _current.effects, self, self
         try:
             yield
         finally:
-            _current.effects = outer
+            _current.effects = _latest = outer
 
     def leaf(self, address: str) -> Tensor:
         """A stand-in for a derived tensor, at which the micro-batches' backward passes end."""
@@ -93,6 +94,7 @@ class Effects:
                 torch.enable_grad(),
                 torch.autocast(self.device.type, enabled=False),
                 self.round_deriving(),
+                _outside_any_checkpoint(),
             ):
                 derived = self.derived[address] = derive()
             self.deriving = None
@@ -102,19 +104,18 @@ class Effects:
         return self.leaves[address]
 
     def add_rows(self, key: str, rows: Tensor) -> None:
-        self._unfiled.append(
-            (
-                key,
-                torch.atleast_1d(rows.detach()).to(
-                    self.device, non_blocking=self.device.type == "cuda"
-                ),
-            )
+        moved = torch.atleast_1d(rows.detach()).to(
+            self.device, non_blocking=self.device.type == "cuda"
         )
+        self._unfiled.append((key, moved, in_backward()))
 
     def file_rows(self) -> None:
         """Every micro-batch thus starts with an empty list, and one compiled graph fits all."""
-        for key, rows in self._unfiled:
-            self._rows.setdefault(key, []).append(rows)
+        # Activation checkpointing repeats a forward pass, with its reports, in the backward pass.
+        of_forward = {key for key, _, late in self._unfiled if not late}
+        for key, rows, late in self._unfiled:
+            if not (late and key in of_forward):
+                self._rows.setdefault(key, []).append(rows)
         self._unfiled = []
 
     def drop_rows(self) -> None:
@@ -136,3 +137,22 @@ class _Current(threading.local):
 
 
 _current = _Current()
+_latest: Effects | None = None
+
+
+def in_backward() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def _active() -> Effects | None:
+    """On a GPU, a backward pass runs on a thread of autograd's."""
+    return _current.effects or (_latest if in_backward() else None)
+
+
+def _outside_any_checkpoint() -> AbstractContextManager[object]:
+    """A shared tensor is derived once, so a checkpoint must not expect to recompute it."""
+    if torch.compiler.is_compiling() or not torch._C._autograd._top_saved_tensors_default_hooks(
+        False
+    ):
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

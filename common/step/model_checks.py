@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
+from common.step.parts import has_state_dict
 from common.step.state import State, Stateful
 
 
@@ -28,14 +27,11 @@ def _objections(
     parameters = list(module.parameters(recurse=False))
     is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
     if any(map(is_lazy, parameters)):
-        yield "is lazy, and has no weights yet", "Run one forward pass in the trainer's __init__."
+        yield "is lazy, and has no weights yet", "Run one forward pass when you build it."
     if any(parameter.is_complex() and parameter.requires_grad for parameter in parameters):
         yield "has complex parameters", "Keep them as real pairs, and use torch.view_as_complex."
     if is_embedding and module.sparse and module.weight.requires_grad:
         yield "has sparse gradients", "Use sparse=False, with a dense optimiser."
-    has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
-    if has_extra_state and not isinstance(module.get_extra_state(), Tensor):
-        yield "has extra state that is no tensor", "Keep it in buffers."
     if world.size == 1:
         return
     if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -66,15 +62,8 @@ def unsaved_state(trainer: HasState, state: State) -> Iterator[str]:
     for name, value in vars(trainer).items():
         held = value.values() if isinstance(value, dict) else value
         items = list(held) if isinstance(value, dict | list | tuple) else []
-        if any(isinstance(item, LRScheduler) for item in (value, *items)):
+        if any(has_state_dict(item) and id(item) not in saved for item in items):
             yield (
-                f"self.{name} is a scheduler, which starts again at every resume. "
-                'Set param_groups[0]["lr"] from step.index instead.'
-            )
-        elif any(
-            isinstance(item, nn.Module | Optimizer) and id(item) not in saved for item in items
-        ):
-            yield (
-                f"self.{name} holds modules or optimisers that no checkpoint does. "
-                "Use nn.ModuleList or nn.ModuleDict, and give each optimiser an attribute."
+                f"self.{name} holds modules, optimisers or schedulers that no checkpoint does. "
+                "Use nn.ModuleList or nn.ModuleDict, and give each of the others an attribute."
             )

@@ -1,88 +1,45 @@
 """A phase: every micro-batch reads the same state, and their results commit as a whole."""
 
+import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from common.distributed.activity import doing, waiting_for_peers
-from common.distributed.world import World
-from common.errors import Failure
-from common.step.compiling import Compiler
+from common.errors import Failure, Refusal
+from common.step.context import StepContext as StepContext
 from common.step.effects import TO_HOST, Effects
-from common.step.progress import Progress
-from common.step.report_pool import Pooled, ReportPool
+from common.step.micro_batch import (
+    LOGGED,
+    WEIGHT,
+    WEIGHTED,
+    Loss as Loss,
+    MicroBatch as MicroBatch,
+    means_of,
+)
+from common.step.report_pool import Pooled
 from common.step.seeds import reseed
-from common.step.state import Addresses
-from common.step.stock_layers import StockLayers
-from common.step.sums import AllReduceSum, FlatLayout, GradientSum, TreeSum
-
-Loss = Tensor | Mapping[str, Tensor]
+from common.step.sums import AllReduceSum, FlatLayout, Gradients, GradientSum, TreeSum, added
 
 log = logging.getLogger("anyrank")
 
-_LOGGED = "="  # Starts the keys of logged values; no method's address does.
-_AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class StepSettings(Protocol):
-    """All that a step reads of a run's settings."""
-
-    @property
-    def seed(self) -> int: ...
-    @property
-    def micro_batch(self) -> int: ...
-    @property
-    def micro_batches(self) -> int: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def deterministic(self) -> bool: ...
-    @property
-    def sync_batch_norm(self) -> bool: ...
-    @property
-    def max_skips(self) -> int: ...
-
-
-@dataclass
-class StepContext:
-    """What the phases of every step share."""
-
-    world: World
-    settings: StepSettings
-    addresses: Addresses
-    progress: Progress
-    autocasts: bool = True
-    compiler: Compiler | None = None
-    reports: ReportPool = field(init=False)
-    stock_layers: StockLayers = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.reports = ReportPool(self.world)
-        self.stock_layers = StockLayers(self.addresses.modules.values())
-        self.addresses.add("(stock layers)", self.stock_layers)
-
-
-@dataclass
-class MicroBatch:
-    index: int
-    size: int
-    data: Any
-    _effects: Effects
-
-    def log(self, name: str, value: Tensor | float) -> None:
-        """Add the mean of `value` over all micro-batches to the metrics."""
-        self._effects.add_rows(_LOGGED + name, torch.as_tensor(value).detach().float().mean())
+_TOTAL = "(total)"
 
 
 class Phase:
+    """`micro_batches`, then `sum_up`, then `commit` if that allows it. `run` does all three.
+
+    Without `parameters`, those of the optimisers get gradients. A phase without a name logs its
+    terms under their own.
+    """
+
     def __init__(
         self,
         context: StepContext,
@@ -90,27 +47,34 @@ class Phase:
         repeat: int,
         data: Mapping[int, Any],
         optimizers: Sequence[Optimizer],
+        parameters: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.context = context
         self.name = name
+        self.label = f"phase {name}" if name else "the step"
         self.data = data
         self.optimizers = optimizers
-        world, settings = context.world, context.settings
+        world, settings, addresses = context.world, context.settings, context.addresses
+        self.parameters = parameters or {
+            path: p
+            for optimizer in optimizers
+            for path, p in addresses.optimized_by(optimizer).items()
+        }
         self.position = (settings.seed, context.progress.step, name, repeat)
-        self.scaled = settings.precision == "fp16" and bool(optimizers)
+        self.scaled = settings.precision == "fp16" and bool(self.parameters)
         self.scale = context.progress.loss_scale.value if self.scaled else 1.0
         batch_norm_world = world if settings.sync_batch_norm and world.size > 1 else None
         self.effects = Effects(
-            context.addresses, world.device, batch_norm_world, context.stock_layers.deferring
+            addresses, world.device, batch_norm_world, context.stock_layers.deferring
         )
         make_sum = TreeSum if settings.deterministic else AllReduceSum
         self.sum: GradientSum = make_sum(world, settings.micro_batches)
         self.touched: set[str] = set()
-        self.parameters = {
-            path: parameter
-            for optimizer in optimizers
-            for path, parameter in context.addresses.optimized_by(optimizer).items()
-        }
+        # The mean loss of the global batch, if `backward` was told of it.
+        self.loss: float | None = None
+        self._scaled_gradients: Gradients = {}
+        self._pooled = Pooled({}, [], [])
+        self._summaries: dict[str, float] = {}
 
     def run(
         self,
@@ -118,87 +82,148 @@ class Phase:
         weight: float = 1.0,
         before_update: Callable[[], object] | None = None,
     ) -> bool:
-        context = self.context
-        with self._others_frozen(), self.effects.recording():
-            for index, data in self.data.items():
-                micro_batch = partial(self._run_micro_batch, work, index, data)
-                if context.compiler:
-                    context.compiler.run(self.name, self.effects, micro_batch)
+        compiler = self.context.compiler
+        with closing(self.micro_batches()) as micro_batches:
+            for micro in micro_batches:
+                if compiler:
+                    compiler.run(
+                        self.name, self.effects, partial(self._compute_afresh, work, micro)
+                    )
                 else:
-                    micro_batch()
-                self.effects.file_rows()
-            doing(f"summing phase {self.name}")
-            rows = self.effects.take_rows()
-            pooled = context.reports.pool(rows, set(self.effects.leaves), self.touched, self.name)
-            # A rank whose micro-batches did not need a shared tensor still needs its update.
-            for address in pooled.derived:
-                self.effects.leaf(address)
-        leaves = {**self.parameters, **self.effects.leaves}
-        layout = FlatLayout({name: leaves[name] for name in pooled.touched})
-        flat = (
-            self.sum.total(layout)
-            if pooled.touched
-            else torch.zeros(1, device=context.world.device)
-        )
-        flat *= weight / (self.scale * context.settings.micro_batches)
-
-        reseed(context.world.device, *self.position, "commit")
-        summaries = self._summarize(pooled, flat)
-        if not all(map(math.isfinite, summaries.values())):
-            self._skip([key for key, value in summaries.items() if not math.isfinite(value)])
+                    self._compute(work, micro)
+        if not self.sum_up(weight):
             return False
-        doing(f"updating after phase {self.name}")
-        self._update(layout.views(flat), before_update)
-        self._apply_reports(pooled, summaries)
+        if before_update:
+            with torch.no_grad():
+                before_update()
+        for optimizer in self.optimizers:
+            _step(optimizer)
+        self._take_gradients()
+        self.commit()
         return True
 
-    def _run_micro_batch(
-        self, work: Callable[[MicroBatch], Loss | None], index: int, data: Any
-    ) -> None:
-        with self.context.stock_layers.reporting():
-            self._forward_and_backward(work, index, data)
+    def micro_batches(self) -> Generator[MicroBatch, None, None]:
+        """This rank's share. Between its yields, each one's `.grad` is taken into the sum."""
+        context, stock_layers = self.context, self.context.stock_layers
+        with self._others_frozen(), self.effects.recording(), stock_layers.recomputing_alike():
+            self._take_gradients()
+            for index, data in self.data.items():
+                doing(f"computing {self.label}, micro-batch {index}")
+                micro = MicroBatch(index, context.settings.micro_batch, data, self.effects)
+                with stock_layers.reporting(), context.autocast():
+                    reseed(context.world.device, *self.position, index)
+                    yield micro
+                self._collect(micro)
+            doing(f"summing {self.label}")
+            rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
+            self._pooled = context.reports.pool(rows, leaves, self.touched, self.name)
+            # A rank whose micro-batches did not need a shared tensor still needs its update.
+            for address in self._pooled.derived:
+                self.effects.leaf(address)
 
-    def _forward_and_backward(
-        self, work: Callable[[MicroBatch], Loss | None], index: int, data: Any
-    ) -> None:
-        doing(f"computing phase {self.name}, micro-batch {index}")
-        device, settings = self.context.world.device, self.context.settings
-        reseed(device, *self.position, index)
-        micro = MicroBatch(index, settings.micro_batch, data, self.effects)
-        dtype = _AUTOCAST_TYPES[settings.precision] if self.context.autocasts else None
-        with (
-            torch.set_grad_enabled(bool(self.optimizers)),
-            torch.autocast(device.type, dtype, enabled=dtype is not None),
-        ):
-            result = work(micro)
-        if not self.optimizers:
-            return
-        loss = self._logged_total(result, micro)
-        candidates = {**self.parameters, **self.effects.leaves}
-        leaves = {name: leaf for name, leaf in candidates.items() if leaf.requires_grad}
-        gradients = {}
-        if loss.requires_grad and leaves:
-            found = torch.autograd.grad(loss * self.scale, list(leaves.values()), allow_unused=True)
-            gradients = {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
+    def backward(self, micro: MicroBatch, loss: Loss | None, retain_graph: bool = False) -> None:
+        self._require_only_scaled_gradients()
+        with self._without_autocast():
+            total = micro._total_of(loss, lambda term: f"{self.name}/{term}" if self.name else term)
+            if total.requires_grad:
+                # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
+                (total * self.scale).backward(retain_graph=retain_graph)
+        if self.scaled:
+            self._scaled_gradients = added(self._scaled_gradients, self._take_gradients())
+
+    def sum_up(self, weight: float = 1.0) -> bool:
+        """Leave the global batch's gradient in `.grad`; or nothing, if something is not finite."""
+        context, pooled = self.context, self._pooled
+        leaves = {**self.parameters, **self.effects.leaves}
+        layout = FlatLayout({name: leaves[name] for name in pooled.touched})
+        device, count = context.world.device, context.settings.micro_batches
+        flat = self.sum.total(layout) if pooled.touched else torch.zeros(1, device=device)
+        weights = pooled.rows.pop(WEIGHT, None)
+        flat *= weight / (
+            self.scale * (count if weights is None else count - len(weights) + weights.sum())
+        )
+        reseed(device, *self.position, "commit")
+        summaries = self._summaries = self._summarize(pooled, flat)
+        self.loss = summaries.pop(LOGGED + _TOTAL, None)
+        if culprits := [key for key, value in summaries.items() if not math.isfinite(value)]:
+            self._skip(culprits)
+            return False
+        doing(f"updating after {self.label}")
+        self._hand_out(layout.views(flat))
+        return True
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        """Apply what the micro-batches reported."""
+        progress = self.context.progress
+        for address in sorted(self.effects.updates):
+            for update in self.effects.updates[address]:
+                update()
+        for key, rows in self._pooled.rows.items():
+            if not key.startswith((LOGGED, WEIGHTED)):
+                self.context.addresses.method(key.removeprefix(TO_HOST))(rows)
+        for key, value in self._summaries.items():
+            if key.startswith(LOGGED):
+                progress.log(key.removeprefix(LOGGED), value)
+        progress.skips_in_a_row.pop(self.name, None)
+        if self.scaled:
+            progress.loss_scale.grow()
+
+    def _compute(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
+        with torch.set_grad_enabled(bool(self.optimizers)):
+            loss = work(micro)
+            if self.optimizers:
+                self.backward(micro, loss)
+
+    def _compute_afresh(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
+        """The compiler may give up in the middle of a micro-batch, and run it again eagerly."""
+        self._take_gradients()
+        self.context.stock_layers.rewind()
+        micro._logged, micro._losses = [], {}
+        reseed(self.context.world.device, *self.position, micro.index)
+        self._compute(work, micro)
+
+    def _collect(self, micro: MicroBatch) -> None:
+        self._require_only_scaled_gradients()
+        gradients = self._scaled_gradients if self.scaled else self._take_gradients()
+        weight, self._scaled_gradients = micro._file(_TOTAL), {}
+        self.effects.file_rows()
+        if weight == 0:
+            gradients = {}
+        elif weight != 1 and gradients:
+            torch._foreach_mul_(list(gradients.values()), weight)
         self.touched.update(gradients)
-        self.sum.add(index, gradients)
+        self.sum.add(micro.index, gradients)
 
-    def _logged_total(self, result: Loss | None, micro: MicroBatch) -> Tensor:
-        if isinstance(result, Tensor):
-            terms = {f"{self.name}/loss": result}
-        else:
-            terms = {f"{self.name}/{name}": term for name, term in (result or {}).items()}
-        if not terms or any(term.numel() != 1 for term in terms.values()):
-            raise TypeError(f"Phase {self.name} must return one number, or a dictionary of them")
-        for name, term in terms.items():
-            micro.log(name, term)
-        return torch.stack([term.reshape(()) for term in terms.values()]).sum()
+    def _take_gradients(self) -> Gradients:
+        gradients = {}
+        for leaves in (self.parameters, self.effects.leaves):
+            for name, leaf in leaves.items():
+                if (gradient := leaf.grad) is not None:
+                    is_half = gradient.element_size() < 4
+                    gradients[name], leaf.grad = gradient.float() if is_half else gradient, None
+        return gradients
+
+    def _require_only_scaled_gradients(self) -> None:
+        if self.scaled and self._take_gradients():
+            raise Refusal(
+                "With precision=fp16, a plain loss.backward() would miss the loss scale.",
+                "Call step.backward(loss) instead, or use bf16.",
+            )
+
+    def _without_autocast(self) -> AbstractContextManager[object]:
+        kind = self.context.world.device.type
+        return (
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext()
+        )
 
     def _summarize(self, pooled: Pooled, flat: Tensor) -> dict[str, float]:
         """One number for everything that must be finite. This is the phase's one wait for the GPU,
         so rows that are wanted on the host come along.
         """
-        values = {key: rows.float().mean() for key, rows in pooled.rows.items() if rows.numel()}
+        values = means_of(pooled.rows)
         # The extremes are finite only if every element is, and cannot overflow as a sum could.
         low, high = flat.aminmax()
         values["the gradient"] = torch.maximum(-low, high).float().to(self.context.world.device)
@@ -214,9 +239,7 @@ class Phase:
             pooled.rows[key] = on_host.view(rows.shape)
         return dict(zip(values, numbers.tolist(), strict=True))
 
-    def _update(
-        self, gradients: dict[str, Tensor], before_update: Callable[[], object] | None
-    ) -> None:
+    def _hand_out(self, gradients: Gradients) -> None:
         for path, parameter in self.parameters.items():
             gradient = gradients.get(path)
             parameter.grad = None if gradient is None else gradient.to(parameter.dtype)
@@ -224,34 +247,16 @@ class Phase:
         for address, derived in sorted(self.effects.derived.items()):
             if address in gradients:
                 derived.backward(gradients[address].to(derived.dtype))
-        if before_update:
-            with torch.no_grad():
-                before_update()
-        for optimizer in self.optimizers:
-            optimizer.step()
-        for parameter in self.parameters.values():
-            parameter.grad = None
-
-    @torch.no_grad()
-    def _apply_reports(self, pooled: Pooled, summaries: dict[str, float]) -> None:
         progress = self.context.progress
-        for address in sorted(self.effects.updates):
-            for update in self.effects.updates[address]:
-                update()
-        for key, rows in pooled.rows.items():
-            if key.startswith(_LOGGED):
-                progress.log(key.removeprefix(_LOGGED), summaries[key])
-            else:
-                self.context.addresses.method(key.removeprefix(TO_HOST))(rows)
-        progress.skips_in_a_row.pop(self.name, None)
-        if self.scaled:
-            progress.loss_scale.grow()
+        if progress.without_gradient:
+            found = {path for path, p in self.parameters.items() if p.grad is not None}
+            progress.without_gradient = [p for p in progress.without_gradient if p not in found]
 
     def _skip(self, culprits: list[str]) -> None:
         progress = self.context.progress
         progress.skipped_updates += 1
-        losses = [key.removeprefix(_LOGGED) for key in culprits if key.startswith(_LOGGED)]
-        what = f"{', '.join(losses or culprits[:3])} of phase {self.name}"
+        losses = [key.removeprefix(LOGGED) for key in culprits if key.startswith(LOGGED)]
+        what = f"{', '.join(losses or culprits[:3])} of {self.label}"
         if self.scaled and progress.loss_scale.back_off():
             log.debug("Overflow in %s: the loss scale is now %g.", what, progress.loss_scale.value)
             return
@@ -279,3 +284,16 @@ class Phase:
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(True)
+
+
+def _step(optimizer: Optimizer) -> None:
+    try:
+        optimizer.step()
+    except TypeError:
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure is None or closure.default is not closure.empty:
+            raise
+        raise Refusal(
+            f"{type(optimizer).__name__} needs a closure, which step.optimize() does not give it.",
+            "Call its step() yourself, with a closure that loops over step.micro_batches().",
+        ) from None

@@ -30,6 +30,8 @@ class Progress(BaseModel):
     skipped_updates: int = 0
     skips_in_a_row: dict[str, int] = {}
     loss_scale: LossScale = LossScale()
+    # The optimised parameters that have not had a gradient yet. None before the first step.
+    without_gradient: list[str] | None = None
     # Sum and count of each logged value since the last line of metrics.
     logged: dict[str, tuple[float, int]] = {}
 

@@ -1,28 +1,24 @@
 """The check, before each save, that all ranks hold the same healthy state."""
 
 import hashlib
+import json
 
-import torch
-from torch import Tensor
-
-from common.distributed.activity import waiting_for_peers
 from common.distributed.world import World
 from common.errors import Failure
-from common.step.state import State
+from common.step.digests import digest_of
+from common.step.state import Captured, State
 from common.text import some_of
 
-_COLUMNS = 251
 
-
-def require_equal_replicas(state: State, world: World) -> None:
+def require_equal_replicas(state: State, world: World, captured: Captured | None = None) -> None:
     if world.size == 1:
         return
-    tensors = {
-        f"{part}.{key}": t
-        for part, of_part in state.tensors().items()
-        for key, t in of_part.items()
-    }
-    own = {name: _digest(tensor) for name, tensor in tensors.items()}
+    captured, own = captured or state.capture(), dict[str, str]()
+    for part, record in captured.records.items():
+        own |= {f"{part}.{key}": digest_of(t) for key, t in captured.tensors[part].items()}
+        own |= {f"{part}.{key}": digest for key, digest in record.get("frozen", {}).items()}
+        values = {key: tree for key, tree in record.items() if key not in ("frozen", "constructed")}
+        own[part] = hashlib.sha256(json.dumps(values).encode()).hexdigest()
     main = world.on_main(lambda: own)
 
     def compare() -> None:
@@ -30,8 +26,9 @@ def require_equal_replicas(state: State, world: World) -> None:
         if names:
             raise Failure(
                 f"Rank {world.rank} differs from rank 0 in {some_of(names)}.",
-                "This state was not saved. A forward pass must report() what it wants changed, "
-                "nothing may be seeded by rank, and all ranks need the same kind of hardware.",
+                "This state was not saved. Build models after anyrank.Run(), which seeds them, and "
+                "seed nothing by rank. A forward pass must report() what it wants changed, code "
+                "that only one rank runs must change nothing, and all need one kind of hardware.",
             )
 
     world.together(compare)
@@ -42,15 +39,3 @@ def require_finite_parameters(state: State) -> None:
     for parameter, name in state.addresses.parameters.items():
         if parameter.numel() and not all(end.isfinite() for end in parameter.detach().aminmax()):
             raise Failure(f"{name} is no longer finite.", "Lower the learning rate, then resume.")
-
-
-def _digest(tensor: Tensor) -> bytes:
-    """Sums the bits by columns on the tensor's own device, which is far faster than hashing."""
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    whole_rows = len(raw) - len(raw) % (8 * _COLUMNS)
-    columns = raw[:whole_rows].view(torch.int64).view(-1, _COLUMNS).sum(0)
-    with waiting_for_peers():
-        summary = torch.cat([columns.view(torch.uint8), raw[whole_rows:]]).cpu()
-    return hashlib.blake2b(summary.numpy().tobytes(), digest_size=8).digest()

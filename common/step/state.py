@@ -1,72 +1,74 @@
-"""A trainer's state as named tensors: finding it, capturing it and putting it back."""
+"""A run's state as named parts: capturing it, and putting it back."""
 
-from collections.abc import Callable, Mapping
-from types import MethodType
-from typing import Any
+import logging
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common.errors import Refusal
+from common.step.addresses import Addresses as Addresses
+from common.step.digests import digest_of
+from common.step.merging import Changes
+from common.step.parts import HelperPart, Part, Record, Stateful as Stateful, part_for
+from common.text import some_of
 
-Stateful = nn.Module | Optimizer | Tensor
 # One dictionary for each part of the state, and so for each file of a checkpoint.
 Tensors = dict[str, dict[str, Tensor]]
 
-_BARE_TENSOR = "value"
+# Frozen weights of fewer bytes are not worth a file outside the checkpoint.
+_LEAST_FROZEN = 64 << 10
+
+log = logging.getLogger("anyrank")
 
 
-class Addresses:
-    """Names for modules, methods and parameters that mean the same on every rank."""
+@dataclass
+class Captured:
+    """`frozen` holds what a run stores only once, and `tensors` lacks it."""
 
-    def __init__(self, trainer: object, parts: Mapping[str, Stateful]) -> None:
-        self._owners: dict[str, object] = {"": trainer}
-        parameters: dict[Tensor, str] = {}
-        for name, part in parts.items():
-            if isinstance(part, nn.Module):
-                self._owners.update(part.named_modules(prefix=name))
-                for path, parameter in part.named_parameters(prefix=name):
-                    parameters.setdefault(parameter, path)
-            elif isinstance(part, nn.Parameter):
-                parameters.setdefault(part, name)
-        self.parameters = parameters
-        self._paths = {id(owner): path for path, owner in reversed(self._owners.items())}
-
-    @property
-    def modules(self) -> dict[str, nn.Module]:
-        """Each one once, also where several parts share it."""
-        owners = {path: self._owners[path] for path in sorted(self._paths.values())}
-        return {path: owner for path, owner in owners.items() if isinstance(owner, nn.Module)}
-
-    def add(self, path: str, owner: object) -> None:
-        """Let a helper of the loop receive reports."""
-        self._owners[path], self._paths[id(owner)] = owner, path
-
-    def of_method(self, method: Callable[..., object]) -> str:
-        if not isinstance(method, MethodType) or id(method.__self__) not in self._paths:
-            raise TypeError(f"{method!r} must be a method of the trainer or of one of its modules")
-        # torch 2.9 compiles a bound method's own __name__ wrongly.
-        return f"{self._paths[id(method.__self__)]}:{method.__func__.__name__}"
-
-    def method(self, address: str) -> Callable[..., object]:
-        path, _, name = address.rpartition(":")
-        return getattr(self._owners[path], name)
-
-    def optimized_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """The optimiser's parameters by name, in its own order."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if any(parameter not in self.parameters for parameter in parameters):
-            raise TypeError("Every optimised parameter must belong to an attribute of the trainer")
-        return {self.parameters[parameter]: parameter for parameter in parameters}
+    tensors: Tensors = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+    frozen: Tensors = field(default_factory=dict)
 
 
 class State:
-    """Optimiser settings are left out: they come from the run's settings, and may change."""
+    def __init__(
+        self,
+        trainer: object,
+        parts: Mapping[str, Stateful],
+        device: torch.device | None = None,
+        save_frozen: bool = True,
+    ) -> None:
+        self.device = device or torch.device("cpu")
+        self.save_frozen = save_frozen
+        self.parts: dict[str, Stateful] = {}
+        self.addresses = Addresses(trainer, {})
+        # Hyperparameters that this attempt constructed otherwise than the last.
+        self.changes: Changes = {}
+        self._parts: dict[str, Part] = {}
+        # For each module, the digests of the parameters that have not changed so far.
+        self._unchanged: dict[str, dict[str, str]] = {}
+        self.add(parts)
 
-    def __init__(self, trainer: object, parts: Mapping[str, Stateful]) -> None:
-        self.parts = dict(parts)
-        self.addresses = Addresses(trainer, parts)
+    def add(self, parts: Mapping[str, Stateful]) -> None:
+        """What cannot be saved is refused here."""
+        self.addresses.extend(parts)
+        for name, held in parts.items():
+            if isinstance(held, Optimizer):
+                self.addresses.names_in(held, name)
+            self._parts[name] = part_for(name, held, self.addresses, self.device)
+            self._parts[name].capture()
+            self.parts[name] = held
+        if not self.save_frozen:
+            self._note_unchanged()  # Only what the program loads by itself may be left out.
+
+    def settle(self) -> None:
+        """Training begins."""
+        self._note_unchanged()
+        for part in self._parts.values():
+            part.settle()
 
     def follow(self, parts: Mapping[str, Stateful]) -> None:
         """After `self.x = self.x * 2`, the new tensor is the state."""
@@ -76,66 +78,155 @@ class State:
                 new.shape,
                 new.dtype,
             ):
-                self.parts[name] = new
+                self.parts[name] = self._parts[name].held = new
 
     def tensors(self) -> Tensors:
         """The live tensors, not copies."""
-        return {name: self._tensors_of(part) for name, part in self.parts.items()}
-
-    @torch.no_grad()
-    def restore(self, stored: Tensors) -> None:
-        self._require_fit(stored)
-        for name, part in self.parts.items():
-            if isinstance(part, Optimizer):
-                self._restore_optimizer(part, stored[name])
-            elif isinstance(part, nn.Module):
-                part.load_state_dict(stored[name])
-            else:
-                part.copy_(stored[name][_BARE_TENSOR])
+        return {name: part.capture()[0] for name, part in self._parts.items()}
 
     def weights(self) -> Tensors:
-        """The live tensors of everything but the optimisers."""
-        parts = self.parts.items()
-        return {name: self._tensors_of(p) for name, p in parts if not isinstance(p, Optimizer)}
+        """The live tensors of the modules, and the bare ones."""
+        parts = self._parts.items()
+        return {name: p.capture()[0] for name, p in parts if not isinstance(p, HelperPart)}
 
-    def _tensors_of(self, part: Stateful) -> dict[str, Tensor]:
-        if isinstance(part, nn.Module):
-            return dict(part.state_dict())
-        if isinstance(part, Tensor):
-            return {_BARE_TENSOR: part.detach()}
-        return {
-            f"{name}/{key}": torch.as_tensor(value)
-            for name, parameter in self.addresses.optimized_by(part).items()
-            for key, value in sorted(part.state.get(parameter, {}).items())
-            if value is not None
-        }
+    def capture(self) -> Captured:
+        captured, trained = Captured(), self._trained()
+        first_names: dict[object, list[str]] = {}
+        for name, part in self._parts.items():
+            tensors, record = part.capture()
+            frozen = self._still_frozen(name, tensors, trained)
+            tied = {} if isinstance(part, HelperPart) else _ties(name, tensors, first_names)
+            once = {key: tensor for key, tensor in tensors.items() if key not in tied}
+            captured.tensors[name] = {key: t for key, t in once.items() if key not in frozen}
+            if self.save_frozen and (base := {key: t for key, t in once.items() if key in frozen}):
+                captured.frozen[name] = base
+            more = {key: value for key, value in (("tied", tied), ("frozen", frozen)) if value}
+            captured.records[name] = record | more
+        return captured
 
-    def _restore_optimizer(self, optimizer: Optimizer, stored: dict[str, Tensor]) -> None:
-        parameters = self.addresses.optimized_by(optimizer)
-        positions = {name: position for position, name in enumerate(parameters)}
-        state: dict[int, dict[str, Any]] = {}
-        for path, value in stored.items():
-            name, _, key = path.rpartition("/")
-            parameter = parameters[name]
-            # Fused optimisers silently go wrong unless moments have their parameter's strides.
-            is_moment = key != "step" and value.shape == parameter.shape
-            restored = torch.empty_like(parameter).copy_(value) if is_moment else value.clone()
-            state.setdefault(positions[name], {})[key] = restored
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    @torch.no_grad()
+    def restore(
+        self,
+        stored: Tensors,
+        records: Mapping[str, Record] | None = None,
+        read_whole: Callable[[str], dict[str, Tensor]] = lambda part: {},
+        only: list[str] | None = None,
+    ) -> None:
+        """`stored` may lack frozen weights. `read_whole` gives a part with them, if it can."""
+        if only is None:
+            self.require_all_of(stored)
+        parts = [self._parts[name] for name in (self._parts if only is None else only)]
+        # Optimisers after their modules, and schedulers after their optimisers.
+        parts.sort(key=lambda p: isinstance(p, HelperPart) + (type(p) is HelperPart))
+        for part in parts:
+            name, record = part.name, (records or {}).get(part.name, {})
+            if type(part) is HelperPart and "state" not in record:
+                log.warning("The checkpoint does not hold %s, which starts afresh.", name)
+                continue
+            if name not in stored:
+                raise _misfit([f"{name} is on one side only"])
+            tensors = stored[name]
+            if not isinstance(part, HelperPart):
+                tensors = self._completed(part, tensors, record, read_whole)
+            if self.save_frozen and records:
+                self._unchanged[name] = record.get("frozen", {})
+            part.restore(tensors, record, self.changes)
 
-    def _require_fit(self, stored: Tensors) -> None:
-        misfits = [f"{name} is on one side only" for name in stored.keys() ^ self.parts.keys()]
-        for name, live in self.weights().items():
-            kept = stored.get(name, live)
-            for key in live.keys() | kept.keys():
-                ours, theirs = _shape(live.get(key)), _shape(kept.get(key))
-                if ours != theirs:
-                    misfits.append(f"{name}.{key} is {theirs} there and {ours} here")
-        if misfits:
-            raise Refusal(
-                f"The checkpoint does not fit the trainer: {'; '.join(sorted(misfits)[:5])}.",
-                "Resume with the code that wrote it, or start a new run with --init-from.",
-            )
+    def require_all_of(self, stored: Iterable[str]) -> None:
+        if missing := set(stored) - self.parts.keys():
+            raise _misfit([f"{name} is on one side only" for name in missing])
+
+    def _completed(
+        self,
+        part: Part,
+        stored: dict[str, Tensor],
+        record: Record,
+        read_whole: Callable[[str], dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
+        """With its frozen weights, which need no reading where the program has loaded them."""
+        live, frozen = part.capture()[0], record.get("frozen", {})
+        tensors = frozen_in(live, record) | stored
+        if frozen.keys() - tensors.keys():
+            tensors |= read_whole(part.name)
+        require_frozen(part.name, record, tensors)
+        keys = (key for key in live.keys() | tensors.keys() if not key.startswith("extra/"))
+        shapes = ((key, _shape(tensors.get(key)), _shape(live.get(key))) for key in keys)
+        if misfits := [
+            f"{part.name}.{k} is {a} there and {b} here" for k, a, b in shapes if a != b
+        ]:
+            raise _misfit(misfits)
+        return tensors
+
+    def _trained(self) -> set[Tensor]:
+        optimizers = self.addresses.optimizers
+        held = (p for o in optimizers for group in o.param_groups for p in group["params"])
+        return {parameter for parameter in held if parameter.requires_grad}
+
+    def _untrained_in(self, name: str, trained: set[Tensor]) -> dict[str, Tensor]:
+        module = self.parts[name]
+        named = (
+            module.named_parameters(remove_duplicate=False) if isinstance(module, nn.Module) else ()
+        )
+        return {key: parameter for key, parameter in named if parameter not in trained}
+
+    def _note_unchanged(self) -> None:
+        trained = self._trained()
+        for name in self.parts.keys() - self._unchanged.keys():
+            self._unchanged[name] = {
+                k: digest_of(p) for k, p in self._untrained_in(name, trained).items()
+            }
+
+    def _still_frozen(
+        self, name: str, tensors: dict[str, Tensor], trained: set[Tensor]
+    ) -> dict[str, str]:
+        if not (before := self._unchanged.get(name)):
+            return {}
+        keys = tensors.keys() & self._untrained_in(name, trained).keys()
+        still = {k: d for k, d in before.items() if k in keys and digest_of(tensors[k]) == d}
+        if self.save_frozen and sum(tensors[key].nbytes for key in still) < _LEAST_FROZEN:
+            still = {}
+        self._unchanged[name] = still
+        return still
+
+
+def frozen_in(
+    live: Mapping[str, Tensor], record: Record, without: Container[str] = ()
+) -> dict[str, Tensor]:
+    """Those of a module's tensors that are the frozen weights which the record describes."""
+    wanted = (
+        (key, digest) for key, digest in record.get("frozen", {}).items() if key not in without
+    )
+    return {
+        key: live[key] for key, digest in wanted if key in live and digest_of(live[key]) == digest
+    }
+
+
+def require_frozen(part: str, record: Record, tensors: Container[str]) -> None:
+    if other := [f"{part}.{key}" for key in record.get("frozen", ()) if key not in tensors]:
+        raise Refusal(
+            f"These frozen weights are not those that the run had: {some_of(other)}.",
+            "With save_frozen=false, the program must load the same base model every time.",
+        )
+
+
+def _ties(
+    part: str, tensors: dict[str, Tensor], first_names: dict[object, list[str]]
+) -> dict[str, list[str]]:
+    """The keys whose tensor has been met before, each with the part and key that it had there."""
+    ties = {}
+    for key, t in tensors.items():
+        if t.numel() and not key.startswith("extra/"):
+            place = (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())
+            if (first := first_names.setdefault(place, [part, key])) != [part, key]:
+                ties[key] = first
+    return ties
+
+
+def _misfit(misfits: list[str]) -> Refusal:
+    return Refusal(
+        f"The checkpoint does not fit the trainer: {'; '.join(sorted(misfits)[:5])}.",
+        "Resume with the code that wrote it, or start a new run with --init-from.",
+    )
 
 
 def _shape(tensor: Tensor | None) -> str:

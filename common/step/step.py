@@ -1,14 +1,18 @@
-"""One training step as a trainer sees it: a sequence of phases over the global batch."""
+"""One training step as a script or trainer sees it: a sequence of phases over the global batch."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
+from common.errors import Failure
 from common.step.phase import Loss, MicroBatch, Phase, StepContext
+from common.step.progress import Progress
+from common.step.schedule import Schedule
 from common.step.seeds import reseed
 
 
@@ -21,10 +25,86 @@ class Step:
     def __init__(self, context: StepContext, batches: Sequence[Mapping[int, Any]]) -> None:
         self.index = context.progress.step
         self.samples_seen = context.progress.samples
+        # Whether the last phase was not finite, and so left no gradients and changed nothing.
+        self.skipped = False
         self._context = context
+        self._open: Phase | None = None
+        self._micro: MicroBatch | None = None
+        self._loss: float | None = None
         self._batches = batches
         self._phases: Counter[str] = Counter()
         reseed(context.world.device, context.settings.seed, self.index)
+
+    @property
+    def epoch(self) -> int:
+        """The one in which this step begins, counted from 0."""
+        return self.samples_seen // self._schedule.dataset_size
+
+    @property
+    def loss(self) -> float:
+        """The last phase's mean over the global batch, equal on every rank."""
+        if self._loss is None:
+            raise Failure(
+                "step.loss is known only after a whole phase that has used step.backward(loss).",
+                "Read it after the loop over step.micro_batches(), and call that for the loss.",
+            )
+        return self._loss
+
+    @property
+    def micro(self) -> MicroBatch:
+        """The micro-batch that the loop over `micro_batches` is at."""
+        if self._micro is None:
+            raise Failure(
+                "No micro-batch is being computed.",
+                "step.backward() and step.micro belong inside the loop over step.micro_batches().",
+            )
+        return self._micro
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the run's length is reached with this step."""
+        return self._schedule.is_finished(self._after())
+
+    def every(self, interval: int | str) -> bool:
+        """Whether this step completes a multiple of that many steps, "N epochs" or "N kimg"."""
+        return self._schedule.is_due(interval, self._after())
+
+    def micro_batches(
+        self, *optimizers: Optimizer, name: str | None = None, batch: int = 0
+    ) -> Iterator[Any]:
+        """One phase, for those optimisers' parameters; with none, for all that are optimised.
+
+        It yields this rank's share of the data. Afterwards `.grad` is the global batch's mean.
+        """
+        addresses = self._context.addresses
+        if name is None:
+            name = "+".join(addresses.part_names.get(id(o), type(o).__name__) for o in optimizers)
+        chosen = optimizers or addresses.optimizers
+        # Without any optimiser, the loop updates the parameters by hand.
+        everything = None if chosen else {path: p for p, path in addresses.parameters.items()}
+        with self._phase(name, batch, chosen, everything) as phase:
+            with closing(phase.micro_batches()) as share:
+                for self._micro in share:
+                    yield self._micro.data
+            self._micro = None
+            self.skipped = not phase.sum_up()
+            if not self.skipped:
+                phase.commit()
+
+    def backward(self, loss: Loss, weight: float | Tensor = 1, retain_graph: bool = False) -> None:
+        """Log and differentiate this micro-batch's mean loss, or a dictionary of terms.
+
+        With a `weight`, such as a count of tokens, the global batch's mean is weighted.
+        """
+        micro, weight = self.micro, float(weight)
+        if micro._losses and weight != micro.weight:
+            raise Failure(
+                f"One micro-batch was given the weights {micro.weight:g} and {weight:g}.",
+                "Give its step.backward() calls the same one; multiply a term by its own factor.",
+            )
+        micro.weight = weight
+        assert self._open
+        self._open.backward(micro, loss, retain_graph)
 
     def optimize(
         self,
@@ -45,20 +125,68 @@ class Step:
         """
         if not optimizers:
             raise TypeError("optimize() needs an optimiser; gather() runs a phase without one")
-        with record_function(f"phase {name}"):
-            return self._phase(name, batch, optimizers).run(loss, weight, before_update)
+        with self._phase(name, batch, optimizers) as phase:
+            self.skipped = not phase.run(loss, weight, before_update)
+        return not self.skipped
 
     def gather(self, name: str, work: Callable[[MicroBatch], None], *, batch: int = 0) -> bool:
         """Run `work` on all micro-batches without gradients, and apply what it reports."""
-        with record_function(f"phase {name}"):
-            return self._phase(name, batch, ()).run(work)
+        with self._phase(name, batch, ()) as phase:
+            self.skipped = not phase.run(work)
+        return not self.skipped
 
     def log(self, name: str, value: float | Tensor) -> None:
-        """Add a value that belongs to the whole step, such as a schedule's, to the metrics."""
-        self._context.progress.log(name, float(value))
+        """Add a value to the metrics. Inside the loop over micro-batches, its mean over them."""
+        if self._micro:
+            self._micro.log(name, value)
+        else:
+            self._context.progress.log(
+                name, float(value.detach() if isinstance(value, Tensor) else value)
+            )
 
-    def _phase(self, name: str, batch: int, optimizers: Sequence[Optimizer]) -> Phase:
+    @property
+    def phases_begun(self) -> int:
+        return self._phases.total()
+
+    @property
+    def in_phase(self) -> bool:
+        """Whether micro-batches are being computed, or their loop was left early."""
+        return self._micro is not None
+
+    def require_whole(self) -> None:
+        if self._open:
+            raise Failure(
+                f"At step {self.index + 1}, the loop over step.micro_batches() was left early or "
+                "begun twice, so the gradient is not whole.",
+                "Let it run to its end: no break, return or caught exception may leave it.",
+            )
+
+    @property
+    def _schedule(self) -> Schedule:
+        assert self._context.schedule, "this step belongs to no run"
+        return self._context.schedule
+
+    def _after(self) -> Progress:
+        return Progress(
+            step=self.index + 1, samples=self.samples_seen + self._schedule.samples_per_step
+        )
+
+    @contextmanager
+    def _phase(
+        self,
+        name: str,
+        batch: int,
+        optimizers: Sequence[Optimizer],
+        parameters: Mapping[str, Tensor] | None = None,
+    ) -> Iterator[Phase]:
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
+        self.require_whole()
         self._phases[name] += 1
-        return Phase(self._context, name, self._phases[name], self._batches[batch], optimizers)
+        data = self._batches[batch]
+        phase = self._open = Phase(
+            self._context, name, self._phases[name], data, optimizers, parameters
+        )
+        with record_function(phase.label):
+            yield phase
+        self._open, self._loss = None, phase.loss

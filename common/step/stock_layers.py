@@ -4,7 +4,7 @@ What each micro-batch wrote is reported and undone, and the phase commits the me
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -13,20 +13,52 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from common.step.effects import on_commit, report
+from common.step.effects import in_backward, on_commit, report
 
 
 class StockLayers:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._places = [(module, name) for module in modules for name in written_by(module)]
+        # The buffers as the current micro-batch found them.
+        self._at_start: list[Tensor] = []
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Round one micro-batch, with its backward pass, which may still read the buffers."""
         with self.unchanged() as before:
+            self._at_start = before
             yield
             if before:
                 report(self.commit, self._changes_since(before))
+
+    def rewind(self) -> None:
+        _write(self._buffers(), self._at_start)
+
+    @contextmanager
+    def recomputing_alike(self) -> Iterator[None]:
+        """A layer that activation checkpointing reruns starts as it did, and leaves no trace."""
+        positions: dict[nn.Module, list[int]] = {}
+        for position, (module, _) in enumerate(self._places):
+            positions.setdefault(module, []).append(position)
+        kept: dict[nn.Module, list[Tensor]] = {}
+
+        def buffers_of(module: nn.Module) -> list[Tensor]:
+            return [module.get_buffer(self._places[n][1]) for n in positions[module]]
+
+        def before(module: nn.Module, _inputs: object) -> None:
+            if in_backward() and module in positions:
+                kept[module] = [buffer.clone() for buffer in buffers_of(module)]
+                _write(buffers_of(module), [self._at_start[n] for n in positions[module]])
+
+        def after(module: nn.Module, _inputs: object, _output: object) -> None:
+            if in_backward() and module in kept:
+                _write(buffers_of(module), kept.pop(module))
+
+        with ExitStack() as hooks:
+            for module in positions:
+                hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
+                hooks.enter_context(module.register_forward_hook(after, always_call=True))
+            yield
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -42,9 +74,7 @@ class StockLayers:
         try:
             yield before
         finally:
-            for buffer, values in zip(self._buffers(), before, strict=True):
-                # Through `data`, so that a shared tensor that read it can still be differentiated.
-                buffer.data.copy_(values)
+            _write(self._buffers(), before)
 
     def commit(self, changes: Tensor) -> None:
         buffers = self._buffers()
@@ -68,3 +98,9 @@ def written_by(module: nn.Module) -> list[str]:
         return sorted(names)
     hooks = module._forward_pre_hooks.values()
     return [f"{hook.name}_{v}" for hook in hooks if isinstance(hook, SpectralNorm) for v in "uv"]
+
+
+def _write(buffers: list[Tensor], values: list[Tensor]) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        # Through `data`, so that what has read the buffer can still be differentiated.
+        buffer.data.copy_(value)

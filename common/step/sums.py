@@ -59,7 +59,7 @@ class AllReduceSum:
         self.gradients: Gradients = {}
 
     def add(self, index: int, gradients: Gradients) -> None:
-        self.gradients = _add(self.gradients, gradients)
+        self.gradients = added(self.gradients, gradients)
 
     def total(self, layout: FlatLayout) -> Tensor:
         flat = layout.empty(layout.size)
@@ -78,7 +78,7 @@ class TreeSum:
     def __init__(self, world: World, count: int) -> None:
         self.world = world
         self.count = count
-        self.tree: Tree[Gradients] = Tree(_add)
+        self.tree: Tree[Gradients] = Tree(added)
 
     def add(self, index: int, gradients: Gradients) -> None:
         self.tree.push(range(index, index + 1), gradients)
@@ -146,7 +146,7 @@ def _are_siblings(left: range, right: range) -> bool:
     return len(left) == len(right) and left.start % (2 * len(left)) == 0
 
 
-def _add(left: Gradients, right: Gradients) -> Gradients:
+def added(left: Gradients, right: Gradients) -> Gradients:
     both = [name for name in left if name in right]
     # Out of place, because autograd may return one tensor as the gradient of several leaves.
     sums = torch._foreach_add([left[n] for n in both], [right[n] for n in both]) if both else ()

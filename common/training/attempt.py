@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 
@@ -12,7 +14,6 @@ from common.distributed.diagnosis import Incident
 from common.distributed.environment import Placement, read_placement
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.watchdog import Watchdog
-from common.distributed.world import World
 from common.errors import ExplainedError, Failure, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
@@ -22,7 +23,7 @@ from common.training.banner import introduce
 from common.training.loop import Loop
 from common.training.plan import Plan
 from common.training.run_writer import RunWriter
-from common.training.session import set_up
+from common.training.session import Session, Start, prepare
 from common.training.trainer import AnyTrainer
 
 # The watchdog decides what is a hang; a collective's own timeout cannot tell it from long work.
@@ -32,33 +33,98 @@ log = logging.getLogger("anyrank")
 
 
 class Attempt:
-    def __init__(self, plan: Plan, world: World, console: Console) -> None:
-        self.plan = plan
-        self.world = world
-        self.console = console
-        self.writer = RunWriter(plan.folder, world)
+    """`start`, `begin`, the loop, `finish`, `leave_world`; or at any point `end_with` an error.
+
+    A script's `Run` and a trainer's `launch` both go this way.
+    """
+
+    def __init__(self) -> None:
+        self.placement = own_placement()
+        if self.placement.local_rank == 0:
+            Outcome(state="running").publish()
+        self._open = ExitStack()
+        self.console = self._open.enter_context(Console(speaks=self.placement.rank == 0))
+        self.watchdog: Watchdog | None = None
         self.loop: Loop | None = None
 
-    def run(self) -> Outcome | None:
-        """None after a failure, which the watchdog has then reported."""
-        activity.current = activity.Activity(warming_up=True)
-        board = Board(self.writer.board)
-        watchdog = Watchdog(self.world, board, self.plan.settings.hang_timeout, self)
+    def start(self, make_plan: Callable[[], Plan]) -> Start:
         try:
-            outcome = self._train(watchdog)
-        except (Exception, SystemExit) as error:
-            if self._ends_all_ranks_before_training(error):
-                watchdog.close()
-                self.writer.withdraw()
-                raise
-            log.debug("This rank's own error:", exc_info=error)
-            watchdog.report(self._with_advice(error))
-            watchdog.close()
-            return None
-        watchdog.close()
+            plan = self.plan = make_plan()
+        except Refusal as refusal:
+            bootstrap(refusal=refusal)
+            raise
+        world = self.world = bootstrap(
+            plan.settings.device,
+            rendezvous_timeout=plan.settings.rendezvous_timeout,
+            collective_timeout=_COLLECTIVE_TIMEOUT,
+            share_gpus=plan.engine.cuda.share,
+        )
+        folder, self.writer = plan.folder, RunWriter(plan.folder, world)
+        activity.current = activity.Activity(warming_up=True)
+        self.watchdog = Watchdog(world, Board(self.writer.board), plan.settings.hang_timeout, self)
+        restarted = self.writer.take(plan.settings.rendezvous_timeout)
+        if restarted and world.on_main(folder.stop_file.exists):
+            log.info("Not training: `anyrank stop` has ended this job's run.")
+            world.on_main(lambda: self.writer.update_status(state="stopped", reason=STOP_COMMAND))
+            raise Interrupted(STOP_COMMAND)
+        log_path = folder.logs / f"rank-{world.rank}.log"
+        self.watchdog.dump_stacks_to(world.together(lambda: self.console.log_to(log_path)))
+        self._open.enter_context(stop_request.watching(folder.stop_file if world.is_main else None))
+        # A restart repeats the command line, but must not go back to the same step again.
+        return prepare(plan, world, "latest" if restarted else plan.request.checkpoint)
+
+    def begin(self, session: Session) -> Loop:
+        self.world.on_main(lambda: self.writer.begin(session))
+        introduce(session, self.world, self.plan.folder.path)
+        self.loop = Loop(session, self.world, self.writer, self.console)
+        self.loop.start()
+        return self.loop
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        assert self.watchdog
+        self.watchdog.close()
         self.writer.release(tidy=True)
-        self.world.close()
+        self._open.close()
         return outcome
+
+    def leave_world(self, outcome: Outcome) -> int:
+        if outcome.state != "failed":
+            self.world.close()
+        return conclude(outcome)
+
+    def withdraw(self) -> None:
+        """Before training has begun."""
+        if self.watchdog:
+            self.watchdog.close()
+            self.writer.withdraw()
+        self._open.close()
+
+    def end_with(self, error: BaseException) -> int:
+        """Show the error once, however many ranks it reaches, and return the exit status."""
+        with self._open:
+            if self.watchdog and not self._ends_all_ranks_before_training(error):
+                log.debug("This rank's own error:", exc_info=error)
+                self.watchdog.report(self._with_advice(error))
+                self.watchdog.close()
+                # The rank that reported it has published the outcome.
+                return Outcome(state="failed").exit_status
+            outcome = self._outcome_before_training(error)
+            self.withdraw()
+        return conclude(outcome)
+
+    def _outcome_before_training(self, error: BaseException) -> Outcome:
+        if isinstance(error, Interrupted):
+            log.info("Stopped before training (%s). Nothing was changed.", error)
+            folder = str(self.plan.folder.path) if self.watchdog else None
+            retry = str(error) != STOP_COMMAND
+            return Outcome(state="stopped", reason=str(error), run_dir=folder, retry=retry)
+        if not isinstance(error, ExplainedError):
+            raise error
+        if self.placement.rank == 0 or not error.known_to_all:
+            self.console.shout(error.message)
+        return Outcome(
+            state="refused" if isinstance(error, Refusal) else "failed", reason=error.cause
+        )
 
     def hush(self) -> None:
         self.console.hide_progress()
@@ -87,26 +153,6 @@ class Attempt:
             self.loop.abandon()
         self.writer.release(tidy=False)
 
-    def _train(self, watchdog: Watchdog) -> Outcome:
-        folder = self.plan.folder
-        restarted = self.writer.take(self.plan.settings.rendezvous_timeout)
-        if restarted and self.world.on_main(folder.stop_file.exists):
-            log.info("Not training: `anyrank stop` has ended this job's run.")
-            self.world.on_main(
-                lambda: self.writer.update_status(state="stopped", reason=STOP_COMMAND)
-            )
-            return Outcome(state="stopped", reason=STOP_COMMAND, run_dir=str(folder.path))
-        log_path = folder.logs / f"rank-{self.world.rank}.log"
-        watchdog.dump_stacks_to(self.world.together(lambda: self.console.log_to(log_path)))
-        # A restart repeats the command line, but must not go back to the same step again.
-        which = "latest" if restarted else self.plan.request.checkpoint
-        with stop_request.watching(folder.stop_file if self.world.is_main else None):
-            session = set_up(self.plan, self.world, which)
-            self.world.on_main(lambda: self.writer.begin(session))
-            introduce(session, self.world, folder.path)
-            self.loop = Loop(session, self.world, self.writer, self.console)
-            return self.loop.run()
-
     def _ends_all_ranks_before_training(self, error: BaseException) -> bool:
         joint = isinstance(error, Refusal) and (error.known_to_all or self.world.size == 1)
         return self.loop is None and (joint or isinstance(error, Interrupted))
@@ -123,24 +169,16 @@ class Attempt:
 
 
 def launch(trainer: type[AnyTrainer], request: Request) -> int:
-    placement = own_placement()
-    if placement.local_rank == 0:
-        Outcome(state="running").publish()
-    outcome: Outcome | None
-    with Console(speaks=placement.rank == 0) as console:
-        try:
-            outcome = _join(trainer, request, console).run()
-        except ExplainedError as error:
-            refused = isinstance(error, Refusal)
-            outcome = Outcome(state="refused" if refused else "failed", reason=error.cause)
-            if placement.rank == 0 or not error.known_to_all:
-                console.shout(error.message)
-        except Interrupted as interruption:
-            reason = str(interruption)
-            outcome = Outcome(state="stopped", reason=reason, retry=reason != STOP_COMMAND)
-            log.info("Stopped before training (%s). Nothing was changed.", interruption)
-    # Where a running attempt failed, the rank that reported it has published the outcome.
-    return conclude(outcome) if outcome else Outcome(state="failed").exit_status
+    attempt = Attempt()
+    try:
+        loop = attempt.begin(attempt.start(lambda: Plan(trainer, request)).build())
+        while step := loop.next_step():
+            loop.session.trainer.step(step)
+            loop.finish_step()
+        outcome = attempt.finish(loop.conclude())
+    except (Exception, SystemExit) as error:
+        return attempt.end_with(error)
+    return attempt.leave_world(outcome)
 
 
 def conclude(outcome: Outcome) -> int:
@@ -156,18 +194,3 @@ def own_placement() -> Placement:
         return read_placement(os.environ)
     except Refusal:
         return Placement()
-
-
-def _join(trainer: type[AnyTrainer], request: Request, console: Console) -> Attempt:
-    try:
-        plan = Plan(trainer, request)
-    except Refusal as refusal:
-        bootstrap(refusal=refusal)
-        raise
-    world = bootstrap(
-        plan.settings.device,
-        rendezvous_timeout=plan.settings.rendezvous_timeout,
-        collective_timeout=_COLLECTIVE_TIMEOUT,
-        share_gpus=plan.engine.cuda.share,
-    )
-    return Attempt(plan, world, console)

@@ -13,6 +13,7 @@ from common.extras import import_quickly
 from common.training import discovery
 
 if TYPE_CHECKING:
+    from common.settings.flags import Request
     from common.training.trainer import AnyTrainer
 
 
@@ -33,31 +34,44 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
     trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
     status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
     if status:
-        # A normal exit would wait for threads that may be stuck in a broken collective.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(status)
+        exit_at_once(status)
     sys.exit(0)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """A normal exit would wait for threads that may be stuck in a broken collective."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
 
 
 def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
     """Like `main`, but returns the exit status and leaves signals alone."""
-    from common.runs.outcome import Outcome
-    from common.settings.flags import parse_flags
     from common.training import attempt, dry_run
 
+    request = read_flags(trainer, arguments, f"python -m {discovery.module_of(trainer)}")
+    if isinstance(request, int):
+        return request
+    if request.dry_run or request.list_settings:
+        return dry_run.describe(trainer, request)
+    return attempt.launch(trainer, request)
+
+
+def read_flags(
+    trainer: "type[AnyTrainer]", arguments: Sequence[str], program: str
+) -> "Request | int":
+    """An exit status, after --help or a usage error."""
+    from common.runs.outcome import Outcome
+    from common.settings.flags import parse_flags
+    from common.training import attempt
+
     about = (trainer.__doc__ or "").strip().partition("\n")[0]
-    program = f"python -m {discovery.module_of(trainer)}"
     # Every rank gets the same flags, so rank 0 can speak for all.
     quiet = contextlib.redirect_stderr(io.StringIO())
     try:
         with contextlib.nullcontext() if attempt.own_placement().rank == 0 else quiet:
-            request = parse_flags(arguments, program, about, trainer.presets().descriptions)
+            return parse_flags(arguments, program, about, trainer.presets().descriptions)
     except SystemExit as ending:
-        if not ending.code:
-            return 0
-        return attempt.conclude(Outcome(state="refused", reason="The flags cannot be parsed."))
-    if request.dry_run or request.list_settings:
-        return dry_run.describe(trainer, request)
-    return attempt.launch(trainer, request)
+        refused = Outcome(state="refused", reason="The flags cannot be parsed.")
+        return attempt.conclude(refused) if ending.code else 0

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -20,9 +21,13 @@ from common.training.trainer import AnyTrainer
 
 
 def describe(trainer: type[AnyTrainer], request: Request) -> int:
+    return describe_plan(lambda: Plan(trainer, request))
+
+
+def describe_plan(make_plan: Callable[[], Plan]) -> int:
     try:
-        plan = Plan(trainer, request)
-        text = list_settings(plan.settings) if request.list_settings else _plan_as_json(plan)
+        plan = make_plan()
+        text = list_settings(plan.settings) if plan.request.list_settings else _plan_as_json(plan)
     except Refusal as refusal:
         print(refusal.message, file=sys.stderr)
         return ExitStatus.REFUSED

@@ -42,11 +42,11 @@ def _read(source: Checkpoint) -> Tensors:
 
 
 @torch.no_grad()
-def take_from(state: State, stored: Tensors, origin: Path) -> None:
+def take_from(state: State, stored: Tensors, origin: Path, only: list[str] | None = None) -> None:
     wanted = 0
     taken, fresh, unused = [], [], []
     for part, tensors in state.weights().items():
-        if getattr(state.parts[part], "follows_from_data", False):
+        if getattr(state.parts[part], "follows_from_data", False) or part not in (only or [part]):
             continue
         offered = stored.get(part, {})
         wanted += sum(tensor.numel() for tensor in tensors.values()) if offered else 0
@@ -58,6 +58,10 @@ def take_from(state: State, stored: Tensors, origin: Path) -> None:
                 fresh.append(f"{part}.{key} ({list(offered[key].shape)} -> {list(tensor.shape)})")
             else:
                 taken.append(tensor.copy_(offered[key]))
+    # A script may track a new part by itself.
+    if not taken and only and not stored.keys() & only:
+        log.warning("%s has no %s, which starts afresh.", origin, " or ".join(only))
+        return
     if not taken:
         raise Refusal(
             f"Nothing in {origin} fits this model.",

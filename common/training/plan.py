@@ -61,11 +61,7 @@ class Plan:
         if checkpoint is None:
             return self._new(self.trainer.complete_settings)
         manifest = checkpoint.manifest
-        if manifest.trainer != self.trainer.name:
-            raise Refusal(
-                f"{self.folder.path} is a run of {manifest.trainer}, not of {self.trainer.name}.",
-                "Choose another --run-dir.",
-            )
+        self._require_same_program(manifest.trainer)
         stored = layers.as_layer(layers.parse(schema, manifest.config, str(checkpoint.path)))
         # The run's own preset is already part of its settings, and may have been revised since.
         preset = self.request.preset or manifest.preset
@@ -81,6 +77,13 @@ class Plan:
         }
         self._refuse_fixed(changes)
         return Resolved(settings, preset, changes)
+
+    def _require_same_program(self, name: str) -> None:
+        if name != self.trainer.name:
+            raise Refusal(
+                f"{self.folder.path} is a run of {name}, not of {self.trainer.name}.",
+                "Choose another --run-dir.",
+            )
 
     def _new(self, complete: Callable[[Layer], Layer]) -> Resolved:
         preset = self.request.preset or self.presets.default
@@ -101,6 +104,10 @@ class Plan:
         return defaults | {key: stored[key] for key in ("seed", "init_from", "data.path")}
 
     def _default_run_dir(self) -> Path:
+        preset = self.request.preset or self.presets.default
+        return folder_for([self.trainer.name, preset], self._identity())
+
+    def _identity(self) -> Layer:
         """Only departures from the preset are hashed, so new settings do not rename old runs."""
         resolved = self._new(lambda layer: layer)
         plain = layers.validate(self.trainer.schema, self.presets.layer(resolved.preset))
@@ -109,10 +116,7 @@ class Plan:
         if data := resolved.settings.data.path:
             inside = Path(data).is_relative_to(Path.cwd())
             identity["data.path"] = os.path.relpath(data) if inside else data
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        return Path(
-            "runs", "-".join(filter(None, [self.trainer.name, resolved.preset, digest[:8]]))
-        )
+        return identity
 
     def _peek(self) -> Checkpoint | None:
         which, checkpoints = self.request.checkpoint, self.folder.checkpoints
@@ -139,3 +143,8 @@ class Plan:
                 "Leave them out to resume, or choose another --run-dir; "
                 "--init-from carries over the weights that fit.",
             )
+
+
+def folder_for(names: list[str | None], identity: Layer) -> Path:
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+    return Path("runs", "-".join(filter(None, [*names, digest[:8]])))

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,13 +87,17 @@ class Reporter:
             if path:
                 log.log(logging.INFO if finished else logging.DEBUG, "Preview: %s", path)
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: Outcome, omissions: Sequence[str] = ()) -> None:
         self.console.hide_progress()
         self.folder.metrics.flush()
         self.folder.scores.flush()
         step = self.progress.step
         self.writer.update_status(
-            state=outcome.state, reason=outcome.reason, step=step, saved_step=step
+            state=outcome.state,
+            reason=outcome.reason,
+            step=step,
+            saved_step=step,
+            omissions=list(omissions),
         )
         if self.trackers:
             self.trackers.tell("close")

@@ -13,6 +13,7 @@ from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.errors import Refusal
 from common.files import becomes_visible, remove_partials, write_atomically
+from common.runs import frozen
 from common.runs.folder import RunFolder, Status
 from common.runs.lease import Lease, current_claim
 from common.settings.documents import dump_document
@@ -20,6 +21,7 @@ from common.training.session import Session
 
 # How long NFS may go on denying that a new folder exists.
 _VISIBILITY_SECONDS = 60.0
+LEFT_THE_LOOP = "the script left its loop"
 
 log = logging.getLogger("anyrank")
 
@@ -32,6 +34,8 @@ class RunWriter:
         self.status = Status()
         self._lease: Lease | None = None
         self._created = False
+        # Whether a break has finished the run at this step, with this length.
+        self.was_left_here = False
         self._silent = False
         self._writing = threading.Lock()
 
@@ -120,7 +124,7 @@ class RunWriter:
         folder = self.folder
         if remove_partials(folder.checkpoints.folder, only_abandoned=False):
             log.warning("A save was interrupted earlier. Finished checkpoints are unharmed.")
-        for littered in (folder.path, folder.samples):
+        for littered in (folder.path, folder.samples, folder.path / frozen.FOLDER):
             remove_partials(littered, only_abandoned=False)
         if aside := folder.checkpoints.set_aside_after(step):
             log.warning("Checkpoints after step %d were moved to %s.", step, aside)
@@ -156,11 +160,17 @@ class RunWriter:
             }
         )
         killed = earlier.attempt and earlier.state == "running"
+        total = session.schedule.total_steps(session.progress)
+        self.was_left_here = (earlier.reason, earlier.step, earlier.total_steps) == (
+            LEFT_THE_LOOP,
+            step,
+            total,
+        ) and step > 0
         self.status = Status(
             attempt=attempt,
             trainer=session.trainer.name,
             world_size=self.world.size,
-            total_steps=session.schedule.total_steps(session.progress),
+            total_steps=total,
             last_error=f"Attempt {earlier.attempt} was killed." if killed else earlier.last_error,
         )
         self.update_status(step=step, saved_step=step or None)

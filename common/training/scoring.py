@@ -10,6 +10,8 @@ from common.step.seeds import seeded
 from common.training.run_writer import RunWriter
 from common.training.session import Session
 
+_NOT_FINITE = "A score is not finite. It counts neither for the best checkpoint nor for stopping."
+
 log = logging.getLogger("anyrank")
 
 
@@ -32,26 +34,36 @@ class Scoring:
 
     def evaluate(self) -> Evaluation:
         """A step that an earlier attempt has scored is scored again only by another method."""
-        step, rules = self.session.progress.step, self.session.settings.scores
+        step = self.session.progress.step
         recorded = (
             None if self._method_changed else self.world.on_main(lambda: self.history.at(step))
         )
-        evaluation = recorded or self._measure(step)
+        if not recorded:
+            return self._measure()
+        self.apply_rules()
+        return recorded
+
+    def _measure(self) -> Evaluation:
+        assert self.session.score
+        with long_work("evaluating"), seeded(self.world.device, "evaluation"):
+            return self.record(self.session.score())
+
+    def apply_rules(self) -> None:
+        rules = self.session.settings.scores
         self.reason_to_stop = self.world.on_main(
             lambda: self.history.reason_to_stop(rules.patience, rules.stop_on_divergence)
         )
-        return evaluation
 
-    def _measure(self, step: int) -> Evaluation:
-        assert self.session.score
-        with long_work("evaluating"), seeded(self.world.device, "evaluation"):
-            evaluation = self.session.score().model_copy(update={"step": step})
+    def record(self, evaluation: Evaluation) -> Evaluation:
+        step = self.session.progress.step
+        evaluation = evaluation.model_copy(update={"step": step})
         if self.world.is_main:
             self.writer.check()
             self.history.append(evaluation.model_dump(mode="json"))
         log.info("Scores at step %d: %s", step, evaluation.describe())
-        for warning in evaluation.warnings:
+        for warning in (*evaluation.warnings, *[_NOT_FINITE] * (not evaluation.steers)):
             if warning not in self._warned:
                 log.warning("%s", warning)
                 self._warned.add(warning)
+        self.apply_rules()
         return evaluation

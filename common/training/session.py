@@ -5,30 +5,34 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from torch.optim import Optimizer
+
+from common.data.agreement import compare_datasets
+from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
-from common.data.torch_data import as_dataset
 from common.distributed.activity import long_work
 from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_quickly
 from common.monitoring.trackers import tracker_classes
 from common.runs.checkpoints import Checkpoint
-from common.runs.manifest import Manifest
+from common.runs.manifest import Manifest, parts_in
 from common.runs.scores import Evaluation
-from common.runs.tensor_files import read_parts
+from common.runs.tensor_files import read_part, read_parts, read_records
 from common.settings.batch_advice import require_usable_layout
 from common.settings.layers import show
-from common.settings.run import RunSettings
+from common.settings.run import DataSettings, RunSettings
 from common.step.kernels import configure_kernels
 from common.step.model_checks import require_usable_layers
 from common.step.progress import Progress
+from common.step.schedule import Schedule
 from common.step.seeds import reseed, seeded
 from common.step.state import State
 from common.training.fine_tuning import Source, take_from, weights_to_start_from
 from common.training.plan import Plan, Resolved
-from common.training.schedule import Schedule
 from common.training.trainer import AnyTrainer
 
 log = logging.getLogger("anyrank")
@@ -47,6 +51,13 @@ class Session:
     progress: Progress
     schedule: Schedule
     score: Callable[[], Evaluation] | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def workers(self) -> int:
+        """A DataLoader's own number counts unless the setting was changed."""
+        asked, usual = self.settings.data.workers, self.trainer.data.usual_workers
+        return usual if usual is not None and asked == DataSettings().workers else asked
 
     def manifest(self) -> Manifest:
         return Manifest(
@@ -59,7 +70,103 @@ class Session:
         )
 
 
+@dataclass
+class Start:
+    """The settings, and the checkpoint or the weights with which this attempt begins."""
+
+    plan: Plan
+    world: World
+    resolved: Resolved
+    checkpoint: Checkpoint | None
+    source: Source | None
+
+    def build(self) -> Session:
+        """Of a Trainer. A script does the same in its own code."""
+        trainer_class, world, settings = self.plan.trainer, self.world, self.resolved.settings
+        if settings.scores.every:
+            # Before the data, whose preparation may take hours.
+            with long_work("looking for what scoring needs"):
+                world.on_main(lambda: trainer_class.check_scoring(settings))
+        # Seeded, so that a random split is the same on every rank and after every restart.
+        with long_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
+            data = world.together(
+                lambda: training_data(trainer_class.open_data(settings, world), settings)
+            )
+        with long_work("building and loading the networks"):
+            session = self.session(*world.together(lambda: self._trainer_on(data)))
+        if settings.scores.every:
+            with long_work("preparing to score"):
+                session.score = world.together(lambda: session.trainer.scorer(world))
+        return session
+
+    def fill(self, state: State, names: list[str]) -> None:
+        """Give the parts of these names, which are new in `state`, what they start from."""
+        require_usable_layers(state.addresses.modules, self.resolved.settings, self.world)
+        # Building a scheduler changes an optimiser that has been restored already.
+        optimizers = [name for name, part in state.parts.items() if isinstance(part, Optimizer)]
+        self.load(state, self.checkpoint, list(dict.fromkeys([*names, *optimizers])))
+        if self.source and self.plan.trainer.is_script and any(n in state.weights() for n in names):
+            take_from(state, self.source.tensors, self.source.origin, names)
+
+    @staticmethod
+    def load(state: State, checkpoint: Checkpoint | None, only: list[str] | None = None) -> None:
+        if checkpoint:
+            missing = state.tensors() if checkpoint.manifest.imported else {}
+            stored = missing | read_parts(checkpoint, frozen=False)
+            state.restore(
+                stored, read_records(checkpoint.path), partial(read_part, checkpoint.path), only
+            )
+
+    def session(self, trainer: AnyTrainer, state: State) -> Session:
+        """Call this on every rank, once the state is whole."""
+        settings, data, checkpoint = self.resolved.settings, trainer.data, self.checkpoint
+        self.world.together(lambda: self._require_whole(state, data))
+        state.settle()
+        progress = checkpoint.manifest.progress if checkpoint else Progress()
+        epoch = data.sample_order.epoch_size(len(data))
+        schedule = Schedule(settings.steps, epoch, settings.batch * trainer.batches_per_step)
+        # What a helper keeps privately only follows from what the user changed.
+        changes = self.resolved.changes | {k: v for k, v in state.changes.items() if "._" not in k}
+        engine, preset = self.resolved.engine, self.resolved.preset
+        session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
+        with long_work("comparing the ranks' data"):
+            if warning := compare_datasets(data, self.world, settings.micro_batch, session.workers):
+                session.warnings = (warning,)
+        return session
+
+    def _trainer_on(self, data: Dataset) -> tuple[AnyTrainer, State]:
+        settings, device = self.resolved.settings, self.world.device
+        self._require_usable(data)
+        reseed(device, settings.seed, "initial state")
+        trainer = self.plan.trainer(settings, data, device)
+        state = State(trainer, trainer.state(), device, self.resolved.engine.save_frozen)
+        trainer.check_parts()
+        self.fill(state, list(state.parts))
+        if self.source:
+            take_from(state, trainer.fit_weights(self.source.tensors), self.source.origin)
+        if not self.checkpoint:
+            trainer.begin()
+        return trainer, state
+
+    def _require_usable(self, data: Dataset) -> None:
+        if len(data) == 0:
+            raise Refusal("The data holds no samples.", "Check --data.")
+        if self.checkpoint:
+            _require_same_data(self.checkpoint, data)
+
+    def _require_whole(self, state: State, data: Dataset) -> None:
+        self._require_usable(data)
+        if self.plan.trainer.is_script and not state.parts:
+            raise Refusal("Nothing is tracked.", "Call run.track(model=..., optimizer=...) first.")
+        if self.checkpoint:
+            state.require_all_of(parts_in(self.checkpoint.manifest.checksums))
+
+
 def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
+    return prepare(plan, world, which_checkpoint).build()
+
+
+def prepare(plan: Plan, world: World, which_checkpoint: str) -> Start:
     with long_work("verifying the checkpoint"):
         checkpoint = world.on_main(lambda: plan.folder.checkpoints.choose(which_checkpoint))
     for warning in checkpoint.warnings if checkpoint else ():
@@ -79,21 +186,11 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
         log.info("%s", notice)
     # Every optimiser imports torch's compiler, which takes a while on a busy file system.
     with long_work("choosing kernels"):
-        import_quickly("torch._dynamo")
+        # That would freeze a script's own objects too, and hide them from the garbage collector.
+        if not plan.trainer.is_script:
+            import_quickly("torch._dynamo")
         configure_kernels(engine, world)
-    if settings.scores.every:
-        # Before the data, whose preparation may take hours.
-        with long_work("looking for what scoring needs"):
-            world.on_main(lambda: plan.trainer.check_scoring(settings))
-    # Seeded, so that a random split is the same on every rank and after every restart.
-    with long_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
-        data = world.together(lambda: as_dataset(plan.trainer.open_data(settings, world)))
-    with long_work("building and loading the networks"):
-        session = world.together(lambda: _build(plan, resolved, data, world, checkpoint, source))
-    if settings.scores.every:
-        with long_work("preparing to score"):
-            session.score = world.together(lambda: session.trainer.scorer(world))
-    return session
+    return Start(plan, world, resolved, checkpoint, source)
 
 
 def _validated(plan: Plan, checkpoint: Checkpoint | None, world: World) -> Resolved:
@@ -118,45 +215,6 @@ def _require_same_on_all_ranks(plan: Plan, settings: RunSettings, world: World) 
             )
 
     world.together(compare)
-
-
-def _build(
-    plan: Plan,
-    resolved: Resolved,
-    data: Dataset,
-    world: World,
-    checkpoint: Checkpoint | None,
-    source: Source | None,
-) -> Session:
-    settings = resolved.settings
-    if len(data) == 0:
-        raise Refusal("The data holds no samples.", "Check --data.")
-    if checkpoint:
-        _require_same_data(checkpoint, data)
-    reseed(world.device, settings.seed, "initial state")
-    trainer = plan.trainer(settings, data, world.device)
-    state = State(trainer, trainer.state())
-    trainer.check_parts()
-    require_usable_layers(state.addresses.modules, settings, world)
-    if checkpoint:
-        missing = state.tensors() if checkpoint.manifest.imported else {}
-        state.restore(missing | read_parts(checkpoint))
-    elif source is not None:
-        take_from(state, trainer.fit_weights(source.tensors), source.origin)
-    if not checkpoint:
-        trainer.begin()
-    progress = checkpoint.manifest.progress if checkpoint else Progress()
-    schedule = Schedule(settings.steps, len(data), settings.batch * trainer.batches_per_step)
-    return Session(
-        trainer,
-        settings,
-        resolved.engine,
-        resolved.preset,
-        resolved.changes,
-        state,
-        progress,
-        schedule,
-    )
 
 
 def _require_same_data(checkpoint: Checkpoint, data: Dataset) -> None:

@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.settings.run import RunSettings
 from common.step.compiling import Method, forward_methods
+from common.step.parts import has_state_dict
 from common.step.state import Stateful
 from common.step.step import Step
 from common.training.trainer_roles import Configured, Importing, Sampled, Scored
+from common.training.validation import Measure, means_over
 
 S = TypeVar("S", bound=RunSettings)
 D = TypeVar("D", bound=Dataset)
@@ -31,6 +32,7 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
     # Off where the networks themselves choose which layers use the `precision` setting.
     autocasts: ClassVar[bool] = True
     shows_kimg: ClassVar[bool] = False
+    is_script: ClassVar[bool] = False
 
     def __init__(self, settings: S, data: D, device: torch.device) -> None:
         self.settings = settings
@@ -56,12 +58,22 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
         return 1
 
     def state(self) -> dict[str, Stateful]:
-        """What is saved and compared: every attribute that is a module, optimiser or tensor."""
+        """What is saved and compared: every attribute that is a tensor or has a state_dict."""
         return {
             name: part
             for name, part in vars(self).items()
-            if isinstance(part, nn.Module | Optimizer | Tensor)
+            if name != "data" and (isinstance(part, Tensor) or has_state_dict(part))
         }
+
+    def means_over(self, data: object, measure: Measure, world: World) -> dict[str, float]:
+        """For a scorer: the means of what `measure` gives for each batch, over every item once."""
+        modules = (part for part in self.state().values() if isinstance(part, nn.Module))
+        settings = (
+            self.settings
+            if self.autocasts
+            else self.settings.model_copy(update={"precision": "fp32"})
+        )
+        return means_over(data, measure, world, settings, modules)
 
     def check_parts(self) -> None:
         """Called after `__init__`: refuse now if a part that is needed later is missing."""

@@ -45,10 +45,10 @@ def page(records: Records) -> str:
 
 
 def _best(record: Record) -> str:
-    if not record.evaluations:
+    if not (finite := [evaluation for evaluation in record.evaluations if evaluation.steers]):
         return ""
-    last = record.evaluations[-1]
-    alike = [e for e in record.evaluations if (e.method, e.ranking) == (last.method, last.ranking)]
+    last = finite[-1]
+    alike = [e for e in finite if (e.method, e.ranking) == (last.method, last.ranking)]
     best, name = last.ranking.best_of(alike), last.ranking.score
     return f"{name} {best.scores[name]:.4g} at step {best.step or 0:,}"
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import linecache
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from common.errors import Failure
-from common.step.model_checks import unsaved_state
+from common.step.addresses import Addresses
 from common.step.phase import MicroBatch
 from common.step.state import State
 from common.step.step import Step
@@ -40,25 +41,22 @@ class Evidence:
     values_in_a_preview: list[str] = field(default_factory=list)
     lines_about_rank: list[str] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
+    lost_at_a_restart: list[str] = field(default_factory=list)
+    last_values: dict[str, object] = field(default_factory=dict)
+    is_of_script: bool = False
 
 
 def audit(trainer: type[AnyTrainer], flags: list[str]) -> Evidence:
     """In this process. The run that it leaves also shows whether the trainer repeats itself."""
-    evidence = Evidence(lines_about_rank=list(_lines_about_rank(trainer)))
-    built: list[State] = []
+    evidence = Evidence(lines_about_rank=list(lines_about_rank(inspect.getfile(trainer))))
 
     class Watched(trainer):  # type: ignore[valid-type, misc]
-        def begin(self) -> None:
-            built.append(State(self, self.state()))
-            super().begin()
-
         def step(self, step: Step) -> None:
             for name in ("optimize", "gather"):
                 setattr(step, name, _with_watched_passes(getattr(step, name), self, evidence))
             with _noting_values(self, evidence.values_in_a_step):
                 super().step(step)
-            built[0].follow(self.state())
-            evidence.unsaved = list(unsaved_state(self, built[0]))
+            evidence.last_values = _values(self)
 
         def preview(self, stem: Any) -> Any:
             found = evidence.values_in_a_preview
@@ -74,6 +72,11 @@ def audit(trainer: type[AnyTrainer], flags: list[str]) -> Evidence:
         status = command.run(Watched, flags)
     if status:
         raise Failure("The run under observation did not finish:", output.getvalue().rstrip())
+    evidence.unsaved = [
+        line.removeprefix("Warning: ")
+        for line in output.getvalue().splitlines()
+        if line.startswith("Warning: self.")
+    ]
     return evidence
 
 
@@ -124,12 +127,13 @@ def _tensors(trainer: AnyTrainer) -> dict[str, Tensor]:
 def _values(trainer: AnyTrainer) -> dict[str, object]:
     """What no checkpoint holds: the plain attributes of the trainer and of its modules."""
     parts = trainer.state()
-    own = {key: value for key, value in vars(trainer).items() if key not in parts}
+    own = {
+        key: value
+        for key, value in vars(trainer).items()
+        if key not in (*parts, "data", "settings")
+    }
     values = {f"self.{key}": _summary(value) for key, value in own.items()}
-    for name, part in parts.items():
-        if isinstance(part, torch.optim.Optimizer):
-            values[f"self.{name}.param_groups"] = _summary(part.param_groups)
-    for path, module in State(trainer, parts).addresses.modules.items():
+    for path, module in Addresses(trainer, parts).modules.items():
         unsaved = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
         internal = vars(nn.Module()).keys() - {"training"}
         # torch's older spectral norm and weight norm assign `weight` in every pass.
@@ -140,12 +144,14 @@ def _values(trainer: AnyTrainer) -> dict[str, object]:
     return values
 
 
-def _summary(value: object) -> object:
+def _summary(value: object, depth: int = 4) -> object:
     """Compares equal for as long as the value stays the same."""
+    if not depth:
+        return None
     match value:
         case bool() | int() | float() | str() | np.number() | None:
             return repr(value)
-        case nn.Parameter():
+        case nn.Parameter() | nn.Module() | torch.optim.Optimizer():
             return None  # Held by a module or an optimiser, and so saved.
         case Tensor():
             return repr(value.sum().item())
@@ -159,16 +165,17 @@ def _summary(value: object) -> object:
             return value.getstate()
         case LRScheduler():
             return value.last_epoch
-        case list() | tuple():
-            return [_summary(item) for item in value[:_MOST_ITEMS]], len(value)
-        case dict():
-            return _summary(list(value.values()))
-    return None
+        case (list() | tuple()) as items:
+            return [_summary(item, depth - 1) for item in items[:_MOST_ITEMS]], len(items)
+        case dict() as entries:
+            return _summary(list(entries.values()), depth)
+    is_plain_object = hasattr(value, "__dict__") and not (
+        callable(value) or inspect.ismodule(value)
+    )
+    return _summary(vars(value), depth - 1) if is_plain_object else None
 
 
-def _lines_about_rank(trainer: type[AnyTrainer]) -> Iterator[str]:
-    with contextlib.suppress(OSError, TypeError):
-        file = inspect.getfile(trainer)
-        for number, line in enumerate(inspect.findsource(trainer)[0], 1):
-            if _ASKS_FOR_RANK.search(line.partition("#")[0]):
-                yield f"{file}:{number}"
+def lines_about_rank(file: str) -> Iterator[str]:
+    for number, line in enumerate(linecache.getlines(file), 1):
+        if _ASKS_FOR_RANK.search(line.partition("#")[0]):
+            yield f"{file}:{number}"

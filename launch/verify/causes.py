@@ -21,7 +21,7 @@ def likely_cause(evidence: Evidence, *, repeats_itself: bool, after_restart: boo
     if after_restart and (names := evidence.values_in_a_step):
         return (
             f"{some_of(names)} changes in a step, but no checkpoint holds it. Compute it from "
-            "step.index, as for a learning rate, or keep it in a tensor attribute or a buffer."
+            "step.index, or keep it in a tensor, a buffer or an object with a state_dict."
         )
     if names := evidence.values_in_a_pass:
         return (
@@ -31,15 +31,26 @@ def likely_cause(evidence: Evidence, *, repeats_itself: bool, after_restart: boo
         )
     if names := evidence.values_in_a_preview:
         return f"preview() changes {some_of(names)}, and only on one rank. Have it work on a copy."
+    if after_restart and evidence.is_of_script:
+        return (
+            "some state is not saved. Give it to run.track(), with plain numbers in a dict; "
+            "and see that each tracked object's state_dict() holds all that it needs."
+        )
     if after_restart:
         return (
-            "some state is not saved. Only the trainer's attributes that are modules, optimisers "
-            "or tensors are, and not those inside lists, dictionaries or other objects."
+            "some state is not saved. Only the trainer's attributes that are tensors or have a "
+            "state_dict are, and not those inside lists, dictionaries or other objects."
         )
     if lines := evidence.lines_about_rank:
         return (
             f"the code asks for its rank or the number of processes, at {some_of(lines)}. "
             "Seeds and shares of the data are already taken care of."
+        )
+    if evidence.is_of_script:
+        return (
+            "the body of the loop over step.micro_batches() changes something, such as a sum, a "
+            "buffer or a generator of your own, though each rank runs it for other micro-batches. "
+            "Or code under `if run.is_main` changes the model: put that in run.previewing()."
         )
     return (
         "something depends on the rank, or on what this process did before: seeding by rank, "

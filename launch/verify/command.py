@@ -1,8 +1,11 @@
 """anyrank verify"""
 
+import dataclasses
+import math
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +15,12 @@ from typer import Argument, Option
 from common.distributed.environment import read_placement
 from common.errors import ExitStatus, Failure, Refusal
 from common.runs.folder import RunFolder
+from common.settings.documents import read_document
+from common.settings.flags import parse_flags
+from common.settings.run import RunSettings
 from common.text import some_of
 from launch.lookup import require_unhidden, split_trainer, trainer_class
+from launch.scripts import RUNNER, with_flags
 from launch.verify.trials import Trial, Trials
 
 if TYPE_CHECKING:
@@ -29,52 +36,99 @@ _AGAIN = "again"
 
 def verify(
     context: typer.Context,
-    trainer: Annotated[str, Argument(help="biggan, or a module of your own. Its flags follow.")],
+    trainer: Annotated[str, Argument(help="biggan, or your module or script. Flags follow.")],
     steps: Annotated[int, Option(min=2, help="Enough for every phase to have acted.")] = 8,
 ) -> None:
-    """Check that a trainer gives the same bits on 1, 2 and 3 processes, and across a restart."""
+    """Check that a trainer or script gives the same bits on 1, 2 and 3 processes and restarts."""
     if read_placement(os.environ).world_size > 1:
         raise Refusal("verify starts its own processes.", "Run it once, without a launcher.")
     name, _, class_name = trainer.partition(":")
     module, flags = split_trainer([name, *context.args])
     require_unhidden("launch", "trainers")
-    target = f"{module}:{class_name}" if class_name else module
-    subject = trainer_class(target)
-    flags = _checked(subject, flags, steps)
+    if module == RUNNER:
+        subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
+    else:
+        target = f"{module}:{class_name}" if class_name else module
+        subject = trainer_class(target)
+        flags = _checked(flags, steps, subject.presets().descriptions)
+        _require_micro_batches(_planned(subject, flags))
     trials = Trials(target, flags, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
-    print(f"Training {subject.__name__} for {steps} steps, with --deterministic.", flush=True)
+    trials = trials if subject else dataclasses.replace(trials, runner=RUNNER)
+    called = subject.__name__ if subject else target
+    print(f"Training {called} for {steps} steps, with --deterministic.", flush=True)
     reference = _finished(trials.on(1))
     print(f"{'1 process':28} the reference", flush=True)
     # An odd step, so that the restart falls inside any interval of two or four.
-    halfway = (steps - 1) // 2 | 1
-    evidence = _audited(subject, trials)
+    halfway = (_last_step(reference) - 1) // 2 | 1
+    evidence = _audited(subject, trials, halfway) if subject else _of_script(target, reference)
+    omissions = _omissions(reference)
     for ranks in (*_RANKS, None):
         trial = trials.on(ranks) if ranks else trials.restarted(reference, halfway)
         title = f"{ranks} processes" if ranks else f"A restart after step {halfway}"
-        if not _matches(title, trial, reference, evidence):
+        omissions += _omissions(trial)
+        if not _matches(title, trial, reference, evidence, trials):
+            print(*(f"Also: {line}\n" for line in dict.fromkeys(omissions)), sep="", end="")
             print(f"The runs and their logs are in {trials.folder}.")
             raise typer.Exit(ExitStatus.FAILED)
     shutil.rmtree(trials.folder, ignore_errors=True)
-    if evidence.unsaved:
-        print("NOT verified: a later restart would lose state.", *evidence.unsaved, sep="\n  ")
+    if lost := evidence.lost_at_a_restart:
+        omissions.append(
+            f"After a restart, {some_of(lost)} is not what it would have been, since no checkpoint "
+            "holds it. Keep it in a tensor, or in an object with state_dict and load_state_dict."
+        )
+    if omissions := list(dict.fromkeys([*evidence.unsaved, *omissions])):
+        print("NOT verified: something goes untrained or unsaved.", *omissions, sep="\n  ")
         raise typer.Exit(ExitStatus.FAILED)
-    if changing := [name for name in evidence.values_in_a_step if "param_groups" not in name]:
-        print(f"Note: no checkpoint holds {some_of(changing)}. In these steps that did no harm.")
     print("Verified: the number of processes and a restart change nothing.")
 
 
-def _audited(trainer: "type[AnyTrainer]", trials: Trials) -> "Evidence":
+def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evidence":
+    """In this process. Attributes that never reach the loss are compared across a restart too."""
     from launch.verify.audit import audit
 
-    return audit(trainer, trials.flags_for(_AGAIN))
+    evidence = audit(trainer, trials.flags_for(_AGAIN))
+    if changing := evidence.values_in_a_step:
+        shutil.copytree(trials.folder / _AGAIN, trials.folder / "again-restarted")
+        restarted = audit(trainer, trials.flags_for("again-restarted", f"--checkpoint={halfway}"))
+        ours, theirs = evidence.last_values, restarted.last_values
+        if differing := [name for name in changing if ours.get(name) != theirs.get(name)]:
+            # What differs between any two runs, such as a timer, is no state.
+            third = audit(trainer, trials.flags_for("once-more")).last_values
+            evidence.lost_at_a_restart = [
+                name for name in differing if ours.get(name) == third.get(name)
+            ]
+    return evidence
 
 
-def _checked(trainer: "type[AnyTrainer]", flags: list[str], steps: int) -> list[str]:
-    from common.settings.flags import parse_flags
-    from common.training.plan import Plan
+def _of_script(path: str, reference: Trial) -> "Evidence":
+    from launch.verify.audit import Evidence, lines_about_rank
 
-    presets = trainer.presets().descriptions
-    given = parse_flags(flags, "anyrank verify TRAINER", "", presets)
+    config = read_document(reference.run.config)
+    _require_micro_batches(RunSettings(batch=config["batch"], micro_batch=config["micro_batch"]))
+    lines = list(lines_about_rank(path))
+    return Evidence(lines_about_rank=lines, unsaved=_omissions(reference), is_of_script=True)
+
+
+def _omissions(trial: Trial) -> list[str]:
+    status = trial.run.read_status()
+    return status.omissions if status else []
+
+
+def _last_step(reference: Trial) -> int:
+    if (step := reference.outcome.step or 0) < 2:
+        raise Refusal(
+            f"The run ended at step {step}, so no restart can be tried.", "Let it take two."
+        )
+    return step
+
+
+def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[str]:
+    given = parse_flags(
+        flags[: flags.index("--")] if "--" in flags else flags,
+        "anyrank verify TRAINER",
+        "",
+        presets,
+    )
     if given.run_dir or given.checkpoint != "latest" or given.dry_run or given.list_settings:
         raise Refusal("verify makes its own runs.", "Give it only the flags that change settings.")
     usual = ["--device=cpu", *["--preset=smoke"] * ("smoke" in presets)]
@@ -86,15 +140,22 @@ def _checked(trainer: "type[AnyTrainer]", flags: list[str], steps: int) -> list[
         "cuda.share=true",
     ):
         needed.append(f"--set={setting}")
-    flags = [*usual, *flags, *needed, "--set=compile=false", "--set=trackers=[]"]
+    return with_flags([*usual, *flags], *needed, "--set=compile=false", "--set=trackers=[]")
+
+
+def _planned(trainer: "type[AnyTrainer]", flags: list[str]) -> RunSettings:
+    from common.training.plan import Plan
+
     unused = Path(tempfile.gettempdir(), f"anyrank-verify-{os.getpid()}-plan")
-    settings = Plan(trainer, parse_flags([*flags, f"--run-dir={unused}"], "", "", presets)).settings
+    return Plan(trainer, parse_flags([*flags, f"--run-dir={unused}"], "", "", {})).settings
+
+
+def _require_micro_batches(settings: RunSettings) -> None:
     if settings.micro_batches < 2:
         raise Refusal(
             "A batch is a single micro-batch, so further processes would have nothing to do.",
             f"Add --batch {4 * settings.micro_batch}, or lower --micro-batch.",
         )
-    return flags
 
 
 def _finished(trial: Trial) -> Trial:
@@ -110,7 +171,9 @@ def _finished(trial: Trial) -> Trial:
     )
 
 
-def _matches(title: str, trial: Trial, reference: Trial, evidence: "Evidence") -> bool:
+def _matches(
+    title: str, trial: Trial, reference: Trial, evidence: "Evidence", trials: Trials
+) -> bool:
     from launch.verify.causes import likely_cause
     from launch.verify.comparing import first_difference
 
@@ -121,7 +184,7 @@ def _matches(title: str, trial: Trial, reference: Trial, evidence: "Evidence") -
         return True
     print(f"{title:28} DIFFERENT at step {difference.step if difference else trial.outcome.step}")
     lines = _describe(difference, evidence.tensors_in_a_pass) if difference else [reason]
-    again = RunFolder(reference.run.path.with_name(_AGAIN))
+    again = trials.on(1, _AGAIN).run if evidence.is_of_script else RunFolder(trials.folder / _AGAIN)
     cause = likely_cause(
         evidence,
         repeats_itself=not first_difference(again, reference.run),
@@ -136,7 +199,8 @@ def _describe(difference: "Difference", suspects: list[str]) -> list[str]:
     if gaps := difference.tensors:
         first = next((name for name in suspects if name in gaps), next(iter(gaps)))
         others = f", and so do {len(gaps) - 1} more tensors" if len(gaps) > 1 else ""
-        lines.append(f"{first} differs by up to {gaps[first]:.3g}{others}.")
+        gap = "in a number or a name" if math.isnan(gaps[first]) else f"by up to {gaps[first]:.3g}"
+        lines.append(f"{first} differs {gap}{others}.")
     for name, (now, then) in list(difference.metrics.items())[:3]:
         lines.append(f"{name} is {now}, but {then} in the reference.")
     return lines

@@ -1,19 +1,20 @@
 """Where two runs that saved every step first part ways."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from common.runs.folder import RunFolder
-from common.runs.tensor_files import read_parts
+from common.runs.tensor_files import read_parts, read_records
 
 _TIMED = "samples_per_second"
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`tensors` has each one's largest gap, and `metrics` the two values."""
+    """`tensors` has each one's largest gap, or NaN for other values. `metrics` has both values."""
 
     step: int
     tensors: dict[str, float]
@@ -32,6 +33,12 @@ def first_difference(run: RunFolder, reference: RunFolder) -> Difference | None:
             for name in then | now
             if name != _TIMED and repr(now.get(name)) != repr(then.get(name))
         }
+        values, other_values = _values(run, step), _values(reference, step)
+        tensors |= {
+            part: math.nan
+            for part in other_values
+            if values.get(part) != other_values[part] and not tensors
+        }
         if tensors or metrics:
             return Difference(step, tensors, metrics)
     return None
@@ -44,6 +51,12 @@ def _tensors(run: RunFolder, step: int) -> dict[str, Tensor]:
     parts = read_parts(checkpoint)
     tensors = {f"{part}.{key}": t for part, of_part in parts.items() for key, t in of_part.items()}
     return dict(sorted(tensors.items(), key=lambda item: "/" in item[0]))
+
+
+def _values(run: RunFolder, step: int) -> dict[str, object]:
+    """The state that is no tensors."""
+    records = read_records(run.checkpoints.path(step)).items()
+    return {part: record | {"constructed": None} for part, record in records}
 
 
 def _differ(a: dict[str, Tensor], b: dict[str, Tensor], name: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from common.runs.folder import RunFolder
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
+from launch.scripts import with_flags
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class Trials:
     trainer: str
     flags: list[str]
     folder: Path
+    runner: str = "launch.verify.worker"
 
-    def flags_for(self, name: str) -> list[str]:
-        return [*self.flags, "--run-dir", str(self.folder / name)]
+    def flags_for(self, name: str, *more: str) -> list[str]:
+        return with_flags(self.flags, "--run-dir", str(self.folder / name), *more)
 
-    def on(self, ranks: int) -> Trial:
-        return self._train(f"on-{ranks}", ranks, [])
+    def on(self, ranks: int, name: str | None = None) -> Trial:
+        return self._train(name or f"on-{ranks}", ranks, [])
 
     def restarted(self, earlier: Trial, step: int) -> Trial:
         """What becomes of `earlier` had it been killed after that step."""
@@ -39,11 +41,11 @@ class Trials:
         outcome, log = self.folder / f"{name}.json", self.folder / f"{name}.log"
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [*torchrun, f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
-        command = [sys.executable, "-m", *launcher, "launch.verify.worker", *["--"] * (ranks > 1)]
+        command = [sys.executable, "-m", *launcher, self.runner, *["--"] * (ranks > 1)]
         changes = {OUTCOME_VARIABLE: str(outcome), "ANYRANK_CACHE": f"{self.folder}/{name}-cache"}
         with log.open("w") as file:
             subprocess.run(
-                [*command, self.trainer, *self.flags_for(name), *more],
+                [*command, self.trainer, *self.flags_for(name, *more)],
                 env={"OMP_NUM_THREADS": "1", **os.environ, **changes},
                 stdin=subprocess.DEVNULL,
                 stdout=file,

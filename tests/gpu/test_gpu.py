@@ -2,14 +2,18 @@ import json
 import math
 import pkgutil
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from common.training.loop import Loop
 from tests.support.commands import anyrank
+from tests.support.processes import REPOSITORY
 from tests.support.runs import assert_identical, lines_of, losses_of, tensors_of
+from tests.support.scripts import X, network, start
 from trainers import TRAINERS
 
 FAMILIES = ["biggan", "diffusion_insgen", "stylenerf", "audio2motion", "audio2motion.guide"]
@@ -59,19 +63,20 @@ def test_an_overflow_in_fp16_is_skipped_and_lowers_the_scale(smoke, run_dir, mon
 
 @pytest.mark.parametrize(("name", "phases"), [("biggan", 3), ("insgen", 2), ("audio2motion", 1)])
 def test_the_host_waits_once_a_phase(name, phases, smoke, cards, monkeypatch):
-    take_step, waits = Loop._take_step, []
+    trainer = pkgutil.resolve_name(TRAINERS[name])
+    take_step, waits = trainer.step, []
 
-    def counted(loop):
+    def counted(self, step):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
-            take_step(loop)
+            take_step(self, step)
             torch.cuda.set_sync_debug_mode("default")
         waits[:] = [
             f"{w.filename}:{w.lineno}" for w in caught if "synchronizing CUDA" in str(w.message)
         ]
 
-    monkeypatch.setattr(Loop, "_take_step", counted)
+    monkeypatch.setattr(trainer, "step", counted)
     smoke(name, "--steps", 4)
     assert len(waits) == phases, waits
 
@@ -126,6 +131,29 @@ def assert_same_bits(processes, name, device, ranks, *flags):
 def test_two_processes_on_one_card_give_the_bits_of_one(name, processes, device):
     output = assert_same_bits(processes, name, device, 2, "--set", "cuda.share=true")
     assert "2 ranks over gloo" in output
+
+
+def test_an_own_loop_is_verified(device, own_folder):
+    script = REPOSITORY / "tests" / "support" / "own_loop.py"
+    flags = ["--device", device, "--set", "cuda.share=true"]
+    assert anyrank("verify", script, *flags).output.count("identical") == 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_no_bit(reentrant, device, tmp_path):
+    """On a GPU, the forward pass is repeated on another thread."""
+    for name in ("plain", "checkpointed"):
+        with start(tmp_path / name, device=device, deterministic=True) as run:
+            layers = nn.Sequential(network(), nn.BatchNorm1d(4), nn.Dropout()).to(run.device)
+            optimizer = torch.optim.Adam(layers.parameters())
+            run.track(layers=layers, optimizer=optimizer)
+            forward = partial(checkpoint, layers, use_reentrant=reentrant)
+            for step in run.steps(X):
+                for x in step.micro_batches():
+                    y = (layers if name == "plain" else forward)(x.requires_grad_())
+                    step.backward((y - 1).square().mean())
+                optimizer.step()
+    assert_identical(tmp_path / "checkpointed", tmp_path / "plain")
 
 
 @pytest.mark.parametrize("name", ["biggan", "diffusion_insgen"])

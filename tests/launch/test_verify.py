@@ -12,8 +12,7 @@ from tests.support.faulty import write_trainer
     ("fault", "after_restart", "cause"),
     [
         ("counts", False, "a forward pass changes seen.value."),
-        ("schedules", True, "self.n, self.optimizer.param_groups changes in a step"),
-        ("decays", True, "self.optimizer.param_groups changes in a step"),
+        ("schedules", True, "self.n changes in a step"),
         ("hides", True, "self.copies holds modules"),
         ("seeds", False, "asks for its rank or the number of processes, at "),
         ("draws", False, "a forward pass changes self.source,"),

@@ -42,7 +42,7 @@ def test_ordinary_resume_is_bit_identical(subject):
 
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if name not in IN_FULL])
 def test_every_other_trainer_moves_between_process_counts(name, processes):
-    Conformance(processes, *SUBJECTS[name]).same_across_resizing()
+    Conformance(processes, *SUBJECTS[name]).same_across_resizing(afresh=False)
 
 
 def test_the_suite_catches_seeding_by_rank(processes):

@@ -19,6 +19,7 @@ from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbo
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
 
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
+OWN_LOOP = REPOSITORY / "tests" / "support" / "own_loop.py"
 FROM_CHECKOUT = {"PYTHONPATH": python_path()}
 
 
@@ -110,6 +111,21 @@ def test_a_preempted_job_comes_back_and_stop_ends_it(cluster, run_dir, env):
     cluster.call(*ANYRANK, "stop", run_dir, env=FROM_CHECKOUT)
     assert job.end() == ("FAILED", 75, 1)
     assert_each_step_logged_once(run_dir)
+
+
+def test_a_preempted_script_ends_with_the_bits_of_an_undisturbed_one(cluster, tmp_path):
+    def submit(nodes, name, pause):
+        flags = ["--deterministic", "--steps", 40, "--run-dir", name, "--", "--pause", pause]
+        return cluster.sbatch(f"-N{nodes}", TRAIN_SH, OWN_LOOP, *flags)
+
+    job = submit(2, "preempted", 0.15)
+    job.until(lambda: is_training(tmp_path / "preempted"))
+    cluster.sbatch("-p", "urgent", "-N2", "--exclusive", "--wrap", "true")
+    assert job.end() == ("COMPLETED", 0, 1)
+    assert job.output.count("Stopped and saved") == 1
+    assert job.output.count("After the loop.") == 2
+    assert submit(1, "straight", 0).end()[0] == "COMPLETED"
+    assert_identical(tmp_path / "preempted", tmp_path / "straight")
 
 
 def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):

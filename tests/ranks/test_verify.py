@@ -18,6 +18,7 @@ def test_a_sound_trainer_is_verified(own_folder):
     [
         ("counts", ["DIFFERENT at step 1", "differs from rank 0 in seen.value", "anyrank.report("]),
         ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "cause: self.n"]),
+        ("tallies", ["self.n changes in a step"]),
     ],
 )
 def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder):

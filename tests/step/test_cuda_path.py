@@ -16,6 +16,7 @@ from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.step.phase import Phase
 from common.training.loop import Loop
+from common.training.scoring import Scoring
 from tests.support.commands import anyrank
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.runs import losses_of
@@ -47,28 +48,34 @@ def test_the_stand_in_refuses_what_cuda_refuses():
 def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     name, train, run_dir, tmp_path, monkeypatch
 ):
-    trainer, steps = trainer_called(name), []
+    trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
     train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
-    take_step, run_phase = Loop._take_step, Phase.run
+    finish_step, run_phase, evaluate = Loop.finish_step, Phase.run, Scoring.evaluate
 
     def counted_step(loop):
-        steps.append({"phases": 0, "waits": -len(gpu.waits)})
-        take_step(loop)
         steps[-1]["waits"] += len(gpu.waits)
+        finish_step(loop)
+        steps.append({"phases": 0, "waits": -len(gpu.waits)})
+
+    def between_steps(scoring):
+        before, evaluation = len(gpu.waits), evaluate(scoring)
+        del gpu.waits[before:]
+        return evaluation
 
     def counted_phase(*arguments):
         steps[-1]["phases"] += 1
         return run_phase(*arguments)
 
     with monkeypatch.context() as patch, pretend_gpu() as gpu:
-        patch.setattr(Loop, "_take_step", counted_step)
+        patch.setattr(Loop, "finish_step", counted_step)
         patch.setattr(Phase, "run", counted_phase)
+        patch.setattr(Scoring, "evaluate", between_steps)
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)
         assert "cuda:1" in train("--steps", 5, trainer=trainer)
     assert gpu.used == {1}
     # An attempt's first step may also read what it keeps on the host from then on.
-    assert [step["waits"] for step in steps[1:]] == [step["phases"] for step in steps[1:]]
+    assert [step["waits"] for step in steps[1:-1]] == [step["phases"] for step in steps[1:-1]]
     train("--steps", 6, trainer=trainer)
     assert len(losses_of(run_dir)) == 6
 

@@ -31,10 +31,11 @@ class Conformance:
     def same_on(self, ranks):
         self._same_as_on_one(self.train(f"on-{ranks}", [(ranks, STEPS)], "--deterministic"))
 
-    def same_across_resizing(self):
-        """Here every rank is a new interpreter, with a hash seed of its own."""
+    def same_across_resizing(self, afresh=True):
+        """Its ranks, or else the reference's, are new interpreters with their own hash seeds."""
+        self.train("on-1", [(1, STEPS)], "--deterministic", afresh=not afresh)
         legs = [(2, 3), (3, 5), (1, STEPS)]
-        self._same_as_on_one(self.train("resized", legs, "--deterministic", afresh=True))
+        self._same_as_on_one(self.train("resized", legs, "--deterministic", afresh=afresh))
 
     def plain_gradients_agree(self):
         """After one step, Adam's first moments are a fixed multiple of the gradients."""

@@ -26,7 +26,7 @@ FAULTS = {
         BUILD: "self.source = torch.Generator()",
         LOSS: "torch.rand(1, generator=self.source)",
     },
-    "decays": {STEP: "self.optimizer.param_groups[0]['lr'] *= 0.9"},
+    "tallies": {BUILD: "self.n = 0", STEP: "self.n += 1"},
     "hides": {BUILD: "self.copies = [nn.Linear(2, 2)]"},
     "forgets": {PREVIEW: "self.model.eval()"},
 }

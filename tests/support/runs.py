@@ -37,8 +37,12 @@ def checkpoint(run, step=None):
 
 
 def tensors_of(run, step=None):
-    files = sorted(checkpoint(run, step).glob("*.safetensors"))
-    return {f"{f.stem}.{key}": value.clone() for f in files for key, value in load_file(f).items()}
+    folder = checkpoint(run, step)
+    files = [(file.stem, file) for file in sorted(folder.glob("*.safetensors"))]
+    for state in folder.glob("state.json"):
+        sums = {name: r.get("frozen_sha256") for name, r in json.loads(state.read_text()).items()}
+        files += [(n, folder.parents[1] / f"frozen/{s}.safetensors") for n, s in sums.items() if s]
+    return {f"{n}.{key}": value.clone() for n, f in files for key, value in load_file(f).items()}
 
 
 def losses_of(run):

@@ -51,12 +51,12 @@ def test_a_tensor_attribute_is_saved_after_being_replaced(train, run_dir):
 
 def test_state_that_a_resume_would_lose_is_named_once(train):
     def build(self):
-        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1000)
+        self.schedules = [torch.optim.lr_scheduler.StepLR(self.optimizer, 1000)]
         self.copies, self.harmless = [api.frozen_copy(self.model)], [self.model[1]]
 
     trainer = changed(build, lambda self: setattr(self, "late", torch.ones(1)))
     output = train("--steps", 3, "--save-every", 1, trainer=trainer)
-    assert re.findall(r"Warning: self\.(\w+)", output) == ["copies", "schedule", "late"]
+    assert re.findall(r"Warning: self\.(\w+)", output) == ["copies", "schedules", "late"]
 
 
 def test_new_writes_a_trainer_and_overwrites_nothing(own_folder, train):

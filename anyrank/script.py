@@ -1,0 +1,23 @@
+"""`python -m anyrank.script SCRIPT [FLAGS] [-- ITS OWN]`, which is how launchers start a script."""
+
+import os
+import runpy
+import shlex
+import sys
+
+from common.distributed.signals import stop_request
+from common.settings.flags import FLAGS_VARIABLE
+
+
+def main(path: str, *words: str) -> None:
+    # Importing torch takes seconds, in which a time warning would otherwise kill the process.
+    stop_request.listen()
+    end = words.index("--") if "--" in words else len(words)
+    os.environ[FLAGS_VARIABLE] = f"{os.environ.get(FLAGS_VARIABLE, '')} {shlex.join(words[:end])}"
+    sys.argv = [path, *words[end + 1 :]]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    runpy.run_path(path, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,110 @@
+"""The check, at the start, that every rank's dataset gives the same items."""
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.data.dataset import Dataset
+from common.data.order import sample_indices
+from common.data.processes import ReadingProcesses
+from common.distributed.world import World
+from common.errors import Refusal
+from common.step.digests import digest_of
+from common.text import some_of
+
+# Each round reads twice as much as the last. None begins after this many seconds.
+_SECONDS = 0.5
+_MOST_ROUNDS = 20
+_REMEDY = (
+    "Give every node the same files, sort what you list (folders, sets), and seed any split or "
+    "shuffle that is made before anyrank.Run()."
+)
+
+
+def compare_datasets(data: Dataset, world: World, size: int, workers: int) -> str | None:
+    """Refuses if the ranks differ. Returns a warning if they cannot be compared."""
+    if world.size == 1:
+        return None
+    facts = world.gather_objects(json.dumps({"count": len(data)} | data.facts, sort_keys=True))
+    if other := next((rank for rank, own in enumerate(facts) if own != facts[0]), None):
+        raise _refusal(
+            f"Rank {other} has other data than rank 0: {facts[other]:.200}, not {facts[0]:.200}."
+        )
+    if "fingerprint" in data.facts:
+        return None
+    with ExitStack() as stack:
+        # Elsewhere, as in training: a file that an item opens must not be open before the fork.
+        reader: Any = data
+        if data.uses_default_generators and workers:
+            stack.callback((reader := ReadingProcesses(data, 1)).close)
+
+        def rows_at(start: int) -> np.ndarray:
+            return sample_indices(0, len(data), range(start, start + size))
+
+        def digest_at(start: int) -> str:
+            return _digest(reader.read(rows_at(start), np.random.default_rng(start)))
+
+        if not (found := _first_difference(digest_at, range(0, len(data), size), world)):
+            return None
+        rank, start, digest = found
+        if world.any([digest_at(start) != digest])[0]:
+            return (
+                "The dataset gives other items each time, from a source of randomness that cannot "
+                "be seeded. Draw from the default generators, or from one that the dataset keeps."
+            )
+    items = some_of(list(map(str, rows_at(start))))
+    cause = f"Rank {rank} and rank 0 read different data, among the items {items}."
+    if len({member.hardware for member in world.members}) > 1:
+        return f"{cause} Their different hardware may be the cause."
+    raise _refusal(cause)
+
+
+def _first_difference(
+    digest_at: Callable[[int], str], starts: range, world: World
+) -> tuple[int, int, str] | None:
+    """The rank, where it differs, and this rank's digest there."""
+    began = time.monotonic()
+    for turn in range(_MOST_ROUNDS):
+        chosen = starts[2**turn - 1 : 2 ** (turn + 1) - 1]
+        own = world.together(lambda chosen=chosen: list(map(digest_at, chosen)))  # type: ignore[misc]
+        main = world.on_main(lambda own=own: own)  # type: ignore[misc]
+        place = next((n for n, digest in enumerate(own) if digest != main[n]), None)
+        differs, is_late = world.any([place is not None, time.monotonic() - began > _SECONDS])
+        if differs:
+            rank, n = next(
+                (r, n) for r, n in enumerate(world.gather_objects(place)) if n is not None
+            )
+            return rank, chosen[n], own[n]
+        if is_late or not chosen:
+            break
+    return None
+
+
+def _digest(batch: Any) -> str:
+    if isinstance(batch, torch.Tensor):
+        return digest_of(batch) if batch.layout == torch.strided else ""
+    if isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
+        return hashlib.sha256(batch.tobytes()).hexdigest()
+    if dataclasses.is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    if isinstance(batch, Mapping):
+        batch = [batch[key] for key in sorted(batch, key=str)]
+    if isinstance(batch, list | tuple):
+        return hashlib.sha256(repr(list(map(_digest, batch))).encode()).hexdigest()
+    # A file may rightly lie in another folder on each node.
+    if isinstance(batch, str) and batch.startswith("/"):
+        batch = batch.rpartition("/")[2]
+    return repr(batch) if isinstance(batch, str | bytes | int | float | np.generic) else ""
+
+
+def _refusal(cause: str) -> Refusal:
+    refusal = Refusal(cause, _REMEDY)
+    refusal.known_to_all = True
+    return refusal

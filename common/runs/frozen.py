@@ -1,0 +1,40 @@
+"""frozen/: weights that never change, stored once for all checkpoints and named by checksum."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from common.files import sha256_of
+
+FOLDER = "frozen"
+STATE_FILE = "state.json"
+# The key, in a part's record, of its file's checksum.
+CHECKSUM = "frozen_sha256"
+
+
+def find_frozen(checkpoint: Path, checksum: str) -> Path | None:
+    """None if it is missing or damaged. A checkpoint that was set aside lies one level deeper."""
+    for folder in checkpoint.resolve().parents[:3] if re.fullmatch("[0-9a-f]+", checksum) else ():
+        with suppress(OSError):
+            if sha256_of(path := folder / FOLDER / f"{checksum}.safetensors") == checksum:
+                return path
+    return None
+
+
+def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> None:
+    if not (files := list((run / FOLDER).glob("*.safetensors"))):
+        return
+    needed = set()
+    for checkpoint in checkpoints:
+        try:
+            records = json.loads((checkpoint / STATE_FILE).read_bytes())
+        except FileNotFoundError:
+            continue
+        except ValueError:
+            return  # It may be restored from a backup, and need any of them.
+        needed |= {record.get(CHECKSUM) for record in records.values()}
+    for file in files:
+        if file.stem not in needed:
+            file.unlink()

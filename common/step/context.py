@@ -1,0 +1,64 @@
+"""What the phases of every step share."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from common.distributed.world import World
+from common.step.addresses import Addresses
+from common.step.compiling import Compiler
+from common.step.progress import Progress
+from common.step.report_pool import ReportPool
+from common.step.schedule import Schedule
+from common.step.stock_layers import StockLayers
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class StepSettings(Protocol):
+    """All that a step reads of a run's settings."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def micro_batch(self) -> int: ...
+    @property
+    def micro_batches(self) -> int: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def deterministic(self) -> bool: ...
+    @property
+    def sync_batch_norm(self) -> bool: ...
+    @property
+    def max_skips(self) -> int: ...
+
+
+@dataclass
+class StepContext:
+    world: World
+    settings: StepSettings
+    addresses: Addresses
+    progress: Progress
+    autocasts: bool = True
+    compiler: Compiler | None = None
+    schedule: Schedule | None = None
+    reports: ReportPool = field(init=False)
+    stock_layers: StockLayers = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reports = ReportPool(self.world)
+        self.stock_layers = StockLayers(self.addresses.modules.values())
+        self.addresses.add("(stock layers)", self.stock_layers)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return autocast_for(
+            self.settings.precision if self.autocasts else "fp32", self.world.device
+        )
+
+
+def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    dtype = _AUTOCAST_TYPES.get(precision)
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()

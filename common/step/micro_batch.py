@@ -1,0 +1,76 @@
+"""One micro-batch of a phase: its data, its backward passes and what it logs."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import Failure
+from common.step.effects import Effects
+
+Loss = Tensor | Mapping[str, Tensor]
+
+# These start the keys of rows that the phase itself reads. No method's address does.
+LOGGED, WEIGHTED, WEIGHT = "=", "*", "#weight"
+
+
+@dataclass
+class MicroBatch:
+    """Set `weight`, to a count of tokens say, for a weighted mean over the global batch."""
+
+    index: int
+    size: int
+    data: Any
+    _effects: Effects
+    weight: float | Tensor = 1
+    _logged: list[tuple[str, Tensor]] = field(default_factory=list)
+    _losses: dict[str, Tensor] = field(default_factory=dict)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add the mean of `value` over all micro-batches to the metrics."""
+        self._logged.append((name, torch.as_tensor(value).detach().float().mean()))
+
+    def _total_of(self, loss: Loss | None, name_of: Callable[[str], str]) -> Tensor:
+        """The sum of the terms. Those of several backward passes are logged as their sum too."""
+        terms = {"loss": loss} if isinstance(loss, Tensor) else dict(loss or {})
+        if not terms or any(term.numel() != 1 for term in terms.values()):
+            raise TypeError(f"{name_of('loss')} must be one number, or a dictionary of them")
+        for name, term in terms.items():
+            earlier, value = self._losses.get(name_of(name)), term.detach().float().mean()
+            self._losses[name_of(name)] = value if earlier is None else earlier + value
+        return torch.stack([term.reshape(()) for term in terms.values()]).sum()
+
+    def _file(self, total_key: str) -> float:
+        """Hand over what was logged, and return the weight."""
+        weight, add = float(self.weight), self._effects.add_rows
+        if not 0 <= weight < math.inf:
+            raise Failure(f"A micro-batch's weight is {weight}.", "Give a count, or 0 or more.")
+        total = (
+            [(total_key, torch.stack(list(self._losses.values())).sum())] if self._losses else []
+        )
+        if weight != 1:
+            add(WEIGHT, torch.tensor([weight], dtype=torch.float64))
+        for name, value in (*self._losses.items(), *total, *self._logged):
+            if weight == 1:
+                add(LOGGED + name, value)
+            # A mean over no tokens is NaN, and counts for nothing.
+            elif weight:
+                add(
+                    WEIGHTED + name,
+                    torch.stack([value * weight, torch.full_like(value, weight)])[None],
+                )
+        return weight
+
+
+def means_of(rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of all micro-batches' rows. What was logged with weights joins what was logged without."""
+    plain = {key: r for key, r in rows.items() if r.numel() and not key.startswith(WEIGHTED)}
+    means = {key: of_key.float().mean() for key, of_key in plain.items()}
+    for key in (key for key in rows if key.startswith(WEIGHTED)):
+        name = LOGGED + key.removeprefix(WEIGHTED)
+        (total, weight), others = rows[key].sum(0), plain.get(name, rows[key][:0])
+        means[name] = (total + others.sum()) / (weight + len(others))
+    return means

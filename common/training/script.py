@@ -1,0 +1,104 @@
+"""A user's script as the loop sees it, and the settings and folder that it gets."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, model_validator
+from typing_extensions import Self
+
+from common.data.dataset import Dataset
+from common.distributed.world import World
+from common.errors import Refusal
+from common.settings import layers
+from common.settings.flags import Request
+from common.settings.layers import Layer
+from common.settings.run import RunSettings, ScoreSettings
+from common.step.state import Stateful
+from common.step.step import Step
+from common.training.plan import Plan, folder_for
+from common.training.trainer import Trainer
+
+# Keywords that say how long, how often and where. Changing one goes on with the same run.
+_OF_THE_SAME_RUN = (
+    *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
+    *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
+    *("trackers", "max_skips", "hang_timeout", "rendezvous_timeout", "unused_parameters"),
+)
+
+
+class ScriptScores(ScoreSettings):
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        if self.every:
+            raise ValueError("a script scores itself: call run.evaluate() under `if step.every(N)`")
+        return self
+
+
+class ScriptSettings(RunSettings):
+    scores: ScriptScores = ScriptScores()
+
+
+class Script(Trainer[RunSettings, Dataset]):
+    """Its state is what was tracked. The script itself opens the data and takes the steps."""
+
+    schema = ScriptSettings
+    is_script = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.tracked: dict[str, Stateful] = {}
+
+    def state(self) -> dict[str, Stateful]:
+        return self.tracked
+
+    @classmethod
+    def open_data(cls, settings: RunSettings, world: World) -> Dataset:
+        raise TypeError("A script gives its data to run.steps()")
+
+    def step(self, step: Step) -> None:
+        raise TypeError("A script takes its steps in its own loop")
+
+
+class ScriptPlan(Plan):
+    """The launcher's flags lie over the script's keywords."""
+
+    def __init__(self, keywords: Mapping[str, Any], request: Request) -> None:
+        program = Path(sys.argv[0] if sys.argv else "")
+        self.stem = program.parent.name if program.stem == "__main__" else program.stem.strip("-")
+        self.stem = self.stem or "script"
+        plain = {key: _plain(value) for key, value in keywords.items()}
+        self.keywords = layers.flatten(ScriptSettings, plain, "anyrank.Run()")
+        # With its ending, it is the name of no bundled trainer.
+        super().__init__(type("Script", (Script,), {"name": f"{self.stem}.py"}), request)
+
+    def _overrides(self) -> Layer:
+        return layers.with_absolute_paths(ScriptSettings, self.keywords) | super()._overrides()
+
+    def _require_same_program(self, name: str) -> None:
+        """A script may be renamed. What it tracks must still fit."""
+        if not name.endswith(".py"):
+            super()._require_same_program(name)
+        elif name != self.trainer.name:
+            self.notices = [f"Changed     the script: {name} -> {self.trainer.name}"]
+
+    def _default_run_dir(self) -> Path:
+        keywords = {k: v for k, v in self.keywords.items() if not k.startswith(_OF_THE_SAME_RUN)}
+        return folder_for(
+            [self.stem], {"keywords": keywords, "arguments": sys.argv[1:], **self._identity()}
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_unset=True)
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def require_name(name: str) -> None:
+    if not name.isidentifier():
+        raise Refusal(f"'{name}' cannot be the name of a checkpoint's file.", "Use a Python name.")

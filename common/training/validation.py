@@ -1,0 +1,76 @@
+"""Means over a whole dataset, which are the same on any number of ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from common.data.data_loaders import batch_size_of, dataset_of
+from common.data.loader import to_device
+from common.distributed.chunks import in_chunks
+from common.distributed.world import World
+from common.errors import Refusal
+from common.settings.run import RunSettings
+from common.step.context import autocast_for
+from common.step.seeds import seed_for, seeded
+
+# From a batch to named values, with a row for each of its items or tokens.
+Measure = Callable[[Any], Mapping[str, Tensor]]
+
+
+def means_over(
+    data: object,
+    measure: Measure,
+    world: World,
+    settings: RunSettings,
+    modules: Iterable[nn.Module],
+    interruptible: bool = True,
+) -> dict[str, float]:
+    """Every item once, in fixed chunks that are seeded by their position."""
+    dataset = dataset_of(data)
+    size = batch_size_of(data) if isinstance(data, DataLoader) else settings.micro_batch
+    if not len(dataset):
+        raise Refusal("The data to evaluate on holds no samples.", "Check how it is made.")
+
+    def sums_of(chunk: range) -> dict[str, tuple[float, int]]:
+        position = (settings.seed, "evaluation", chunk.start)
+        batch = dataset.read(np.array(chunk), np.random.default_rng(seed_for(*position)))
+        with seeded(world.device, *position), autocast_for(settings.precision, world.device):
+            values = measure(to_device(batch, world.device))
+        _require_rows(values)
+        return {name: (float(rows.double().sum()), rows.numel()) for name, rows in values.items()}
+
+    totals: dict[str, tuple[float, int]] = {}
+    with torch.no_grad(), _in_eval_mode(modules):
+        for sums in in_chunks(world, "evaluating", len(dataset), size, sums_of, interruptible):
+            for name, (total, count) in sums.items():
+                earlier = totals.get(name, (0.0, 0))
+                totals[name] = (earlier[0] + total, earlier[1] + count)
+    return {name: total / count if count else np.nan for name, (total, count) in totals.items()}
+
+
+def _require_rows(values: object) -> None:
+    if not (isinstance(values, Mapping) and values):
+        raise Refusal("measure must return a dictionary of tensors.", 'Return {"loss": losses}.')
+    for name, rows in values.items():
+        if not (isinstance(rows, Tensor) and rows.ndim):
+            raise Refusal(
+                f"measure gave one number for '{name}', and a mean of means is not the mean.",
+                'Give a row for each item or token, as a loss does with reduction="none".',
+            )
+
+
+@contextmanager
+def _in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    modes = {inner: inner.training for module in modules for inner in module.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

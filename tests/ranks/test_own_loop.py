@@ -1,0 +1,57 @@
+"""Scripts under real launchers."""
+
+import pytest
+
+from tests.support.commands import anyrank
+from tests.support.processes import ANYRANK, PYTHON, REPOSITORY
+from tests.support.runs import is_training, saved_steps, status_of
+
+pytestmark = pytest.mark.ranks
+
+SCRIPT = REPOSITORY / "tests" / "support" / "own_loop.py"
+
+
+def test_a_sound_loop_is_verified(own_folder):
+    assert anyrank("verify", SCRIPT).output.count("identical") == 3
+
+
+def test_verify_fails_for_an_average_that_is_not_tracked(own_folder):
+    output = anyrank("verify", SCRIPT, "--", "--fault", "forgets", status=1).output
+    assert "average (AveragedModel) changes in training but is not tracked" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raises", "ValueError: the loop broke"), ("leaves", "Only some ranks left the loop")],
+)
+def test_one_ranks_trouble_is_shown_once_and_not_saved(fault, message, processes, run_dir):
+    flags = ["--run-dir", run_dir, "--save-every=1", "--", "--fault", fault]
+    output = processes.forked_torchrun(2, "anyrank.script", SCRIPT, *flags).finish(1)
+    assert output.count("Failed: ") == 1
+    assert message in output
+    assert "After the loop" not in output
+    assert (saved_steps(run_dir), status_of(run_dir)["state"]) == ([1, 2], "failed")
+
+
+def test_an_error_in_a_child_of_multiprocessing_ends_the_run(processes, run_dir):
+    code = (
+        "import multiprocessing as mp, anyrank.script as s; p = mp.get_context('fork').Process("
+        f"target=s.main, args=({str(SCRIPT)!r}, '--run-dir=run', '--', '--fault=raises-on-all'));"
+        "p.start(); p.join(); exit(p.exitcode)"
+    )
+    assert "not by a break" in processes.start(PYTHON, "-c", code).finish(1, seconds=100)
+    assert status_of(run_dir)["state"] == "failed"
+
+
+def test_stop_exits_with_75_and_a_failure_after_the_loop_is_one(processes, run_dir):
+    def run(steps, *own):
+        flags = ["--max-restarts=0", "--run-dir", run_dir, "--steps", steps]
+        return processes.start(*ANYRANK, "run", SCRIPT, *flags, "--", *own)
+
+    job = run(10**6, "--pause", 0.1)
+    job.until(lambda: is_training(run_dir))
+    anyrank("stop", run_dir)
+    assert "After the loop" not in job.finish(75)
+    assert "After the loop" in run(saved_steps(run_dir)[-1] + 1, "--fault=fails-afterwards").finish(
+        1
+    )

@@ -1,0 +1,102 @@
+"""Nothing goes untrained or unsaved in silence."""
+
+import pytest
+import torch
+from diffusers.training_utils import EMAModel
+from torch import nn
+from torch.optim.lr_scheduler import ConstantLR, SequentialLR, StepLR
+from torch.optim.swa_utils import AveragedModel
+
+import anyrank as api
+from launch.lookup import trainer_class
+from tests.support.runs import status_of
+from tests.support.scripts import X, fit, loop, network, start
+from trainers import TRAINERS
+
+
+def omissions(run_dir):
+    return "\n".join(status_of(run_dir)["omissions"])
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_what_a_script_uses_but_does_not_track_is_named(tracks, run_dir):
+    with start(run_dir) as run:
+        model, teacher = network(), network()
+        optimizer = torch.optim.Adam(model[0].parameters())
+        second = torch.optim.Adam(model[2].parameters())
+        chain = SequentialLR(optimizer, [ConstantLR(optimizer), StepLR(optimizer, 1)], [2])
+        average, ema = AveragedModel(model), EMAModel(model.parameters())
+        by_hand = {name: p.detach().clone() for name, p in model.named_parameters()}
+        wrapper, losses = nn.Sequential(model, teacher), []
+        others = {
+            "second": second,
+            "chain": chain,
+            "average": average,
+            "ema": ema,
+            "by_hand": by_hand,
+        }
+        run.track(model=model, optimizer=optimizer, **others if tracks else {})
+        del others
+        for step in run.steps(X):
+            fit(step, wrapper, optimizer, second)
+            for part in (optimizer, second, chain):
+                part.step()
+            average.update_parameters(model)
+            ema.step(model.parameters())
+            for name, parameter in model.named_parameters():
+                by_hand[name].lerp_(parameter.detach(), 0.1)
+            losses.append(torch.tensor(step.loss))
+    named = sorted(line.split()[0] for line in status_of(run_dir)["omissions"])
+    assert named == ([] if tracks else ["average", "by_hand", "chain", "ema", "second"])
+
+
+@pytest.mark.parametrize("patterns", [(), ("spare.*",)])
+def test_a_parameter_without_gradient_is_named_unless_that_is_meant(patterns, run_dir):
+    def build(model):
+        spare, frozen = nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)
+        optimizer = torch.optim.Adam(nn.ModuleList([model, spare, frozen]).parameters())
+        return {"spare": spare, "frozen": frozen, "optimizer": optimizer}
+
+    loop(run_dir, build=build, unused_parameters=patterns)
+    assert omissions(run_dir).partition(". The")[0] == (
+        "" if patterns else "No gradient has ever reached spare.bias, spare.weight"
+    )
+
+
+def test_an_optimiser_that_never_steps_is_named(run_dir):
+    loop(run_dir, build=lambda model: {"idle": torch.optim.Adam(model.parameters())})
+    assert omissions(run_dir).startswith("idle.step() was never called")
+
+
+def test_averages_of_half_precision_move_or_are_named(run_dir):
+    model = nn.Linear(1, 1).bfloat16()
+    average = api.frozen_copy(model)
+    before = average.weight.clone()
+    model.weight.data += 1
+    for _ in range(100):
+        api.update_average(average, model, 0.999)
+    assert (average.weight - before).item() == pytest.approx(1 - 0.999**100, rel=0.02)
+    assert average(torch.ones(1).bfloat16()).isfinite()
+    loop(run_dir, build=lambda _: {"ema": AveragedModel(model)})
+    assert "ema keeps an average in half precision" in omissions(run_dir)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_bundled_trainers_omit_nothing(name, train, run_dir):
+    train(
+        "--preset=smoke", "--steps=2", "--batch=4", "--micro-batch=4", trainer=trainer_class(name)
+    )
+    assert not omissions(run_dir)
+
+
+def test_a_scheduler_is_named_before_its_first_step(run_dir):
+    kept = []
+
+    def build(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        kept.append(StepLR(optimizer, 1))
+        return {"optimizer": optimizer}
+
+    loop(run_dir, build=build)
+    assert "(StepLR) changes in training but is not tracked" in omissions(run_dir)
