@@ -52,7 +52,7 @@ test-gpu:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.speed --published --device cuda --out runs/bench-gpu $(BENCH)
 
-FAULTS ?= 100
+FAULTS ?= 500
 SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)

@@ -16,7 +16,7 @@ from common.runs.manifest import Manifest
 from common.runs.saver import Saver
 from common.runs.tensor_files import write_checkpoint
 from common.step.progress import Progress
-from common.step.replicas import require_equal_replicas, require_finite_parameters
+from common.step.replicas import require_equal_replicas, require_finite
 from common.step.state import State
 
 ROUNDS = 6
@@ -62,7 +62,7 @@ def main() -> None:
             require_equal_replicas(state, world)
             checked = time.perf_counter() - began
             if world.is_main:
-                require_finite_parameters(state)
+                require_finite(state.tensors(), set())
                 saver.start(state.tensors(), manifest)
                 stalls.append(time.perf_counter() - began)
                 pauses.append(longest_pause_while_saving(saver, step))

@@ -38,6 +38,10 @@ class Failure(ExplainedError):
     """The attempt cannot go on."""
 
 
+class Setback(Failure):
+    """A failure that another attempt may well not have."""
+
+
 class PeerLost(Exception):
     """A collective broke. The real cause lies with another rank, or with the network."""
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel
 
+RELAUNCH_VARIABLE = "ANYRANK_RELAUNCH_COUNT"
+
 
 @cache
 def this_machine() -> str:
@@ -60,6 +62,8 @@ class JobId(BaseModel, frozen=True):
 
     slurm_job: str | None = None
     slurm_restarts: int = 0
+    # How often the job has started its ranks again inside this allocation.
+    slurm_relaunches: int = 0
     agents: tuple[ProcessId, ...] = ()
 
     @classmethod
@@ -68,6 +72,7 @@ class JobId(BaseModel, frozen=True):
         return cls(
             slurm_job=env.get("SLURM_JOB_ID"),
             slurm_restarts=int(env.get("SLURM_RESTART_COUNT") or 0),
+            slurm_relaunches=int(env.get(RELAUNCH_VARIABLE) or 0),
             agents=(ProcessId.of(os.getppid()),) if "TORCHELASTIC_RUN_ID" in env else (),
         )
 
@@ -82,7 +87,8 @@ class JobId(BaseModel, frozen=True):
         requeued = (
             self.slurm_job is not None
             and self.slurm_job == earlier.slurm_job
-            and self.slurm_restarts > earlier.slurm_restarts
+            and (self.slurm_restarts, self.slurm_relaunches)
+            > (earlier.slurm_restarts, earlier.slurm_relaunches)
         )
         # An agent ends its old workers before it starts new ones.
         return requeued or not set(self.agents).isdisjoint(earlier.agents)

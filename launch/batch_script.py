@@ -84,6 +84,7 @@ def render(profile: Profile, python: str, command: Sequence[str]) -> str:
         **profile.model_dump(exclude=_NOT_OPTIONS, exclude_none=True),
         "signal": f"TERM@{profile.warning_seconds}",
         "requeue": True,
+        "no_kill": True,
         "open_mode": "append",
     }
     options = {

@@ -1,26 +1,36 @@
-"""The body of a Slurm batch job: start the ranks with srun, then requeue if that would help.
+"""The body of a Slurm batch job: start the ranks with srun, and again or requeued if that helps.
 
 slurm/train.sh and the scripts of `anyrank submit` end in `python -m launch.job [TRAINER] [FLAGS]`.
 TERM is left fatal on purpose: scancel sends it here, and a cancelled job must not requeue.
 """
 
+import itertools
 import os
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from common.distributed import network
 from common.distributed.hostlist import expand_hosts
 from common.errors import ExitStatus, Refusal
+from common.identity import RELAUNCH_VARIABLE
+from common.runs.folder import RunFolder
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
+from launch import allocation
+from launch.allocation import requeue_target as requeue_target
 from launch.lookup import split_trainer
 from launch.refusing import refusing
 from launch.scripts import RUNNER
 
 MOST_REQUEUES = 100
+MOST_RESTARTS = 20
+_OF_SIGNALS = (ExitStatus.STOPPED, 128 + signal.SIGTERM, 128 + signal.SIGUSR1)
+# For ranks to leave by themselves, once one of them has said how the attempt ended.
+_LEAVING_SECONDS = 10
 
 
 def main(words: list[str]) -> None:
@@ -30,36 +40,63 @@ def main(words: list[str]) -> None:
     # An array's tasks differ only in their index, which the submitting shell cannot expand.
     words = [word.replace("%a", env.get("SLURM_ARRAY_TASK_ID", "%a")) for word in words]
     module, flags = split_trainer(words)
-    limit = _most_requeues(env)
-    first_node = expand_hosts(env["SLURM_JOB_NODELIST"])[0]
-    env.setdefault("MASTER_ADDR", network.slurm_node_address(first_node))
-    env.setdefault("MASTER_PORT", str(network.free_port()))
+    most_requeues = _number(env, "ANYRANK_MAX_REQUEUES", MOST_REQUEUES)
+    most_restarts = _number(env, "ANYRANK_MAX_RESTARTS", MOST_RESTARTS)
+    fewest = _number(env, "ANYRANK_MIN_NODES", 0)
     if "SLURM_CPUS_PER_TASK" in env:
         # srun does not inherit it.
         env.setdefault("SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"])
+    job = dict(env)
+    for restarts in itertools.count(1):
+        outcome = _attempt(module, flags, dict(job))
+        if outcome.state != "failed":
+            break
+        before, nodes = expand_hosts(job["SLURM_JOB_NODELIST"]), allocation.working_nodes(job)
+        # A lost node is not the run's fault, and cannot be lost twice.
+        outcome.retry |= len(nodes) < len(before)
+        if not outcome.retry or restarts > most_restarts or allocation.is_ending(job):
+            break
+        if len(nodes) < len(before):
+            fewest = fewest or allocation.fewest_nodes(job) or len(before)
+            if len(nodes) < fewest:
+                print(f"Only {len(nodes)} of the {fewest} nodes that this job needs are left.")
+                break
+            allocation.shrink_to(nodes, job)
+        job[RELAUNCH_VARIABLE] = str(restarts)
+        count = f"{restarts} of at most {most_restarts}"
+        print(f"Starting again on {len(nodes)} node(s) of this job ({count}).", flush=True)
+    if outcome.retry:
+        _requeue(env, most_requeues)
+    sys.exit(outcome.exit_status)
 
+
+def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
+    first_node = expand_hosts(env["SLURM_JOB_NODELIST"])[0]
+    env.setdefault("MASTER_ADDR", network.slurm_node_address(first_node))
+    env.setdefault("MASTER_PORT", str(network.free_port()))
     own_file = OUTCOME_VARIABLE not in env
     outcome_file = Path(env.setdefault(OUTCOME_VARIABLE, str(_default_outcome_file(env))))
     outcome_file.unlink(missing_ok=True)
-    srun_status = _run_forwarding_usr1(srun_command(module, flags, env))
+    srun_status = _run(srun_command(module, flags, env), env, outcome_file)
     outcome = Outcome.read(outcome_file)
     if own_file:
         outcome_file.unlink(missing_ok=True)
     # A script goes on after its loop, and may fail or be interrupted there.
-    if (
-        outcome is None
-        or outcome.state == "running"
-        or (outcome.state == "finished" and srun_status and module == RUNNER)
-    ):
-        outcome = _outcome_from(srun_status)
-    if outcome.retry:
-        _requeue(env, limit)
-    sys.exit(outcome.exit_status)
+    if outcome is None or (outcome.state == "finished" and srun_status and module == RUNNER):
+        return _outcome_from(srun_status)
+    if outcome.state == "running" and outcome.run_dir and srun_status not in _OF_SIGNALS:
+        return _after_all_died(outcome, srun_status)
+    return _outcome_from(srun_status) if outcome.state == "running" else outcome
 
 
 def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[str]:
     """One rank per task; but a node's only task runs torchrun if it has several GPUs."""
-    srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL", sys.executable, "-u", "-m"]
+    # The survivors of a rank or a node must be left to finish the step.
+    srun = ["srun", "--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--export=ALL"]
+    if RELAUNCH_VARIABLE in env:
+        # What is left of the last step may still count as using these nodes.
+        srun += ["--overlap", f"--nodelist={env['SLURM_JOB_NODELIST']}"]
+    srun += [sys.executable, "-u", "-m"]
     nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
     one_task_per_node = re.fullmatch(r"1(\(x\d+\))?", env.get("SLURM_TASKS_PER_NODE", "1"))
     unasked = "SLURM_NTASKS" not in env
@@ -80,41 +117,55 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
         f"--rdzv-endpoint={endpoint}",
         f"--rdzv-id={env['SLURM_JOB_ID']}",
     ]
-    # Restarts are left to requeueing, which also replaces a bad node.
+    # The job restarts all nodes together, and leaves out those that are lost.
     options += ["--max-restarts=0", *([f"--nproc={nproc}"] if nproc else [])]
     return [*srun, "launch", "run", *options, module, *flags]
 
 
-def requeue_target(env: Mapping[str, str]) -> str:
-    # In one task of an array, SLURM_JOB_ID names the whole array.
-    if "SLURM_ARRAY_JOB_ID" in env:
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env["SLURM_JOB_ID"]
-
-
 def _default_outcome_file(env: Mapping[str, str]) -> Path:
     # Any rank may report a failure, so the file must be where all nodes see it.
-    return Path(
-        f".anyrank-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}.json"
-    ).absolute()
+    counts = (env.get(name, "0") for name in ("SLURM_RESTART_COUNT", RELAUNCH_VARIABLE))
+    return Path(f".anyrank-{env['SLURM_JOB_ID']}-{'-'.join(counts)}.json").absolute()
 
 
-def _most_requeues(env: Mapping[str, str]) -> int:
-    text = env.get("ANYRANK_MAX_REQUEUES", str(MOST_REQUEUES))
+def _number(env: Mapping[str, str], name: str, default: int) -> int:
+    text = env.get(name, str(default))
     if not text.isdecimal():
-        raise Refusal(f"ANYRANK_MAX_REQUEUES is '{text}'.", "Set it to a whole number.")
+        raise Refusal(f"{name} is '{text}'.", "Set it to a whole number.")
     return int(text)
 
 
-def _run_forwarding_usr1(command: list[str]) -> int:
-    with subprocess.Popen(command) as srun:
+def _run(command: list[str], env: Mapping[str, str], outcome_file: Path) -> int:
+    """A rank that is frozen, or on a lost node, would keep srun waiting for good."""
+    with subprocess.Popen(command, env=env) as srun:
         signal.signal(signal.SIGUSR1, lambda number, _: srun.send_signal(number))
-        return srun.wait()
+        seconds = 0
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return srun.wait(1)
+            outcome = Outcome.read(outcome_file)
+            seconds += bool(outcome and outcome.state in ("failed", "stopped", "refused"))
+            if seconds == _LEAVING_SECONDS:
+                srun.terminate()
+            elif seconds > 2 * _LEAVING_SECONDS:
+                srun.kill()
+
+
+def _after_all_died(last_word: Outcome, srun_status: int) -> Outcome:
+    folder = RunFolder(Path(str(last_word.run_dir)))
+    saved = max(folder.checkpoints.steps(), default=0)
+    reason = f"Every rank ended without a word, and srun with status {srun_status}."
+    resumes = f"The same command resumes from step {saved}." if saved else "Nothing was saved."
+    print(f"Failed: {reason}\nLook for the out-of-memory killer in dmesg or sacct. {resumes}")
+    if (status := folder.read_status()) and status.state == "running":
+        status.state, status.reason, status.last_error = "failed", reason, reason
+        folder.write_status(status)
+    return Outcome(state="failed", reason=reason, retry=saved > (last_word.step or 0))
 
 
 def _outcome_from(srun_status: int) -> Outcome:
     """Where no rank left a word: it was signalled while starting or killed, or only ran --help."""
-    if srun_status in (ExitStatus.STOPPED, 128 + signal.SIGTERM, 128 + signal.SIGUSR1):
+    if srun_status in _OF_SIGNALS:
         return Outcome(state="stopped", retry=True)
     if srun_status == ExitStatus.REFUSED:
         return Outcome(state="refused")
@@ -127,9 +178,8 @@ def _requeue(env: Mapping[str, str], limit: int) -> None:
     if count >= limit:
         print(f"Not requeued: that has happened {count} times (ANYRANK_MAX_REQUEUES). {by_hand}")
         return
-    shown = subprocess.run(["scontrol", "show", "job", target], capture_output=True, text=True)
     # Requeueing would bring a cancelled job back to life.
-    if "JobState=RUNNING" not in shown.stdout:
+    if allocation.describe_job(env).get("JobState") != "RUNNING":
         return
     print(f"Requeueing job {target} ({count + 1} of at most {limit}).", flush=True)
     if subprocess.run(["scontrol", "requeue", target]).returncode:

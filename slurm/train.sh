@@ -5,12 +5,13 @@
 #   sbatch slurm/train.sh
 #   sbatch -N2 --gpus-per-node=4 -t 12:00:00 slurm/train.sh biggan --preset imagenet-128 --data DIR
 #
-# Resources come from sbatch's own flags. The job saves and requeues itself on the time warning
-# and on preemption; see docs/slurm.md.
+# Resources come from sbatch's own flags. The job starts its ranks again after a failure, and
+# requeues itself on the time warning and on preemption; see docs/slurm.md.
 #
 #SBATCH --job-name=anyrank
 #SBATCH --signal=TERM@60
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 set -euo pipefail
 

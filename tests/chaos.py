@@ -4,83 +4,118 @@ The seed decides the faults, their order and their delays; where exactly each la
 """
 
 import argparse
+import itertools
 import os
 import random
 import shutil
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from tests.support import runs
-from tests.support.processes import Processes, wait_for
+from tests.support import hosts, runs
+from tests.support.processes import REPOSITORY, Processes, wait_for
+from tests.support.watched import Ledger
 
-FLAGS = ["--preset=smoke", "--device=cpu", "--deterministic"]
-FAULTS = [
-    "kill_worker",
-    "kill_agent",
-    "freeze_worker",
-    "term_worker",
-    "term_agent",
-    "kill_inside_save",
-    "flip_bit",
-    "resize",
-]
-FAULTS_PER_RUN = 13
+# What comes before anyrank's flags, and what after.
+SUBJECTS = {
+    "own_loop": (
+        ["anyrank.script", REPOSITORY / "tests/support/own_loop.py"],
+        ["--", "--pause=.05"],
+    ),
+    "biggan": (["trainers.biggan", "--preset=smoke"], []),
+    "diffusion_insgen": (["trainers.diffusion_insgen", "--preset=smoke"], []),
+}
+FLAGS = ["--device=cpu", "--deterministic", "--set=log_every=1", "--save-every=5"]
+# How often each comes in one run.
+FAULTS = {
+    "kill_worker": 6,
+    "kill_several": 4,
+    "kill_in_takeover": 5,
+    "kill_inside_save": 4,
+    "freeze_worker": 1,
+    "cut_node": 1,
+    "kill_agent": 1,
+    "term_worker": 1,
+    "term_agent": 1,
+    "flip_bit": 1,
+    "resize": 3,
+}
+FEWEST_RANKS = {"kill_several": 3, "kill_in_takeover": 3, "freeze_worker": 2}
+AT_ANY_TIME = ("kill_worker", "freeze_worker", "kill_agent", "term_worker", "term_agent", "resize")
 
 
 class Victim:
-    """One run under plain torchrun. It is launched again only if its agent has ended."""
+    """One run under torchrun. It is launched again only if its agent has ended."""
 
-    def __init__(self, processes, run, chance):
+    def __init__(self, processes, subject, chance):
         self.processes = processes
-        self.run = run
+        self.subject = subject
+        self.run = processes.folder / "run"
+        self.ledger = Ledger(processes.folder / "ledger")
         self.chance = chance
-        self.ranks = 2
+        self.ranks = 3
         self.launch()
 
     def launch(self, steps=10**6):
-        limits = ["--set=hang_timeout=5", "--set=rendezvous_timeout=30"]
-        flags = [*FLAGS, *limits, "--save-every=2", f"--steps={steps}", f"--run-dir={self.run}"]
-        self.job = self.processes.torchrun(
-            self.ranks, "trainers.biggan", *flags, options=["--max-restarts=100"]
-        )
+        self.job = self._start(self.ranks, steps, options=["--max-restarts=1000"])
+        self.agents = [self.job.popen.pid]
 
     def suffer(self, fault):
         """Returns whether the fault came while the attempt was still starting."""
-        if fault == "freeze_worker" and self.ranks == 1:
-            self.resize()  # A lone rank has no peer to notice that it froze.
-        early = fault not in ("kill_inside_save", "flip_bit") and self.chance.random() < 0.25
-        delay, rank = self.chance.random(), self.chance.randrange(self.ranks)
-        self.job.until(lambda: len(self.job.workers()) == self.ranks)
+        if self.ranks < FEWEST_RANKS.get(fault, 1):
+            self.ranks = self.chance.choice([3, 4])
+            self.term_agent()
+        early = fault in AT_ANY_TIME and self.chance.random() < 0.15
+        self.job.until(lambda: len(self.workers()) == self.ranks)
         if not early:
             self.job.until(self.is_training, seconds=180)
-        time.sleep(delay * (6 if early else 1.5))
+        time.sleep(self.chance.random() * 0.6)
         early = not self.is_training()
-        self.worker = self.job.workers()[rank]
+        self.chosen = self.chance.sample(list(self.workers().values()), self.ranks)
         getattr(self, fault)()
         return early
 
+    def workers(self):
+        starts = (line[1:] for line in self.ledger.read() if line[0] == "starts")
+        pids = {rank: pid for rank, pid, agent in starts if agent in self.agents}
+        return {rank: process for rank, pid in sorted(pids.items()) if (process := _live(pid))}
+
     def is_training(self):
-        """Whether the workers that are alive now, not earlier ones, have completed a step."""
-        attempts, main = runs.lines_of(self.run, "attempts.jsonl"), self.job.workers().get(0)
-        return attempts and main and attempts[-1]["pid"] == main.pid and runs.is_training(self.run)
+        """Whether the workers that are alive now, not earlier ones, have all completed a step."""
+        pids = {process.pid for process in self.workers().values()}
+        finishers = {line[2] for line in self.ledger.read() if line[0] == "finished"}
+        return bool(pids) and pids <= finishers
 
     def kill_worker(self):
-        self._until_replaced(self.worker.kill)
+        self._kill(self.chosen[:1])
+
+    def kill_several(self):
+        self._kill(self.chosen[: self.chance.randrange(2, self.ranks)])
+
+    def kill_in_takeover(self):
+        first, *others = self.chosen
+        # Often the one that leads the survivors and is to save.
+        leader = min(others, key=list(self.workers().values()).index)
+        second, alarms = self.chance.choice([leader, others[0]]), self._alarms()
+        first.kill()
+        wait_for(lambda: self._alarms() > alarms, pause=0.002)
+        time.sleep(self.chance.random() * 0.1)
+        self._kill([second])
 
     def freeze_worker(self):
-        self._until_replaced(self.worker.suspend)
+        self._until_replaced(self.chosen[0].suspend)
 
     def term_worker(self):
-        self._until_replaced(self.worker.terminate)
+        self._until_replaced(self.chosen[0].terminate)
 
     def kill_agent(self):
         # The next launch races the orphans, as an impatient user's would.
-        self.job.popen.kill()
+        os.kill(self.job.popen.pid, 9)
         self.launch()
 
     def term_agent(self):
@@ -91,29 +126,48 @@ class Victim:
         self.ranks = self.chance.choice([n for n in (1, 2, 3, 4) if n != self.ranks])
         self.term_agent()
 
+    def cut_node(self):
+        self._stop()
+        with hosts.two_hosts() as names:
+            meeting = ["--nnodes=2", f"--master-addr={hosts.ADDRESSES[0]}", "--master-port=29400"]
+            jobs = [
+                self._start(count, options=[*meeting, f"--node-rank={node}"], host=names[node])
+                for node, count in enumerate(self.chance.sample([1, 2], 2))
+            ]
+            self.agents = [job.popen.pid for job in jobs]
+            jobs[0].until(lambda: len(self.workers()) == 3 and self.is_training())
+            time.sleep(self.chance.random())
+            hosts.ip("-n", self.chance.choice(names), "link", "set", "cable", "down")
+            assert "cut off" in "".join(job.finish() for job in jobs)
+        self.launch()
+
     def kill_inside_save(self):
-        saver = self.job.workers()[0]
+        saver = self.workers()[0]
 
         def caught_saving():
-            if list(self.run.glob("checkpoints/.partial-*/contents/*")):
-                saver.suspend()
-                time.sleep(0.02)
-                if list(self.run.glob("checkpoints/.partial-*/contents")):
-                    return True
-                saver.resume()
+            with suppress(FileNotFoundError):
+                if list(self.run.glob("checkpoints/.partial-*/contents/*")):
+                    saver.suspend()
+                    time.sleep(0.02)
+                    if list(self.run.glob("checkpoints/.partial-*/contents")):
+                        return True
+                    saver.resume()
             return False
 
-        wait_for(lambda: _ignoring_races(caught_saving), pause=0.001)
-        self._until_replaced(saver.kill)
+        wait_for(caught_saving, pause=0.002)
+        self._kill([saver])
 
     def flip_bit(self):
         self.job.until(lambda: len(runs.saved_steps(self.run)) >= 2)
         self._stop()
         newest = runs.checkpoint(self.run)
-        file = self.chance.choice(sorted(newest.iterdir()))
-        runs.flip_bit(
-            file, int(self.chance.random() * file.stat().st_size), self.chance.randrange(8)
+        file = self.chance.choice(
+            sorted(newest.glob("*.safetensors")) + list(newest.glob("*.json"))
         )
+        runs.flip_bit(
+            file, self.chance.randrange(file.stat().st_size - 1), self.chance.randrange(8)
+        )
+        self.ledger.write("excused")
         self.launch()
         self.job.until(self.is_training, seconds=180)
         assert f"{newest.name} is damaged" in self.job.output
@@ -121,66 +175,98 @@ class Victim:
     def finish(self):
         self.job.until(self.is_training, seconds=180)
         self._stop()
-        self.launch(steps=runs.saved_steps(self.run)[-1] + 3)
+        steps, calm = runs.saved_steps(self.run)[-1] + 3, self.run.with_name("undisturbed")
+        self.launch(steps)
         self.job.finish(0)
         assert runs.status_of(self.run)["state"] == "finished"
-        assert not self.processes.alive(), [p.cmdline() for p in self.processes.alive()]
+        assert not [line for line in self.ledger.read() if line[0] == "starts" and _live(line[2])]
         assert not list(self.run.rglob(".partial-*"))
+        assert self.ledger.steps_computed_again() == 0
         runs.assert_each_step_logged_once(self.run)
+        before, _ = SUBJECTS[self.subject]
+        flags = [*FLAGS, f"--steps={steps}", f"--run-dir={calm}"]
+        self.processes.forked_torchrun(1, *before, *flags).finish(0, seconds=900)
+        runs.assert_identical(self.run, calm)
+        assert runs.losses_of(self.run) == runs.losses_of(calm)
+        return steps
+
+    def _start(self, ranks, steps=10**6, **launching):
+        before, after = SUBJECTS[self.subject]
+        limits = ["--set=hang_timeout=5", "--set=rendezvous_timeout=30"]
+        flags = [*before, *FLAGS, *limits, f"--steps={steps}", f"--run-dir={self.run}", *after]
+        return self.processes.forked_torchrun(ranks, "tests.support.watched", *flags, **launching)
+
+    def _alarms(self):
+        return sum(log.read_text().count("Stacks at") for log in self.run.glob("logs/rank-*"))
+
+    def _kill(self, doomed):
+        if self.ranks == 1:
+            self.ledger.write("excused")  # Nobody survives.
+
+        def strike():
+            for process in doomed:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+        self._until_replaced(strike)
 
     def _stop(self):
-        self.job.popen.terminate()
+        os.kill(self.job.popen.pid, 15)
         self.job.finish()
 
     def _until_replaced(self, strike):
-        old = set(self.job.workers().values())
         strike()
-        self.job.until(lambda: old.isdisjoint(self.job.workers().values()), seconds=180)
+        self.job.until(lambda: not any(_live(process.pid) for process in self.chosen), seconds=180)
 
 
-def _ignoring_races(look):
-    with suppress(FileNotFoundError, psutil.NoSuchProcess):
-        return look()
+def _live(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        # The number may since have gone to another process.
+        if process.status() != psutil.STATUS_ZOMBIE and "forkserver" in " ".join(process.cmdline()):
+            return process
+    return None
 
 
-def chaos(folder, count, seed):
+def one_run(folder, subject, faults, seed):
     """Returns how often each fault struck in training and during start-up."""
-    chance, tally, victims = random.Random(seed), Counter(), []
-    faults = [f for _ in range(0, count, len(FAULTS)) for f in chance.sample(FAULTS, len(FAULTS))]
+    chance, tally = random.Random(seed), Counter()
+    folder.mkdir(exist_ok=True)
+    faults = [fault for fault in faults if fault != "cut_node" or hosts.can_make_hosts()]
     with Processes(folder) as processes:
-        for start in range(0, len(faults), FAULTS_PER_RUN):
-            victim = Victim(processes, folder / f"run-{len(victims)}", chance)
-            for fault in faults[start : start + FAULTS_PER_RUN]:
-                early = victim.suffer(fault)
-                tally[fault, "start-up" if early else "training"] += 1
-                print(f"{victim.run.name}: {fault}{' during start-up' * early}", flush=True)
-            victim.finish()
-            victims.append(victim.run)
-
-        calm, steps = folder / "undisturbed", max(runs.saved_steps(run)[-1] for run in victims)
-        keep_all = ["--save-every=1", f"--set=keep_checkpoints={steps}", f"--steps={steps}"]
-        processes.torchrun(1, "trainers.biggan", *FLAGS, *keep_all, f"--run-dir={calm}").finish(0)
-    for run in victims:
-        step = runs.saved_steps(run)[-1]
-        runs.assert_identical(run, calm, step)
-        assert runs.losses_of(run) == runs.losses_of(calm)[:step]
-        print(f"{run.name}: bit-identical to the undisturbed run at step {step}")
+        victim = Victim(processes, subject, chance)
+        for fault in chance.sample(faults, len(faults)):
+            victim.ledger.write(fault)
+            tally[fault, "start-up" if victim.suffer(fault) else "training"] += 1
+        steps = victim.finish()
+    print(f"{folder.name}: {len(faults)} faults, bit-identical at step {steps}", flush=True)
     return tally
 
 
 def main():
+    deck = list(Counter(FAULTS).elements())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="rounded up to a multiple of 8")
+    parser.add_argument("--faults", type=int, default=500, help=f"in runs of {len(deck)}")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=2, help="runs")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Working in {folder}, which is kept if anything fails.", flush=True)
     os.environ["OMP_NUM_THREADS"] = "1"
-    tally = chaos(folder, options.faults, options.seed)
+    numbers = range(-(-options.faults // len(deck)))
+    with ThreadPoolExecutor(options.at_once) as threads:
+        jobs = [
+            threads.submit(one_run, folder / f"{n}-{name}", name, deck, f"{options.seed} {n}")
+            for n, name in zip(numbers, itertools.cycle(SUBJECTS))
+        ]
+        for number, job in enumerate(jobs):
+            if job.exception():
+                print(f"Run {number} FAILED: {job.exception()!r:.300}", flush=True)
+    tally = sum((job.result() for job in jobs), Counter())
     print(f"{'':18}{'training':>10}{'start-up':>10}")
     for fault in FAULTS:
         print(f"{fault:18}{tally[fault, 'training']:10}{tally[fault, 'start-up']:10}")
-    print(f"{tally.total()} faults; no difference, no stray process, no repeated metrics line.")
+    print(f"{tally.total()} faults. No difference, no stray process, no step lost by a survivor.")
     shutil.rmtree(folder)
 
 

@@ -17,7 +17,13 @@ from common.training.run_writer import RunWriter
 from common.training.session import set_up
 from trainers import TRAINERS
 
-_ENDLESS = ("steps=1000000000", "save_every=0", "save_minutes=100000", "preview_every=0")
+_ENDLESS = (
+    "steps=1000000000",
+    "save_every=0",
+    "save_minutes=100000",
+    "preview_every=0",
+    "save_share=0",
+)
 
 
 @contextmanager
@@ -36,7 +42,7 @@ def live_run(trainer: str, preset: str, changes: Sequence[str], world: World) ->
             yield loop
         finally:
             loop.abandon()
-            writer.release(tidy=True)
+            writer.release()
 
 
 def cycle_of(loop: Loop) -> int:

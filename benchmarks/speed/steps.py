@@ -16,7 +16,7 @@ from common.data.loader import Loader
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
-from common.step.phase import Phase
+from common.step.step import Step
 from common.training.loop import Loop
 
 _SHORTEST_TURN = 1.0
@@ -89,14 +89,14 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
 def _time_phases(loop: Loop, steps: int) -> dict[str, list[float]]:
     """In steps of their own, since waiting for a GPU after each phase would slow a whole step."""
     seconds: dict[str, list[float]] = defaultdict(list)
-    run, device = Phase.run, loop.world.device
+    run, device = Step._run, loop.world.device
 
-    def timed_run(phase: Phase, *arguments: Any) -> bool:
+    def timed_run(step: Step, name: str, *arguments: Any) -> bool:
         committed: list[bool] = []
-        seconds[phase.name].append(timed(lambda: committed.append(run(phase, *arguments)), device))
+        seconds[name].append(timed(lambda: committed.append(run(step, name, *arguments)), device))
         return committed[0]
 
-    with mock.patch.object(Phase, "run", timed_run):
+    with mock.patch.object(Step, "_run", timed_run):
         timed(loop.advance, device, steps)
     return seconds
 

@@ -49,7 +49,7 @@ def compare_datasets(data: Dataset, world: World, size: int, workers: int) -> st
             return sample_indices(0, len(data), range(start, start + size))
 
         def digest_at(start: int) -> str:
-            return _digest(reader.read(rows_at(start), np.random.default_rng(start)))
+            return digest_of_batch(reader.read(rows_at(start), np.random.default_rng(start)))
 
         if not (found := _first_difference(digest_at, range(0, len(data), size), world)):
             return None
@@ -87,7 +87,7 @@ def _first_difference(
     return None
 
 
-def _digest(batch: Any) -> str:
+def digest_of_batch(batch: Any) -> str:
     if isinstance(batch, torch.Tensor):
         return digest_of(batch) if batch.layout == torch.strided else ""
     if isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
@@ -97,7 +97,7 @@ def _digest(batch: Any) -> str:
     if isinstance(batch, Mapping):
         batch = [batch[key] for key in sorted(batch, key=str)]
     if isinstance(batch, list | tuple):
-        return hashlib.sha256(repr(list(map(_digest, batch))).encode()).hexdigest()
+        return hashlib.sha256(repr(list(map(digest_of_batch, batch))).encode()).hexdigest()
     # A file may rightly lie in another folder on each node.
     if isinstance(batch, str) and batch.startswith("/"):
         batch = batch.rpartition("/")[2]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from common.data.agreement import digest_of_batch
 from common.data.dataset import Dataset
 from common.data.processes import ReadingProcesses
 from common.distributed.activity import doing
 from common.distributed.world import World
+from common.errors import Failure
 from common.settings.run import RunSettings
 from common.step.seeds import seed_for
 
@@ -37,10 +39,12 @@ class Loader:
         workers: int | None = None,
     ) -> None:
         self.data = data
+        self.world = world
         self.device = world.device
         self.settings = settings
         self.batches = batches
         self.position = position
+        self._current = position - batches * settings.batch
         self.share = world.share(settings.micro_batches)
         self.seconds_waited = 0.0
         self.workers = workers = settings.data.workers if workers is None else workers
@@ -59,24 +63,45 @@ class Loader:
             for batch in self._ahead.popleft()
         ]
         self.seconds_waited += time.perf_counter() - began
+        self._current += self.batches * self.settings.batch
         return batches
+
+    def reread(self, used: Mapping[int, Mapping[int, Any]]) -> list[dict[int, Any]]:
+        """The current step, for the ranks that are left. `used` is what earlier phases got."""
+        for number, old in used.items():
+            share = range(min(old, default=0), max(old, default=-1) + 1)
+            if digest_of_batch(old) != digest_of_batch(self._read_now(number, share)):
+                raise Failure(
+                    "The step cannot be taken over: a phase has changed its data in place.",
+                    "Change a copy, so that later phases can read the data again.",
+                )
+        share = self.world.share(self.settings.micro_batches)
+        return [self._read_now(number, share) for number in range(self.batches)]
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         if self._processes:
             self._processes.close()
 
+    def _read_now(self, number: int, share: range) -> dict[int, Any]:
+        reads = self._reads(self._current + number * self.settings.batch, share)
+        return {index: self._receive(read) for index, read in reads.items()}
+
     def _submit_batch(self) -> dict[int, Callable[[], Any]]:
-        start, size = self.position, self.settings.micro_batch
+        reads = self._reads(self.position, self.share)
         self.position += self.settings.batch
+        return {index: self._submit(read) for index, read in reads.items()}
+
+    def _reads(self, start: int, share: range) -> dict[int, Callable[[], Any]]:
+        size = self.settings.micro_batch
         # Computed here in one go: many small NumPy calls in a thread would fight for the GIL.
-        own = range(start + self.share.start * size, start + self.share.stop * size)
+        own = range(start + share.start * size, start + share.stop * size)
         indices = self.data.sample_order.indices(
             self.settings.seed, len(self.data), own, size
         ).reshape(-1, size)
         return {
-            index: self._submit(partial(self._read, rows, start + index * size))
-            for index, rows in zip(self.share, indices, strict=True)
+            index: partial(self._read, rows, start + index * size)
+            for index, rows in zip(share, indices, strict=True)
         }
 
     def _submit(self, read: Callable[[], Any]) -> Callable[[], Any]:

@@ -17,8 +17,9 @@ import numpy as np
 import torch
 
 from common.data.dataset import Dataset
+from common.distributed.diagnosis import is_transient
 from common.distributed.signals import STOP_SIGNALS
-from common.errors import ExplainedError, Failure
+from common.errors import ExplainedError, Setback
 
 _data: Dataset
 
@@ -39,7 +40,7 @@ class ReadingProcesses:
             # The others ignore the pool's TERM, and may wait for a lock that the dead one held.
             for reader in self._readers:
                 reader.kill()
-            raise Failure(
+            raise Setback(
                 "A process that reads the data was killed, or crashed.",
                 "If memory ran out, lower data.workers. The same command resumes.",
             ) from None
@@ -87,4 +88,6 @@ def _read(indices: np.ndarray, rng: np.random.Generator) -> bytes:
         # Its own class may not survive pickling. The traceback travels as text.
         said = f"{type(error).__name__}: {error}"
         hint = "data.workers=0 reads it in the training process"
+        if is_transient(error):
+            raise Setback(f"Reading the data raised {said}.", "Check the file system.") from None
         raise RuntimeError(f"reading the data raised {said} ({hint})") from error

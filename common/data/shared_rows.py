@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from common.data import cache
-from common.distributed.activity import long_work
+from common.distributed.activity import watched_work
 from common.distributed.world import World
 
 Blocks = Callable[[], Iterable[np.ndarray]]
@@ -20,7 +20,7 @@ _BLOCK_BYTES = 64 << 20
 
 def shared_rows(world: World, folder: Path, produce: Blocks, jointly: bool = True) -> np.memmap:
     """`folder` is a cache entry. `produce` runs on all ranks if `jointly`, else on rank 0 alone."""
-    with long_work(f"caching {folder.parent.name}"):
+    with watched_work(f"caching {folder.parent.name}"):
         if not world.on_main(folder.exists):
             if jointly:
                 _keep(produce(), folder, world.is_main, world)

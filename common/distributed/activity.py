@@ -1,8 +1,10 @@
 """What this process's main thread is doing, for the watchdog to read."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+
+SAVING = "saving"
 
 
 @dataclass
@@ -12,6 +14,9 @@ class Activity:
     advances: int = 0
     waiting: bool = False
     long: bool = False
+    # Long work that must show signs of life, and whether the watchdog has seen none lately.
+    watched: bool = False
+    is_idle: bool = False
     # The first step also compiles and tunes kernels, and so is given more time.
     warming_up: bool = False
 
@@ -25,17 +30,26 @@ def doing(label: str) -> None:
     current.advances += 1
 
 
-@contextmanager
-def long_work(label: str) -> Iterator[None]:
+def long_work(label: str) -> AbstractContextManager[None]:
     """Mark work that may rightly outlast `hang_timeout`; other ranks wait for it too."""
-    outer_label, outer_long = current.label, current.long
+    return _working(label, watched=False)
+
+
+def watched_work(label: str) -> AbstractContextManager[None]:
+    """Like `long_work`, but it counts as a hang if it neither computes nor writes."""
+    return _working(label, watched=current.watched or not current.long)
+
+
+@contextmanager
+def _working(label: str, watched: bool) -> Iterator[None]:
+    outer_label, outer = current.label, (current.long, current.watched)
     doing(label)
-    current.long = True
+    current.long, current.watched = True, watched
     try:
         yield
     finally:
         doing(outer_label)
-        current.long = outer_long
+        current.long, current.watched = outer
 
 
 @contextmanager

@@ -30,6 +30,7 @@ def bootstrap(
     collective_timeout: float = 1800,
     refusal: Refusal | None = None,
     share_gpus: bool = False,
+    board: tuple[str, int] = ("", 0),
 ) -> World:
     """Join the other ranks under torchrun or srun, or run alone.
 
@@ -45,7 +46,7 @@ def bootstrap(
     except Refusal as error:
         refusal = error
     member = _bind(name).model_copy(
-        update={"refusal": refusal and refusal.args, "shares_gpu": share_gpus}
+        update={"refusal": refusal and refusal.args, "shares_gpu": share_gpus, "board": board}
     )
     if placement.world_size == 1:
         refuse_together([member])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from common.distributed.activity import long_work
+from common.distributed.activity import watched_work
 from common.distributed.signals import stop_request
 from common.distributed.world import World
 from common.errors import Interrupted
@@ -25,16 +25,21 @@ def in_chunks(
 
     A request to stop raises Interrupted on all ranks, if it is `interruptible`.
     """
-    pace = Pace(label.capitalize(), count)
-    for start in range(0, count, size * world.size):
-        pace.reached(start)
+
+    def next_chunks() -> list[tuple[list[T], str | None]]:
         first = start + size * world.rank
         own = range(first, min(first + size, count))
-        with long_work(label):
-            results = world.together(partial(_unless_empty, work, own))
-            parcels = world.gather_objects((results, interruptible and stop_request.reason))
+        results = world.together(partial(_unless_empty, work, own))
+        return world.gather_objects((results, stop_request.reason if interruptible else None))
+
+    pace, start = Pace(label.capitalize(), count), 0
+    while start < count:
+        pace.reached(start)
+        with watched_work(label):
+            parcels = world.repeating(next_chunks)
         if reasons := [reason for _, reason in parcels if reason]:
             raise Interrupted(reasons[0])
+        start += size * len(parcels)
         for results, _ in parcels:
             yield from results
 

@@ -1,92 +1,105 @@
-"""Saying what went wrong, given what each rank last reported."""
+"""Saying what went wrong, given what each rank reports."""
 
+import errno
+import re
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
-from common.distributed.board import Note
-from common.errors import ExplainedError
+from common.distributed.board import Silence
+from common.distributed.notes import Incident as Incident, Note
+from common.errors import ExplainedError, PeerLost, Setback
 
+Heard = Mapping[int, Note | Silence]
 
-@dataclass(frozen=True)
-class RankReport:
-    rank: int
-    host: str
-    note: Note | None
-    alive: bool | None
-
-    @property
-    def name(self) -> str:
-        return f"Rank {self.rank} on {self.host}"
-
-    @property
-    def silent(self) -> bool:
-        return self.note is None or not self.note.answered
-
-    @property
-    def state(self) -> str:
-        if self.note is None:
-            return "no answer"
-        activity = f"step {self.note.step}, {self.note.doing}"
-        if self.silent:
-            return f"no answer; last seen at {activity}"
-        return f"{activity}, waiting for other ranks" if self.note.waiting else activity
+# CUDA's words for a fault of the card or driver. Asserts and illegal addresses are the code's.
+_HARDWARE = re.compile(
+    r"\bECC\b|uncorrectable|\bNVLink error|fallen off the bus|GPU is lost|launch timed out"
+    r"|(?:CUDA|driver) error: (?:unknown error|unspecified launch failure)|busy or unavailable"
+    r"|system not yet initialized|NCCL error.*(?:remote process|unhandled system error)",
+    re.IGNORECASE,
+)
+_OF_THE_SYSTEM = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTUNREACH)
 
 
-@dataclass(frozen=True)
-class Incident:
-    headline: str
-    details: str = ""
-    # Hangs and lost ranks may well not happen again; an exception will.
-    transient: bool = False
+def is_transient(error: BaseException | None) -> bool:
+    if isinstance(error, ExplainedError | PeerLost):
+        return isinstance(error, Setback | PeerLost)
+    if isinstance(error, RuntimeError) and _HARDWARE.search(str(error)):
+        return True
+    if isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM:
+        return True
+    return error is not None and is_transient(error.__cause__)
 
 
-def explain_error(error: BaseException, own: RankReport) -> Incident:
+def explain_error(error: BaseException, who: str, where: str) -> Incident:
+    transient = is_transient(error)
     if isinstance(error, ExplainedError):
-        return Incident(error.cause, error.remedy)
+        return Incident(headline=error.cause, details=error.remedy, transient=transient)
     summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    frames = "".join(traceback.format_exception(error)).rstrip()
-    return Incident(f"{own.name} failed at {own.state}: {summary}", frames.removesuffix(summary))
+    frames = "".join(traceback.format_exception(error)).rstrip().removesuffix(summary)
+    headline = f"{who} failed at {where}: {summary}"
+    return Incident(headline=headline, details=frames, transient=transient)
 
 
-def explain_lost_peer(error: BaseException, ranks: Sequence[RankReport]) -> Incident:
-    silent = [rank for rank in ranks if rank.silent]
-    if not silent:
-        headline = "The connection between ranks broke, though all of them are alive."
-        return Incident(headline, f"{error}\nCheck the network with `anyrank doctor`.", True)
+def explain_stuck(who: str, seconds: float) -> Incident:
     return Incident(
-        f"{_names(silent)} died or became unreachable, without an error of its own.",
-        f"{_table(ranks)}\nThe usual causes are the out-of-memory killer (see dmesg or sacct), "
-        "kill -9 and a lost node.",
+        headline=f"{who} is stuck: no progress for {seconds:g} s.",
+        details="Stack dumps are in logs/. If this work was healthy, raise hang_timeout.",
         transient=True,
     )
 
 
-def explain_hang(seconds: float, ranks: Sequence[RankReport]) -> Incident:
-    silent = [rank for rank in ranks if rank.silent]
-    stuck = [rank for rank in ranks if rank.note and not rank.note.waiting]
-    if silent:
-        cause = f"{_names(silent)} {'died' if silent[0].alive is False else 'is frozen'}"
-    elif stuck:
-        cause = f"{_names(stuck)} is stuck"
+def explain(heard: Heard, hosts: Sequence[str]) -> Incident:
+    notes = [note for _, note in sorted(heard.items()) if isinstance(note, Note)]
+    errors = [note.answer.error for note in notes if note.answer and note.answer.error]
+    error = min(errors, key=lambda error: error.transient, default=None)
+    gone, mute = ([r for r in sorted(heard) if heard[r] is kind] for kind in Silence)
+    waited = max(note.gave_up_after for note in notes)
+    if gone:
+        cause = f"{_names(gone, hosts)} died or became unreachable, without an error of its own."
+        advice = (
+            "The usual causes are the out-of-memory killer (see dmesg or sacct), kill -9 and a "
+            "lost node."
+        )
+    elif mute:
+        cause = f"{_names(mute, hosts)} is frozen or cut off"
+        cause += f": no progress for {waited:g} s." if waited else "."
+        advice = "If its node is up, suspect the network."
+    elif error and not error.transient:
+        return error
+    elif error:
+        cause, advice, error = error.headline, error.details, None
+    elif waited:
+        cause = f"Every rank is waiting for another: no progress for {waited:g} s."
+        advice = "Stack dumps are in logs/. If they are alike, suspect the network."
     else:
-        cause = "Every rank is waiting for another, so suspect the network"
-    return Incident(
-        f"{cause}: no progress for {seconds:g} s.",
-        f"{_table(ranks)}\nStack dumps are in logs/. If this work was healthy, raise hang_timeout.",
-        transient=True,
-    )
+        cause = "The connection between ranks broke, though all of them are alive."
+        advice = "Check the network with `anyrank doctor`."
+    details = f"{_table(heard, hosts)}\n{advice}" if len(hosts) > 1 else advice
+    # A script's own collective fails when a rank dies, so such an error may only be a result.
+    return joined(Incident(headline=cause, details=details, transient=True), error)
 
 
-def _names(ranks: Sequence[RankReport]) -> str:
-    return ranks[0].name + (f" (and {len(ranks) - 1} more)" if len(ranks) > 1 else "")
+def joined(first: Incident | None, then: Incident | None) -> Incident:
+    if not (first and then):
+        return next(filter(None, (first, then)))
+    more = f"Then: {then.headline}" + ("" if then.transient else f"\n{then.details}")
+    return first.model_copy(update={"details": f"{first.details}\n{more}"})
 
 
-def _table(ranks: Sequence[RankReport]) -> str:
+def _names(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    more = f" (and {len(ranks) - 1} more)" if len(ranks) > 1 else ""
+    return f"Rank {ranks[0]} on {hosts[ranks[0]]}{more}"
+
+
+def _table(heard: Heard, hosts: Sequence[str]) -> str:
     """One line for each group of ranks that were doing the same on the same host."""
     groups: dict[tuple[str, str], list[str]] = {}
-    for rank in ranks:
-        groups.setdefault((rank.host, rank.state), []).append(str(rank.rank))
+    for rank, note in sorted(heard.items()):
+        state = "no answer"
+        if isinstance(note, Note):
+            state = f"step {note.step}, {note.doing}" + ", waiting for other ranks" * note.waiting
+        groups.setdefault((hosts[rank], state), []).append(str(rank))
     return "\n".join(
         f"  rank {', '.join(numbers)} on {host}: {state}"
         for (host, state), numbers in groups.items()

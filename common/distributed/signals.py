@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from common.distributed import activity
 from common.errors import ExitStatus, Interrupted
 
 STOP_COMMAND = "anyrank stop"
@@ -49,6 +50,10 @@ class StopRequest:
         return self._launcher is not None and os.getppid() != self._launcher
 
     @property
+    def is_signalled(self) -> bool:
+        return self._reason is not None
+
+    @property
     def reason(self) -> str | None:
         if (file := self._file) and file.exists():
             return STOP_COMMAND
@@ -56,6 +61,7 @@ class StopRequest:
 
     def raise_if_requested(self) -> None:
         """For long work before training, where there is nothing to save."""
+        activity.current.advances += 1
         if self.reason:
             raise Interrupted(self.reason)
 

@@ -1,10 +1,11 @@
 """The processes of one attempt, and their collectives. With one process each is a no-op."""
 
 import os
+import pickle
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -13,16 +14,15 @@ import torch.distributed as dist
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
+from common.distributed import groups
 from common.distributed.activity import waiting_for_peers
 from common.distributed.environment import Placement
+from common.distributed.rounds import Rounds
 from common.distributed.weights import read_weights
 from common.errors import ExplainedError, Interrupted, PeerLost
 from common.identity import JobId, ProcessId
 
 T = TypeVar("T")
-
-# Renamed in torch 2.13.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Member(BaseModel, frozen=True):
@@ -36,6 +36,7 @@ class Member(BaseModel, frozen=True):
     address: str = "127.0.0.1"
     refusal: tuple[str, str] | None = None
     shares_gpu: bool = False
+    board: tuple[str, int] = ("", 0)
 
 
 @dataclass
@@ -46,6 +47,14 @@ class World:
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     # Decisions travel over gloo even beside NCCL, so that they never wait for the GPU.
     host_group: dist.ProcessGroup | None = None
+    # Counts the takeovers, each of which leaves fewer ranks and numbers them anew.
+    generation: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.rounds = Rounds(self.any)
+        self._is_severed = False
+        # Destroying a broken group can block.
+        self._former_groups: list[object] = []
 
     @property
     def rank(self) -> int:
@@ -81,14 +90,14 @@ class World:
         if self.size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.uint8)
-        with _collective():
+        with self._collective(votes) as group:
             for distance in (1 << power for power in range((self.size - 1).bit_length())):
                 heard = torch.zeros_like(votes)
                 transfers = (
-                    dist.irecv(heard, (self.rank - distance) % self.size, self.host_group),
-                    dist.isend(votes, (self.rank + distance) % self.size, self.host_group),
+                    group.recv([heard], (self.rank - distance) % self.size, 0),
+                    group.send([votes], (self.rank + distance) % self.size, 0),
                 )
-                for transfer in filter(None, transfers):
+                for transfer in transfers:
                     transfer.wait()
                 votes |= heard
         return [bool(vote) for vote in votes.tolist()]
@@ -97,19 +106,21 @@ class World:
         if self.size == 1:
             return tensor
         sent = self._sendable(tensor)
-        with _collective():
-            dist.all_reduce(sent, group=self._group_for(sent))
+        with self._collective(sent) as group:
+            group.allreduce([torch.view_as_real(sent) if sent.is_complex() else sent]).wait()
         return tensor if sent is tensor else tensor.copy_(sent)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's equally shaped tensor, stacked in rank order."""
         if self.size == 1:
             return tensor[None]
-        sent = self._sendable(tensor).contiguous().view(-1)
+        sent = self._sendable(tensor.detach()).contiguous().view(-1).view(torch.uint8)
         gathered = sent.new_empty(self.size * len(sent))
-        with _collective():
-            _all_gather(gathered, sent, group=self._group_for(sent))
-        return gathered.view(self.size, *tensor.shape).to(tensor.device)
+        with self._collective(sent) as group:
+            # Renamed in torch 2.13.
+            all_gather = getattr(group, "all_gather_single", None) or group._allgather_base
+            all_gather(gathered, sent).wait()
+        return gathered.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
 
     def exchange(self, outgoing: Tensor, incoming_rows: Sequence[int]) -> Tensor:
         """Send `outgoing[r]` to rank r, and concatenate the rows that arrive, in rank order."""
@@ -117,22 +128,34 @@ class World:
             return outgoing[0]
         sent = self._sendable(outgoing)
         incoming = sent.new_empty((sum(incoming_rows), *sent.shape[2:]))
-        with _collective():
-            dist.all_to_all_single(
-                incoming,
-                sent.flatten(0, 1),
-                list(incoming_rows),
-                [sent.shape[1]] * self.size,
-                group=self._group_for(sent),
-            )
+        with self._collective(sent) as group:
+            splits = list(incoming_rows), [sent.shape[1]] * self.size
+            group.alltoall_base(incoming, sent.flatten(0, 1), *splits).wait()
         return incoming.to(outgoing.device)
 
     def gather_objects(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
-            with _collective():
-                dist.all_gather_object(values, value, group=self.host_group)
-        return values
+        if self.size == 1:
+            return [value]
+        own = _pickled(value)
+        longest = int(self.gather(torch.tensor(len(own))).max())
+        rows = self.gather(nn.functional.pad(own, (0, longest - len(own))))
+        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+
+    def repeating(self, work: Callable[[], T]) -> T:
+        """Joint work that, if ranks are lost in it, the others do again."""
+        while True:
+            with self.rounds.round() as turn:
+                result = work()
+            if turn.votes is not None:
+                return result
+
+    def vote(self, flags: Callable[[], Sequence[bool]]) -> list[bool]:
+        """Like `any`, but if ranks are lost in it, the others vote again."""
+        while True:
+            with self.rounds.round(flags()) as turn:
+                pass
+            if turn.votes is not None:
+                return turn.votes
 
     def together(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If any refuses or gives up, all raise the first such error."""
@@ -142,11 +165,13 @@ class World:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result or its refusal."""
-        parcel = [_attempt(work) if self.is_main else (None, None)]
+        parcel = _attempt(work) if self.is_main else (None, None)
         if self.size > 1:
-            with _collective():
-                dist.broadcast_object_list(parcel, src=0, group=self.host_group)
-        result, error = parcel[0]
+            sent = _pickled(parcel)
+            length = int(self._broadcast(torch.tensor([len(sent)])))
+            raw = self._broadcast(sent if self.is_main else sent.new_empty(length))
+            parcel = parcel if self.is_main else pickle.loads(raw.numpy().tobytes())
+        result, error = parcel
         if error:
             raise error
         return cast(T, result)
@@ -160,8 +185,28 @@ class World:
         self.barrier()
         module.load_state_dict(self.together(lambda: read_weights(Path(path))))
 
+    def require_intact(self) -> None:
+        if self._is_severed:
+            raise PeerLost("The ranks have given up their group.")
+
+    def sever(self) -> None:
+        """From another thread: make every collective fail, also one that is waiting now."""
+        # First, so that no vote can vouch for what an aborted NCCL has left in a tensor.
+        was_intact, self._is_severed = not self._is_severed, True
+        if self.size > 1 and was_intact:
+            groups.break_gloo(self.host_group or dist.group.WORLD)
+            if self.host_group and not self.generation:
+                groups.abort_nccl()
+
+    def shrink(self, members: list[Member], rank: int, group: dist.ProcessGroup | None) -> None:
+        """Go on as these survivors, over gloo."""
+        self._former_groups.append(self.host_group)
+        self.placement = replace(self.placement, rank=rank, world_size=len(members))
+        self.members, self.host_group, self._is_severed = members, group, False
+        self.generation += 1
+
     def close(self) -> None:
-        if self.size > 1 and dist.is_initialized():
+        if self.size > 1 and not (self._is_severed or self.generation) and dist.is_initialized():
             dist.destroy_process_group()
 
     def __enter__(self) -> "World":
@@ -173,11 +218,30 @@ class World:
             self.close()
 
     def _sendable(self, tensor: Tensor) -> Tensor:
-        """Ranks that share a card have only gloo, which is surest with tensors on the host."""
-        return tensor.cpu() if self.members[0].shares_gpu else tensor
+        """Survivors, and ranks that share a card, have only gloo, which is surest on the host."""
+        return tensor.cpu() if self.generation or self.members[0].shares_gpu else tensor
 
-    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
-        return self.host_group if tensor.device.type == "cpu" else None
+    def _group_for(self, tensor: Tensor) -> Any:
+        return (self.host_group if tensor.device.type == "cpu" else None) or dist.group.WORLD
+
+    @contextmanager
+    def _collective(self, tensor: Tensor) -> Iterator[Any]:
+        self.rounds.count_collective()
+        self.require_intact()
+        try:
+            with waiting_for_peers():
+                yield self._group_for(tensor)
+        except RuntimeError as error:
+            # An earlier kernel's failure surfaces here, and is this rank's own.
+            is_own = isinstance(error, torch.OutOfMemoryError) or "CUDA error" in str(error)
+            if is_own and not self._is_severed:
+                raise
+            raise PeerLost(str(error)) from error
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        with self._collective(tensor) as group:
+            group.broadcast(tensor, 0).wait()
+        return tensor
 
     def _raise_first(self, error: Exception | None) -> None:
         if self.any([error is not None])[0]:
@@ -194,12 +258,5 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
-@contextmanager
-def _collective() -> Iterator[None]:
-    try:
-        with waiting_for_peers():
-            yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise PeerLost(str(error)) from error
+def _pickled(value: object) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)

@@ -2,13 +2,16 @@
 
 import itertools
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import Refusal
 from common.files import remove_atomically
-from common.runs import manifest
+from common.runs import manifest, scores
 from common.runs.frozen import prune_frozen
+from common.runs.lines import JsonLines
 from common.runs.manifest import Damaged, Manifest
 from common.runs.scores import ScoreHistory
 
@@ -59,18 +62,54 @@ class Checkpoints:
         later = [self.path(other) for other in self.steps() if other > step]
         if not later:
             return None
-        names = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        aside.mkdir()
+        aside = self.new_aside()
         # Oldest first: if this is interrupted, the newest is still in place.
         for path in later:
             path.rename(aside / path.name)
         return aside
 
-    def prune(self, keep: int) -> None:
-        for step in sorted(set(self.steps()[:-keep]) - set(self.best_steps())):
+    def new_aside(self) -> Path:
+        names = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
+        (aside := next(name for name in names if not name.exists())).mkdir()
+        return aside
+
+    def prune(self, keep: int, healthy_steps: Collection[int] = ()) -> None:
+        steps = self.steps()
+        # Each save prunes, so only the newest few can be interim ones.
+        regular = steps[:-4] + [step for step in steps[-4:] if not self._is_interim(step)]
+        for step in sorted({*steps[:-1]} - {*regular[-keep:]} - self._precious(healthy_steps)):
             remove_atomically(self.path(step))
         prune_frozen(self.folder.parent, self.folder.glob("**/step-*"))
+
+    def make_room(self, healthy_steps: Collection[int] = ()) -> int | None:
+        """Remove the oldest that can be spared, and return its step."""
+        with suppress(Refusal):
+            if whole := self._latest(verify_files=True):
+                spare = {*self.steps()} - {whole.manifest.step} - self._precious(healthy_steps)
+                for step in sorted(spare)[:1]:
+                    remove_atomically(self.path(step))
+                    return step
+        return None
+
+    def copy_scores(self) -> None:
+        """Each checkpoint keeps its own, so that the best is known without the run's history."""
+        history = ScoreHistory(self.folder.parent).read()
+        for step in self.steps():
+            own = JsonLines(self.path(step) / scores.FILE_NAME)
+            for record in [r for r in history if r.get("step") == step and r not in own.read()]:
+                own.append(record)
+
+    def _precious(self, healthy_steps: Collection[int]) -> set[int]:
+        """A healthy step's loss vouches for the state before it, and usually for that after it."""
+        steps = self.steps()
+        limits = (step - back for step in healthy_steps for back in (0, 1))
+        before = ([step for step in steps if step <= limit][-1:] or steps[:1] for limit in limits)
+        return {*self.best_steps(), *itertools.chain(*before)}
+
+    def _is_interim(self, step: int) -> bool:
+        with suppress(Damaged, Refusal):
+            return Manifest.read(self.path(step), verify_files=False).interim
+        return False
 
     def _latest(self, verify_files: bool) -> Checkpoint | None:
         warnings: list[str] = []

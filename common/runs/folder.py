@@ -48,7 +48,6 @@ class RunFolder:
         self.logs = path / "logs"
         self.stop_file = path / "stop-requested"
         self.lease = path / ".lease"
-        self.boards = path / ".ranks"
 
     def read_status(self) -> Status | None:
         try:
@@ -64,8 +63,20 @@ class RunFolder:
 
     def last_job(self) -> JobId | None:
         """The job behind the last attempt that got as far as training."""
-        attempts = self.attempts.read()
-        return JobId.model_validate(attempts[-1]["job"]) if attempts else None
+        for attempt in reversed(self.attempts.read()):
+            with suppress(ValidationError):
+                return JobId.model_validate(attempt.get("job"))
+        return None
+
+    def require_checkpoints_not_lost(self) -> None:
+        """Starting again from step 0 would erase what is left of the run."""
+        status = self.read_status() or Status()
+        resumed = (attempt["step"] for attempt in self.attempts.read()[-1:])
+        if not self.checkpoints.steps() and (step := max([status.saved_step or 0, *resumed])):
+            raise Refusal(
+                f"The run saved step {step}, but {self.checkpoints.folder} is empty or gone.",
+                "Restore that folder, or start again in another --run-dir.",
+            )
 
     def identity(self) -> str:
         """Follows from the first attempt, so it survives restarts and moving the folder."""

@@ -9,6 +9,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from common.identity import JobId, ProcessId
 
 EXPIRY_SECONDS = 60.0
 _HEARTBEAT_SECONDS = 1.0
+_MISSED_BEATS_SECONDS = 3.0
 _LEAVING_SECONDS = 600.0
 # The holder's file is renamed to tell its state, which works on a full disk.
 _HELD, _LEAVING, _RELEASED = "held.json", "leaving.json", "released.json"
@@ -39,10 +41,13 @@ class Claim:
     holder: Holder
     heartbeat: float
     leaving: bool
+    folder: Path
 
     def is_alive(self) -> bool:
-        recent = time.time() - self.heartbeat < EXPIRY_SECONDS
-        return recent and self.holder.process.is_alive() is not False
+        if self.holder.process.is_alive() is False:
+            return False
+        # One that looks too old or too new may only come from a clock that is wrong.
+        return abs(time.time() - self.heartbeat) < EXPIRY_SECONDS or shows_life(self.folder)
 
 
 def current_claim(folder: Path) -> Claim | None:
@@ -52,18 +57,26 @@ def current_claim(folder: Path) -> Claim | None:
         # Opening the file makes NFS fetch its true modification time.
         with suppress(OSError, ValidationError), (newest / name).open("rb") as file:
             holder = Holder.model_validate_json(file.read())
-            return Claim(holder, os.fstat(file.fileno()).st_mtime, name == _LEAVING)
+            return Claim(holder, os.fstat(file.fileno()).st_mtime, name == _LEAVING, folder)
     return None
 
 
 class Lease:
-    def __init__(self, folder: Path, job: JobId, expiry: float = EXPIRY_SECONDS) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        job: JobId,
+        expiry: float = EXPIRY_SECONDS,
+        replaces: ProcessId | None = None,
+        once_free: Callable[[], object] = lambda: None,
+    ) -> None:
         """Take the lease, waiting if its holder is leaving or may be dead."""
         self.folder = folder
         holder = Holder(process=ProcessId.of(os.getpid()), job=job)
         while True:
             self.number = _newest(folder) + 1
-            _wait_until_free(folder, job, expiry)
+            _wait_until_free(folder, job, expiry, replaces)
+            once_free()
             with suppress(FileExistsError), building(folder / str(self.number)) as claim:
                 (claim / _HELD).write_text(holder.model_dump_json())
             self._file = folder / str(self.number) / _HELD
@@ -108,13 +121,18 @@ class Lease:
                 os.utime(self._file)
 
 
-def _wait_until_free(folder: Path, job: JobId, expiry: float) -> None:
+def _wait_until_free(folder: Path, job: JobId, expiry: float, replaces: ProcessId | None) -> None:
     first, began, told = current_claim(folder), time.monotonic(), False
+    last_beat, last_change = first and first.heartbeat, began
     while first and (claim := current_claim(folder)):
         holder, waited = claim.holder, time.monotonic() - began
-        if holder.process.is_alive() is False or job.restarts(holder.job):
+        is_gone = holder.process == replaces or holder.process.is_alive() is False
+        if is_gone or job.restarts(holder.job):
             return
-        if _file_system_time(folder) - claim.heartbeat > expiry:
+        # By this node's own clock where possible. Another's may be wrong in either direction.
+        still_for = time.monotonic() - last_change if claim.heartbeat == last_beat else 0
+        looks_old = still_for > _MISSED_BEATS_SECONDS and _age_of(claim, folder) > expiry
+        if still_for > expiry or looks_old:
             return
         who = f"process {holder.process.pid} on {holder.process.host}"
         orphaned = any(agent.is_alive() is False for agent in holder.job.agents)
@@ -124,18 +142,29 @@ def _wait_until_free(folder: Path, job: JobId, expiry: float) -> None:
                 f"{folder.parent} is in use by a live run ({who}).",
                 "Choose another --run-dir, or end that run with `anyrank stop`.",
             )
-        if waited > 3 * _HEARTBEAT_SECONDS and not told:
+        if claim.heartbeat != last_beat:
+            last_beat, last_change = claim.heartbeat, time.monotonic()
+        if waited > _MISSED_BEATS_SECONDS and not told:
             log.info("Waiting for %s to leave, or for its lease to expire (%g s).", who, expiry)
             told = True
         stop_request.raise_if_requested()
         time.sleep(0.1)
 
 
-def _file_system_time(folder: Path) -> float:
+def shows_life(folder: Path) -> bool:
+    """Whether the holder's heart beats, or it lets go, within a few seconds."""
+    first, deadline = current_claim(folder), time.monotonic() + _MISSED_BEATS_SECONDS
+    while current_claim(folder) == first and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return current_claim(folder) != first
+
+
+def _age_of(claim: Claim, folder: Path) -> float:
     """By the clock that stamps the heartbeat, which need not agree with this node's."""
-    probe = folder / "clock"
-    probe.touch()
-    return probe.stat().st_mtime
+    with suppress(OSError):
+        (probe := folder / "clock").touch()
+        return probe.stat().st_mtime - claim.heartbeat
+    return 0
 
 
 def _numbers(folder: Path) -> list[int]:

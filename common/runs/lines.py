@@ -1,20 +1,39 @@
-"""Files of one JSON object a line that survive kills and full disks."""
+"""Files of one JSON object a line, each with a step, that survive kills, damage and full disks."""
 
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from common.files import write_atomically
+
+_MOST_REMEMBERED = 1000
 
 
 class JsonLines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unwritten = b""
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_REMEMBERED)
 
     def read(self) -> list[dict[str, Any]]:
-        return [record for _, record in self._records()]
+        return [record for record in map(_parsed, self._lines()) if record is not None]
+
+    def remember(self, record: dict[str, Any]) -> None:
+        """On the ranks that do not write, in case one of them must take over."""
+        self._recent.append(record)
+
+    def catch_up(self) -> None:
+        """Append what the last writer had not got to."""
+        self.truncate()
+        written = max((record.get("step", 0) for record in self.read()[-3:]), default=0)
+        for record in self._recent:
+            if record["step"] > written:
+                self.append(record)
+        self._recent.clear()
 
     def append(self, record: dict[str, Any]) -> None:
         """What does not fit on the disk now is written with the next record."""
@@ -28,22 +47,24 @@ class JsonLines:
 
     def truncate(self, after_step: int | None = None) -> None:
         """Drop a torn last line, and the records beyond `after_step`."""
-        length = 0
-        for end, record in self._records():
-            if after_step is not None and record.get("step", 0) > after_step:
-                break
-            length = end
-        with suppress(FileNotFoundError):
-            os.truncate(self.path, length)
+        lines, limit = self._lines(), math.inf if after_step is None else after_step
+        kept = [line for line in lines if (_parsed(line) or {}).get("step", 0) <= limit]
+        if kept != lines[: len(kept)]:
+            write_atomically(self.path, b"".join(kept))  # A line in the middle has a wrong step.
+        elif self.path.exists():
+            os.truncate(self.path, sum(map(len, kept)))
 
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        end = 0
+    def _lines(self) -> list[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            for line in file:
-                end += len(line)
-                with suppress(ValueError):
-                    if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
-                        yield end, record
+            return [line for line in file if line.endswith(b"\n")]
+        return []
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict) and type(record.get("step")) is int:
+            return record
+    return None
 
 
 def strict_json(value: object, indent: int | None = None) -> str:

@@ -30,6 +30,8 @@ class Manifest(BaseModel):
     data: dict[str, Any]
     # Set where the tensors come from another project, and parts of the state may be missing.
     imported: bool = False
+    # Saved only in case of a failure, and removed once there is a newer one.
+    interim: bool = False
     checksums: dict[str, str] = {}
 
     def write(self, folder: Path) -> None:

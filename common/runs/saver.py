@@ -1,6 +1,8 @@
 """Checkpoints, written in the background from a snapshot in CPU memory."""
 
+import errno
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,6 +19,8 @@ from common.runs.tensor_files import read_records, write_checkpoint, write_froze
 from common.step.parts import Record
 from common.step.state import Tensors
 
+_BYTES_A_SECOND = 200e6
+
 log = logging.getLogger("anyrank")
 
 
@@ -30,11 +34,15 @@ class Saver:
         self.keep = keep
         self.may_publish = may_publish
         self.saved_step = max(checkpoints.steps(), default=None)
+        self.started_step = self.saved_step
+        # Seconds of a processor that the last save took in the background, or a guess.
+        self.cost = 0.0
         self._snapshot: Tensors = {}
         self._manifest: Manifest | None = None
         self._pool = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
         self._trouble: str | None = None
+        self._has_made_room = False
         self._records: dict[str, Record] = {}
         # Frozen weights: those still to be written, and each file's checksum by what it holds.
         self._unwritten: Tensors = {}
@@ -48,7 +56,12 @@ class Saver:
                 buffers = {k: torch.zeros(t.shape, dtype=t.dtype) for k, t in of_part.items()}
                 self._snapshot[part] = buffers
 
+        self.cost = sum(t.nbytes for of in tensors.values() for t in of.values()) / _BYTES_A_SECOND
         self._pending = self._pool.submit(allocate)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending or self._pending.done()
 
     def start(
         self,
@@ -69,7 +82,15 @@ class Saver:
             for part, of_part in (frozen or {}).items()
             if not self._link_frozen(part)
         }
-        self._pending = self._pool.submit(self._write, manifest)
+        self.started_step = manifest.step
+        try:
+            self._pending = self._pool.submit(self._write, manifest)
+        except RuntimeError:
+            self._write(manifest)  # The interpreter is shutting down, and starts no more work.
+
+    def copy_scores(self) -> None:
+        """Into their checkpoints, once those are written."""
+        self._pool.submit(self.checkpoints.copy_scores)
 
     def wait(self) -> None:
         if self._pending:
@@ -127,30 +148,55 @@ class Saver:
             del self._unwritten[part]
 
     def _write(self, manifest: Manifest, quiet: bool = False) -> None:
-        target = self.checkpoints.path(manifest.step)
+        began = time.thread_time()
         try:
-            self._write_frozen()
-            write_checkpoint(target, self._snapshot, manifest, self.may_publish, self._records)
+            self._write_making_room(manifest)
         except OSError as error:
             self.may_publish()
             self._trouble = error.strerror or str(error)
-            if not quiet:
-                kept = (
-                    f"Step {self.saved_step} is unharmed" if self.saved_step else "None exists yet"
-                )
-                log.warning(
-                    "Could not save a checkpoint of step %d: %s. %s.",
-                    manifest.step,
-                    self._trouble,
-                    kept,
-                )
+            kept = f"Step {self.saved_step} is unharmed" if self.saved_step else "None exists yet"
+            log.log(
+                logging.DEBUG if quiet or manifest.interim else logging.WARNING,
+                "Could not save a checkpoint of step %d: %s. %s.",
+                *(manifest.step, self._trouble, kept),
+            )
             return
         self._trouble, self.saved_step = None, manifest.step
-        log.debug("Saved %s.", target)
+        log.debug("Saved %s.", self.checkpoints.path(manifest.step))
+        self.checkpoints.copy_scores()
         try:
-            self.checkpoints.prune(self.keep)
+            self.checkpoints.prune(self.keep, manifest.progress.healthy_steps)
         except OSError as error:
             log.warning("Could not remove an old checkpoint: %s.", error)
+        self.cost = time.thread_time() - began
+
+    def _write_making_room(self, manifest: Manifest) -> None:
+        target = self.checkpoints.path(manifest.step)
+        while True:
+            try:
+                self._write_frozen()
+                write_checkpoint(target, self._snapshot, manifest, self.may_publish, self._records)
+                return
+            except FileExistsError:
+                return  # A rank that has since been lost wrote it.
+            except OSError as error:
+                if manifest.interim or not _is_full(error):
+                    raise
+                self.may_publish()
+                if not (step := self.checkpoints.make_room(manifest.progress.healthy_steps)):
+                    raise
+                level = logging.DEBUG if self._has_made_room else logging.WARNING
+                log.log(
+                    level, "The disk is full: old checkpoints make room, from step %d on.", step
+                )
+                self._has_made_room = True
+
+
+def _is_full(error: OSError) -> bool:
+    """safetensors gives the reason only as text."""
+    return any(
+        error.errno == n or os.strerror(n) in str(error) for n in (errno.ENOSPC, errno.EDQUOT)
+    )
 
 
 def _contents_of(record: Record) -> str:

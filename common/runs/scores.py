@@ -1,4 +1,4 @@
-"""scores.jsonl. Which checkpoint is best and when to stop follow from it, and from nothing else."""
+"""scores.jsonl, from which it follows which checkpoint is best and when to stop."""
 
 import itertools
 import math
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from common.runs.lines import JsonLines
 
 FILE_NAME = "scores.jsonl"
+_COPIES = f"checkpoints/step-*/{FILE_NAME}"
 _DIVERGENCE_FACTOR = 2
 
 
@@ -60,10 +61,13 @@ class ScoreHistory(JsonLines):
 
     def series(self) -> list[list[Evaluation]]:
         """Oldest first. Where the method changed, scores do not compare and a new series begins."""
+        own = self.read()
+        copies = (JsonLines(file).read() for file in self.path.parent.glob(_COPIES))
         evaluations = []
-        for record in self.read():
+        for record in (*own, *(r for r in itertools.chain(*copies) if r not in own)):
             with suppress(ValidationError):
                 evaluations.append(Evaluation.model_validate(record))
+        evaluations.sort(key=lambda evaluation: evaluation.step or 0)
         groups = itertools.groupby(evaluations, lambda e: (e.method, e.ranking, e.health))
         return [list(group) for _, group in groups]
 

@@ -77,6 +77,8 @@ class RunSettings(Section):
     """Interval between checkpoints; 0 leaves saving to the clock."""
     save_minutes: PositiveFloat = 10
     """Longest time between checkpoints."""
+    save_share: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """Share of the time to spend on interim checkpoints, of which only the newest is kept."""
     keep_checkpoints: PositiveInt = 5
     """Newest checkpoints to keep, besides the best. With 1, damage may leave no fallback."""
     save_frozen: bool = True
@@ -96,6 +98,8 @@ class RunSettings(Section):
     """Optimised parameters that may never get a gradient, as patterns such as model.pooler.*"""
     max_skips: PositiveInt = 10
     """The run fails once a phase has not been finite this many times in a row."""
+    takeover: bool = True
+    """When ranks are lost, the others finish the step and save it."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300
     """Seconds without progress on any rank after which the attempt is reported and ended."""
     rendezvous_timeout: Annotated[float, Field(ge=1)] = 300

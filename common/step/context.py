@@ -1,8 +1,9 @@
 """What the phases of every step share."""
 
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -45,6 +46,9 @@ class StepContext:
     autocasts: bool = True
     compiler: Compiler | None = None
     schedule: Schedule | None = None
+    # After a takeover: this rank's new shares of the step, given the old ones that were used.
+    reread: Callable[[dict[int, Mapping[int, Any]]], Sequence[Mapping[int, Any]]] | None = None
+    before_first_phase: Callable[[], None] = lambda: None
     reports: ReportPool = field(init=False)
     stock_layers: StockLayers = field(init=False)
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from common.distributed.activity import doing, waiting_for_peers
 from common.errors import Failure, Refusal
 from common.step.context import StepContext as StepContext
+from common.step.divergence import Trend
 from common.step.effects import TO_HOST, Effects
 from common.step.micro_batch import (
     LOGGED,
@@ -31,10 +32,15 @@ from common.step.sums import AllReduceSum, FlatLayout, Gradients, GradientSum, T
 log = logging.getLogger("anyrank")
 
 _TOTAL = "(total)"
+_GRADIENT = "the gradient"
+# Optimisers square it, and float32 ends at 3.4e38.
+_LARGEST_GRADIENT = 1e19
 
 
 class Phase:
-    """`micro_batches`, then `sum_up`, then `commit` if that allows it. `run` does all three.
+    """`micro_batches` and `sum_up` change no state, and so can be done again by other ranks.
+
+    Then comes `hand_out`, and `commit` if that allows it. `compute` and `update` wrap the halves.
 
     Without `parameters`, those of the optimisers get gradients. A phase without a name logs its
     terms under their own.
@@ -75,13 +81,9 @@ class Phase:
         self._scaled_gradients: Gradients = {}
         self._pooled = Pooled({}, [], [])
         self._summaries: dict[str, float] = {}
+        self._means: Gradients = {}
 
-    def run(
-        self,
-        work: Callable[[MicroBatch], Loss | None],
-        weight: float = 1.0,
-        before_update: Callable[[], object] | None = None,
-    ) -> bool:
+    def compute(self, work: Callable[[MicroBatch], Loss | None], weight: float = 1.0) -> None:
         compiler = self.context.compiler
         with closing(self.micro_batches()) as micro_batches:
             for micro in micro_batches:
@@ -91,7 +93,10 @@ class Phase:
                     )
                 else:
                     self._compute(work, micro)
-        if not self.sum_up(weight):
+        self.sum_up(weight)
+
+    def update(self, before_update: Callable[[], object] | None = None) -> bool:
+        if not self.hand_out():
             return False
         if before_update:
             with torch.no_grad():
@@ -108,6 +113,7 @@ class Phase:
         with self._others_frozen(), self.effects.recording(), stock_layers.recomputing_alike():
             self._take_gradients()
             for index, data in self.data.items():
+                context.world.require_intact()
                 doing(f"computing {self.label}, micro-batch {index}")
                 micro = MicroBatch(index, context.settings.micro_batch, data, self.effects)
                 with stock_layers.reporting(), context.autocast():
@@ -131,8 +137,7 @@ class Phase:
         if self.scaled:
             self._scaled_gradients = added(self._scaled_gradients, self._take_gradients())
 
-    def sum_up(self, weight: float = 1.0) -> bool:
-        """Leave the global batch's gradient in `.grad`; or nothing, if something is not finite."""
+    def sum_up(self, weight: float = 1.0) -> None:
         context, pooled = self.context, self._pooled
         leaves = {**self.parameters, **self.effects.leaves}
         layout = FlatLayout({name: leaves[name] for name in pooled.touched})
@@ -142,14 +147,19 @@ class Phase:
         flat *= weight / (
             self.scale * (count if weights is None else count - len(weights) + weights.sum())
         )
-        reseed(device, *self.position, "commit")
-        summaries = self._summaries = self._summarize(pooled, flat)
-        self.loss = summaries.pop(LOGGED + _TOTAL, None)
-        if culprits := [key for key, value in summaries.items() if not math.isfinite(value)]:
+        self._summaries, self._means = self._summarize(pooled, flat), layout.views(flat)
+        self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
+        context.world.require_intact()
+
+    def hand_out(self) -> bool:
+        """Leave the global batch's gradient in `.grad`; or nothing, if something is not finite."""
+        reseed(self.context.world.device, *self.position, "commit")
+        means, self._means = self._means, {}
+        if culprits := [key for key, value in self._summaries.items() if not math.isfinite(value)]:
             self._skip(culprits)
             return False
         doing(f"updating after {self.label}")
-        self._hand_out(layout.views(flat))
+        self._assign(means)
         return True
 
     @torch.no_grad()
@@ -168,6 +178,22 @@ class Phase:
         progress.skips_in_a_row.pop(self.name, None)
         if self.scaled:
             progress.loss_scale.grow()
+        if self.parameters:
+            self._watch_for_divergence()
+
+    def _watch_for_divergence(self) -> None:
+        what, size = (
+            ("gradient", self._summaries[_GRADIENT]) if self.loss is None else ("loss", self.loss)
+        )
+        trends, step = self.context.progress.trends, self.context.progress.step + 1
+        if not (trend := trends.get(self.name)):
+            trends[self.name] = Trend(first=abs(size), level=abs(size), calm_step=step)
+        elif trend.observe(abs(size), step):
+            log.warning(
+                "Diverging: the %s of %s is %.3g at step %d, and was about %.3g up to step %d. "
+                "The last checkpoint from before is kept.",
+                *(what, self.label, size, step, trend.level, trend.calm_step),
+            )
 
     def _compute(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
         with torch.set_grad_enabled(bool(self.optimizers)):
@@ -226,7 +252,7 @@ class Phase:
         values = means_of(pooled.rows)
         # The extremes are finite only if every element is, and cannot overflow as a sum could.
         low, high = flat.aminmax()
-        values["the gradient"] = torch.maximum(-low, high).float().to(self.context.world.device)
+        values[_GRADIENT] = torch.maximum(-low, high).float().to(self.context.world.device)
         wanted = {key: rows for key, rows in pooled.rows.items() if key.startswith(TO_HOST)}
         parts = [
             torch.stack(list(values.values())),
@@ -237,9 +263,12 @@ class Phase:
             numbers, *fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
         for (key, rows), on_host in zip(wanted.items(), fetched, strict=True):
             pooled.rows[key] = on_host.view(rows.shape)
-        return dict(zip(values, numbers.tolist(), strict=True))
+        summaries = dict(zip(values, numbers.tolist(), strict=True))
+        if summaries[_GRADIENT] > _LARGEST_GRADIENT and flat.dtype == torch.float32:
+            summaries["the gradient's square"] = math.inf
+        return summaries
 
-    def _hand_out(self, gradients: Gradients) -> None:
+    def _assign(self, gradients: Gradients) -> None:
         for path, parameter in self.parameters.items():
             gradient = gradients.get(path)
             parameter.grad = None if gradient is None else gradient.to(parameter.dtype)

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from common.step.divergence import Trend
+
 _GROWTH_INTERVAL = 2000
 _SCALES = (1.0, 2.0**24)
 
@@ -34,6 +36,12 @@ class Progress(BaseModel):
     without_gradient: list[str] | None = None
     # Sum and count of each logged value since the last line of metrics.
     logged: dict[str, tuple[float, int]] = {}
+    trends: dict[str, Trend] = {}
+
+    @property
+    def healthy_steps(self) -> set[int]:
+        """The last ones before a loss rose. Their checkpoints are kept."""
+        return {step for trend in self.trends.values() for step in trend.steps_to_keep}
 
     def log(self, name: str, value: float) -> None:
         total, count = self.logged.get(name, (0.0, 0))

@@ -3,10 +3,12 @@
 import hashlib
 import json
 
+import torch
+
 from common.distributed.world import World
 from common.errors import Failure
 from common.step.digests import digest_of
-from common.step.state import Captured, State
+from common.step.state import Captured, State, Tensors
 from common.text import some_of
 
 
@@ -34,8 +36,21 @@ def require_equal_replicas(state: State, world: World, captured: Captured | None
     world.together(compare)
 
 
-def require_finite_parameters(state: State) -> None:
-    """Finite gradients can still give an update that overflows, which must never be saved."""
-    for parameter, name in state.addresses.parameters.items():
-        if parameter.numel() and not all(end.isfinite() for end in parameter.detach().aminmax()):
-            raise Failure(f"{name} is no longer finite.", "Lower the learning rate, then resume.")
+def not_finite_in(tensors: Tensors) -> set[str]:
+    named = ((f"{part}.{key}", t) for part, of in tensors.items() for key, t in of.items())
+    return {
+        name
+        for name, tensor in named
+        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
+        if not torch.stack(tensor.detach().aminmax()).isfinite().all()
+    }
+
+
+def require_finite(tensors: Tensors, exempt: set[str]) -> None:
+    """Finite gradients can still give an update, a moment or a statistic that overflows."""
+    if names := sorted(not_finite_in(tensors) - exempt):
+        raise Failure(
+            f"{some_of(names)} {'is' if len(names) == 1 else 'are'} no longer finite, so this "
+            "step was not saved.",
+            "Check the data or lower the learning rate, then resume.",
+        )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
+from common.distributed.rounds import Round
 from common.errors import Failure
 from common.step.phase import Loss, MicroBatch, Phase, StepContext
 from common.step.progress import Progress
@@ -32,6 +33,10 @@ class Step:
         self._micro: MicroBatch | None = None
         self._loss: float | None = None
         self._batches = batches
+        # The loader's shares are those of the ranks with which the attempt began.
+        self._generation = 0
+        # Until a phase has been summed, no micro-batch has had any effect.
+        self.batches_summed: set[int] = set()
         self._phases: Counter[str] = Counter()
         reseed(context.world.device, context.settings.seed, self.index)
 
@@ -82,12 +87,14 @@ class Step:
         chosen = optimizers or addresses.optimizers
         # Without any optimiser, the loop updates the parameters by hand.
         everything = None if chosen else {path: p for p, path in addresses.parameters.items()}
-        with self._phase(name, batch, chosen, everything) as phase:
-            with closing(phase.micro_batches()) as share:
-                for self._micro in share:
-                    yield self._micro.data
-            self._micro = None
-            self.skipped = not phase.sum_up()
+        with self._phase(name, batch, chosen, everything) as tries:
+            for phase, joint_work in tries:
+                with joint_work, closing(phase.micro_batches()) as share:
+                    for self._micro in share:
+                        yield self._micro.data
+                    self._micro = None
+                    phase.sum_up()
+            self.skipped = not phase.hand_out()
             if not self.skipped:
                 phase.commit()
 
@@ -125,15 +132,11 @@ class Step:
         """
         if not optimizers:
             raise TypeError("optimize() needs an optimiser; gather() runs a phase without one")
-        with self._phase(name, batch, optimizers) as phase:
-            self.skipped = not phase.run(loss, weight, before_update)
-        return not self.skipped
+        return self._run(name, batch, optimizers, loss, weight, before_update)
 
     def gather(self, name: str, work: Callable[[MicroBatch], None], *, batch: int = 0) -> bool:
         """Run `work` on all micro-batches without gradients, and apply what it reports."""
-        with self._phase(name, batch, ()) as phase:
-            self.skipped = not phase.run(work)
-        return not self.skipped
+        return self._run(name, batch, (), work)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add a value to the metrics. Inside the loop over micro-batches, its mean over them."""
@@ -171,6 +174,22 @@ class Step:
             step=self.index + 1, samples=self.samples_seen + self._schedule.samples_per_step
         )
 
+    def _run(
+        self,
+        name: str,
+        batch: int,
+        optimizers: Sequence[Optimizer],
+        work: Callable[[MicroBatch], Loss | None],
+        weight: float = 1.0,
+        before_update: Callable[[], object] | None = None,
+    ) -> bool:
+        with self._phase(name, batch, optimizers) as tries:
+            for phase, joint_work in tries:
+                with joint_work:
+                    phase.compute(work, weight)
+            self.skipped = not phase.update(before_update)
+        return not self.skipped
+
     @contextmanager
     def _phase(
         self,
@@ -178,15 +197,36 @@ class Step:
         batch: int,
         optimizers: Sequence[Optimizer],
         parameters: Mapping[str, Tensor] | None = None,
-    ) -> Iterator[Phase]:
+    ) -> Iterator[Iterator[tuple[Phase, Round]]]:
+        """Gives the tries at one phase. There are several only if ranks are lost in it."""
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
         self.require_whole()
+        if not self.phases_begun:
+            self._context.before_first_phase()
         self._phases[name] += 1
-        data = self._batches[batch]
-        phase = self._open = Phase(
-            self._context, name, self._phases[name], data, optimizers, parameters
-        )
-        with record_function(phase.label):
-            yield phase
-        self._open, self._loss = None, phase.loss
+        context, repeat = self._context, self._phases[name]
+
+        def tries() -> Iterator[tuple[Phase, Round]]:
+            while True:
+                data, self._micro = self._share_of(batch), None
+                self._open = Phase(context, name, repeat, data, optimizers, parameters)
+                yield self._open, (joint_work := context.world.rounds.round())
+                if joint_work.votes is not None:
+                    self.batches_summed.add(batch)
+                    return
+
+        with record_function(f"phase {name}" if name else "the step"):
+            yield tries()
+        assert self._open
+        self._loss, self._open = self._open.loss, None
+
+    def _share_of(self, batch: int) -> Mapping[int, Any]:
+        if self._generation != self._context.world.generation:
+            assert self._context.reread
+            used = {number: self._batches[number] for number in self.batches_summed}
+            self._batches, self._generation = (
+                self._context.reread(used),
+                self._context.world.generation,
+            )
+        return self._batches[batch]

@@ -1,18 +1,21 @@
 """One attempt at a run: meet the ranks, take the folder, train, and tell the launcher the end."""
 
+import faulthandler
 import logging
 import os
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
 
 from common.distributed import activity
-from common.distributed.board import Board
+from common.distributed.board import listen
 from common.distributed.bootstrap import bootstrap
-from common.distributed.diagnosis import Incident
 from common.distributed.environment import Placement, read_placement
+from common.distributed.groups import COLLECTIVE_TIMEOUT
 from common.distributed.signals import STOP_COMMAND, stop_request
+from common.distributed.takeover import Takeover
 from common.distributed.watchdog import Watchdog
 from common.errors import ExplainedError, Failure, Interrupted, Refusal
 from common.monitoring.console import Console
@@ -20,14 +23,12 @@ from common.runs.outcome import Outcome
 from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
 from common.training.banner import introduce
+from common.training.ending import Ending
 from common.training.loop import Loop
 from common.training.plan import Plan
 from common.training.run_writer import RunWriter
 from common.training.session import Session, Start, prepare
 from common.training.trainer import AnyTrainer
-
-# The watchdog decides what is a hang; a collective's own timeout cannot tell it from long work.
-_COLLECTIVE_TIMEOUT = 14 * 24 * 3600
 
 log = logging.getLogger("anyrank")
 
@@ -44,7 +45,7 @@ class Attempt:
             Outcome(state="running").publish()
         self._open = ExitStack()
         self.console = self._open.enter_context(Console(speaks=self.placement.rank == 0))
-        self.watchdog: Watchdog | None = None
+        self.takeover: Takeover | None = None
         self.loop: Loop | None = None
 
     def start(self, make_plan: Callable[[], Plan]) -> Start:
@@ -53,22 +54,36 @@ class Attempt:
         except Refusal as refusal:
             bootstrap(refusal=refusal)
             raise
+        listener, board = (
+            listen(self.placement) if self.placement.world_size > 1 else (None, ("", 0))
+        )
+        # torch would end a survivor whose NCCL has failed.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         world = self.world = bootstrap(
             plan.settings.device,
             rendezvous_timeout=plan.settings.rendezvous_timeout,
-            collective_timeout=_COLLECTIVE_TIMEOUT,
+            collective_timeout=COLLECTIVE_TIMEOUT.total_seconds(),
             share_gpus=plan.engine.cuda.share,
+            board=board,
         )
         folder, self.writer = plan.folder, RunWriter(plan.folder, world)
+        if plan.request.checkpoint != "latest":
+            self.writer.same_command = "The same command without --checkpoint"
         activity.current = activity.Activity(warming_up=True)
-        self.watchdog = Watchdog(world, Board(self.writer.board), plan.settings.hang_timeout, self)
+        self.ending = Ending(self.writer, self.console)
+        self.takeover = Takeover(world, listener, self.ending)
+        self._open.callback(self.takeover.close)
+        self.watchdog = Watchdog(self.takeover, plan.settings.hang_timeout)
+        self._open.callback(self.watchdog.close)
         restarted = self.writer.take(plan.settings.rendezvous_timeout)
         if restarted and world.on_main(folder.stop_file.exists):
             log.info("Not training: `anyrank stop` has ended this job's run.")
             world.on_main(lambda: self.writer.update_status(state="stopped", reason=STOP_COMMAND))
             raise Interrupted(STOP_COMMAND)
         log_path = folder.logs / f"rank-{world.rank}.log"
-        self.watchdog.dump_stacks_to(world.together(lambda: self.console.log_to(log_path)))
+        log_file = self.ending.log_file = world.together(lambda: self.console.log_to(log_path))
+        faulthandler.register(signal.SIGUSR2, log_file)
+        self._open.callback(faulthandler.unregister, signal.SIGUSR2)
         self._open.enter_context(stop_request.watching(folder.stop_file if world.is_main else None))
         # A restart repeats the command line, but must not go back to the same step again.
         return prepare(plan, world, "latest" if restarted else plan.request.checkpoint)
@@ -76,37 +91,58 @@ class Attempt:
     def begin(self, session: Session) -> Loop:
         self.world.on_main(lambda: self.writer.begin(session))
         introduce(session, self.world, self.plan.folder.path)
-        self.loop = Loop(session, self.world, self.writer, self.console)
-        self.loop.start()
-        return self.loop
+        loop = self.loop = Loop(session, self.world, self.writer, self.console)
+        loop.start()
+        if self.world.is_main:
+            folder = str(self.plan.folder.path.absolute())
+            Outcome(state="running", step=loop.first_step, run_dir=folder).publish()
+        self.ending.loop, settings = loop, session.engine
+        # With sync_batch_norm, fewer ranks would compute something else.
+        if (
+            self.takeover
+            and self.world.size > 1
+            and settings.takeover
+            and not settings.sync_batch_norm
+        ):
+            self.world.rounds.recover = self.takeover.recover
+        return loop
 
     def finish(self, outcome: Outcome) -> Outcome:
-        assert self.watchdog
-        self.watchdog.close()
-        self.writer.release(tidy=True)
+        """After a takeover even a finished run starts again, for what follows a script's loop."""
+        assert self.takeover
+        self.world.rounds.recover = None
+        if self.world.generation and (incident := self.takeover.decision.incident):
+            with activity.long_work(activity.SAVING):
+                if self.world.is_main:
+                    self.ending.announce(incident, True, finished=outcome.state == "finished")
+                self.writer.release()
+                self.takeover.leave_together()
+            outcome = Outcome(state="failed")
+        self.writer.release()
         self._open.close()
         return outcome
 
     def leave_world(self, outcome: Outcome) -> int:
+        if self.world.generation:
+            return outcome.exit_status  # The rank that spoke has published the outcome.
         if outcome.state != "failed":
             self.world.close()
         return conclude(outcome)
 
     def withdraw(self) -> None:
         """Before training has begun."""
-        if self.watchdog:
-            self.watchdog.close()
+        if self.takeover:
             self.writer.withdraw()
         self._open.close()
 
     def end_with(self, error: BaseException) -> int:
         """Show the error once, however many ranks it reaches, and return the exit status."""
         with self._open:
-            if self.watchdog and not self._ends_all_ranks_before_training(error):
+            if self.takeover and not self._ends_all_ranks_before_training(error):
                 log.debug("This rank's own error:", exc_info=error)
-                self.watchdog.report(self._with_advice(error))
                 self.watchdog.close()
-                # The rank that reported it has published the outcome.
+                self.takeover.report(self._with_advice(error))
+                # The rank that spoke has published the outcome.
                 return Outcome(state="failed").exit_status
             outcome = self._outcome_before_training(error)
             self.withdraw()
@@ -115,7 +151,7 @@ class Attempt:
     def _outcome_before_training(self, error: BaseException) -> Outcome:
         if isinstance(error, Interrupted):
             log.info("Stopped before training (%s). Nothing was changed.", error)
-            folder = str(self.plan.folder.path) if self.watchdog else None
+            folder = str(self.plan.folder.path) if self.takeover else None
             retry = str(error) != STOP_COMMAND
             return Outcome(state="stopped", reason=str(error), run_dir=folder, retry=retry)
         if not isinstance(error, ExplainedError):
@@ -126,33 +162,6 @@ class Attempt:
             state="refused" if isinstance(error, Refusal) else "failed", reason=error.cause
         )
 
-    def hush(self) -> None:
-        self.console.hide_progress()
-        self.writer.fall_silent()
-
-    def announce(self, incident: Incident) -> None:
-        saved = self.plan.folder.checkpoints.steps()
-        advice = (
-            f"The same command resumes from step {saved[-1]}." if saved else "Nothing was saved."
-        )
-        lines = [f"Failed: {incident.headline}", incident.details.rstrip(), advice]
-        self.console.shout("\n".join(filter(None, lines)))
-        step = self.loop.progress.step if self.loop else None
-        if step is not None:
-            self.writer.record_failure(incident.headline, step)
-        # Without progress, a fault that looks transient could requeue a job for ever.
-        advanced = bool(self.loop and saved and saved[-1] > self.loop.first_step)
-        retry = incident.transient and advanced
-        folder = str(self.plan.folder.path)
-        Outcome(
-            state="failed", reason=incident.headline, step=step, run_dir=folder, retry=retry
-        ).publish()
-
-    def leave(self) -> None:
-        if self.loop:
-            self.loop.abandon()
-        self.writer.release(tidy=False)
-
     def _ends_all_ranks_before_training(self, error: BaseException) -> bool:
         joint = isinstance(error, Refusal) and (error.known_to_all or self.world.size == 1)
         return self.loop is None and (joint or isinstance(error, Interrupted))
@@ -161,9 +170,10 @@ class Attempt:
         on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
         if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             return error
-        now, host = activity.current, self.world.members[self.world.rank].process.host
+        assert self.takeover
+        now = activity.current
         return Failure(
-            f"Rank {self.world.rank} on {host} ran out of memory at step {now.step}, {now.label}.",
+            f"{self.takeover.name} ran out of memory at step {now.step}, {now.label}.",
             out_of_memory_advice(self.loop.settings if self.loop else self.plan.settings),
         )
 

@@ -2,30 +2,31 @@
 
 import logging
 import shlex
-import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from common.data.loader import Loader
 from common.distributed import activity
-from common.distributed.activity import doing, long_work
+from common.distributed.activity import SAVING, doing, long_work
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
-from common.errors import Failure, Interrupted
+from common.errors import Failure, Interrupted, PeerLost
 from common.monitoring.console import Console
 from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
-from common.runs.saver import Saver
 from common.runs.scores import Evaluation, Goal
 from common.step.compiling import Compiler
 from common.step.phase import StepContext
-from common.step.replicas import require_equal_replicas, require_finite_parameters
+from common.step.replicas import require_equal_replicas
 from common.step.step import Step
 from common.training.discovery import module_of
 from common.training.omissions import Omissions
 from common.training.reporter import Reporter
 from common.training.run_writer import LEFT_THE_LOOP, RunWriter
+from common.training.saving import Saving
 from common.training.scoring import Scoring
 from common.training.session import Session
+from common.training.wholeness import Wholeness
 
 _ABANDON_SECONDS = 120.0
 
@@ -36,6 +37,7 @@ class Loop:
     def __init__(self, session: Session, world: World, writer: RunWriter, console: Console) -> None:
         self.session = session
         self.world = world
+        self.writer = writer
         self.folder = writer.folder
         self.settings = settings = session.engine
         self.progress = progress = session.progress
@@ -63,13 +65,17 @@ class Loop:
             progress.samples,
             session.workers,
         )
-        self.saver = Saver(self.folder.checkpoints, settings.keep_checkpoints, writer.check)
+        self.saving = Saving(session, world, writer)
+        self.wholeness = Wholeness(session)
+        self.context.reread = self.loader.reread
+        self.context.before_first_phase = self.wholeness.begin_first_phase
         self.reporter = Reporter(session, world, writer, console)
         self.scoring = Scoring(session, world, writer)
-        self._last_save = time.monotonic()
-        self._save_is_due = False
         self._stopping = self._unscored = False
-        self._last_saved_step = progress.step
+        self._unreported = self._has_concluded = False
+        # As they were when the step began.
+        self._logged_before = dict(progress.logged)
+        self._updates_before = 0
         self._left = world.on_main(lambda: writer.was_left_here)
         self._tracing = ExitStack()
         # What the script's own evaluations in this step gave, and what ranks them.
@@ -96,13 +102,17 @@ class Loop:
         self._tracing.enter_context(profile)
         activity.current.step = progress.step + 1
         activity.current.warming_up = progress.step == self.first_step
-        self.step = Step(self.context, self.loader.next_step())
+        batches = self.loader.next_step()
+        self._logged_before, self._updates_before = dict(progress.logged), self.omissions.updates
+        doing("beginning the step")
+        self.wholeness.begin_step()
+        self.step = Step(self.context, batches)
         return self.step
 
     def finish_step(self, left: bool = False) -> None:
         """With whatever is due after it. `left` says that the script has left its loop in it."""
         assert self.step
-        step, self.step, progress = self.step, None, self.progress
+        step, progress = self.step, self.progress
         step.require_whole()
         if self._ranking and self._ranking[1] != (step.phases_begun, self.omissions.updates):
             raise Failure(
@@ -114,21 +124,23 @@ class Loop:
         is_taken = bool(step.phases_begun) or not left
         progress.step += is_taken
         progress.samples += is_taken * self.session.schedule.samples_per_step
+        self.step, self._unreported = None, is_taken
+        self.wholeness.end_step()
         doing("finishing the step")
         self._tracing.close()
         # Optimisers have no state before their first step.
         if progress.step == self.first_step + 1:
-            tensors = self.session.state.capture().tensors
-            if self.world.is_main:
-                self.saver.reserve(tensors)
-        votes = [bool(stop_request.reason), self._clock_is_due(), left, not left]
-        self._stopping, clock, self._left, stays = self.world.any(votes)
+            self.saving.reserve()
+        self._stopping, self._left, stays, *clocks = self.world.vote(
+            lambda: [self._wants_to_stop(), left, not left, *self.saving.clocks()]
+        )
         if self._left and stays:
+            self.saving.last_step = progress.step  # Some of them have skipped part of it.
             raise Failure(
                 f"Only some ranks left the loop over run.steps() at step {progress.step}.",
                 "Decide by what all ranks share, such as step.loss or run.evaluate().",
             )
-        self._after_step(clock, is_taken)
+        self._after_step(clocks)
 
     def advance(self) -> bool:
         """One step of a Trainer. True if some rank was asked to stop."""
@@ -145,24 +157,71 @@ class Loop:
         if ranking:
             self._ranking = ranking, (self.step.phases_begun, self.omissions.updates)
 
+    def unsaved_whole_step(self) -> int | None:
+        """After a failure: the step whose state this rank still holds, if it is worth saving."""
+        step, progress = self.step, self.progress
+        is_changed = step and (step.batches_summed or self.omissions.updates > self._updates_before)
+        if is_changed or progress.step == self.saving.last_step or progress.skips_in_a_row:
+            return None
+        return progress.step if self.wholeness.is_unchanged(in_step=bool(step)) else None
+
+    def salvage(self, saves: bool) -> None:
+        """After a failure, on the one rank that is left to act."""
+        if not saves:
+            self.saving.saver.abandon(_ABANDON_SECONDS)
+            return
+        if self.step:
+            self.progress.logged = self._logged_before
+        elif self._unreported:
+            self._report()
+        self.saving.salvage()
+
+    @contextmanager
+    def previewing(self) -> Iterator[None]:
+        """If this fails and leaves the weights as they were, training goes on."""
+        modes = {m: m.training for m in self.session.state.addresses.modules.values()}
+        with self.wholeness.comparing():
+            try:
+                with self.context.stock_layers.unchanged():
+                    yield
+            except Exception as error:
+                if isinstance(error, PeerLost) or not self.wholeness.has_same_weights():
+                    raise
+                for module, training in modes.items():
+                    module.training = training
+                self.omissions.note_failed_preview(error)
+
     def abandon(self) -> None:
         self.loader.close()
         self.omissions.close()
-        self.saver.abandon(_ABANDON_SECONDS)
+        self.saving.saver.abandon(_ABANDON_SECONDS)
 
-    def _after_step(self, clock: bool, is_taken: bool) -> None:
+    def _wants_to_stop(self) -> bool:
+        """Survivors leave, since with fewer ranks a step may take twice as long."""
+        return bool(stop_request.reason or self.world.generation)
+
+    def _after_step(self, clocks: list[bool]) -> None:
+        must_save = bool(self._ranking) or self._stopping or self.scoring.is_due()
+        last = self._report()
+        if self.saving.is_due(clocks, must_save or last):
+            self.omissions.check_state()
+            self.saving.save()
+        self._preview_if_due(last)
+
+    def _report(self) -> bool:
+        """Returns whether that was the last step."""
+        is_taken, self._unreported = self._unreported, False
         (scores, self._scores), (ranking, self._ranking) = (self._scores, {}), (self._ranking, None)
         if ranking and is_taken:
             self.scoring.record(Evaluation(scores=scores, ranking=ranking[0], health=ranking[0]))
+            self.scoring.apply_rules()
         last, scoring = self._is_finished(), self.scoring.is_due()
         self.omissions.after_step(last)
         if is_taken:
-            self.reporter.after_step(last, self.saver.saved_step, scoring or bool(scores))
+            self.reporter.after_step(last, self.saving.saver.saved_step, scoring or bool(scores))
         if (scores and is_taken) or (not is_taken and self.progress.logged):
             self.reporter.log_scores(scores)
-        if self._should_save(clock) or last or self._stopping or scoring or ranking:
-            self._save()
-        self._preview_if_due(last)
+        return last
 
     def _is_finished(self) -> bool:
         return self._left or self.scoring.reason_to_stop is not None or self._is_out_of_steps()
@@ -171,52 +230,38 @@ class Loop:
         return self.session.schedule.is_finished(self.progress)
 
     def _evaluate(self) -> bool:
-        """False if a request to stop came in between."""
-        try:
-            with self.reporter.off_the_clock(), self.context.stock_layers.unchanged():
-                self.reporter.log_scores(self.scoring.evaluate().scores)
-        except Interrupted:
-            return False
+        """False if a request to stop, or a failure, came in between."""
+
+        def evaluate() -> Evaluation | None:
+            with suppress(Interrupted), self.context.stock_layers.unchanged():
+                return None if self.world.generation else self.scoring.evaluate()
+            return None
+
+        with self.reporter.off_the_clock():
+            if not (evaluation := self.world.repeating(evaluate)):
+                return False
+        self.reporter.log_scores(evaluation.scores)
+        if self.world.is_main:
+            self.saving.saver.copy_scores()
         if self.scoring.reason_to_stop:
             self._preview_if_due(finished=True)
         return True
 
     def _preview_if_due(self, finished: bool) -> None:
-        with self.context.stock_layers.unchanged():
-            self.reporter.preview_if_due(finished)
-
-    def _clock_is_due(self) -> bool:
-        return time.monotonic() - self._last_save > 60 * self.settings.save_minutes
-
-    def _should_save(self, clock: bool) -> bool:
-        self._save_is_due |= clock or self.session.schedule.is_due(
-            self.settings.save_every, self.progress
-        )
-        # While updates are being skipped, new checkpoints would push out the healthy ones.
-        return self._save_is_due and not self.progress.skips_in_a_row
-
-    def _save(self) -> None:
-        if self._last_saved_step == self.progress.step:
-            return
-        state = self.session.state
-        doing("comparing the ranks' state")
-        self.omissions.check_state()
-        captured = state.capture()
-        require_equal_replicas(state, self.world, captured)
-        if self.world.is_main:
-            require_finite_parameters(state)
-            # Pruning spares the best checkpoint only if its score has reached the disk.
-            self.folder.scores.flush()
-            with long_work("saving"):
-                self.saver.start(
-                    captured.tensors, self.session.manifest(), captured.records, captured.frozen
-                )
-        self._last_save, self._save_is_due = time.monotonic(), False
-        self._last_saved_step = self.progress.step
+        session = self.session
+        is_due = finished or session.schedule.is_due(session.settings.preview_every, self.progress)
+        if is_due and self.world.is_main and not session.trainer.is_script:
+            with self.previewing():
+                self.reporter.preview(finished)
 
     def conclude(self) -> Outcome:
         self.loader.close()
         self.omissions.close()
+        # The other ranks stay until the save is done: their exit would start the launcher's clock.
+        with long_work(SAVING):
+            return self.world.repeating(self._conclude)
+
+    def _conclude(self) -> Outcome:
         finished = self._is_finished() and not self._unscored
         reason = LEFT_THE_LOOP if self._left else self.scoring.reason_to_stop
         if not finished:
@@ -229,21 +274,26 @@ class Loop:
             run_dir=str(self.folder.path),
             retry=not finished and reason != STOP_COMMAND,
         )
-        # The other ranks stay until the save is done: their exit would start the launcher's clock.
-        with long_work("saving"):
-            self.world.on_main(lambda: self._finish_on_main(outcome))
+        self.world.on_main(lambda: self._finish_on_main(outcome))
         return outcome
 
     def _finish_on_main(self, outcome: Outcome) -> None:
-        self.saver.finish(self.settings.disk_patience)
+        self.saving.finish()
+        # After a takeover, the attempt says what happened.
+        if self._has_concluded or (self.world.generation and outcome.state != "finished"):
+            return
+        self._has_concluded = True
         self.reporter.close(outcome, self.omissions.found)
         step, folder = self.progress.step, shlex.quote(str(self.folder.path))
-        if outcome.state == "stopped":
-            log.info(
-                "Stopped and saved at step %d (%s). The same command continues.",
-                step,
-                outcome.reason,
+        if healthy := [t.diverged_after for t in self.progress.trends.values() if t.is_diverged]:
+            log.warning(
+                "The loss has diverged. Go back with --checkpoint to one from step %d or before, "
+                "and lower the learning rate.",
+                min(filter(None, healthy)),
             )
+        if outcome.state == "stopped":
+            advice = f"{self.writer.same_command} continues."
+            log.info("Stopped and saved at step %d (%s). %s", step, outcome.reason, advice)
             return
         verb = "Already finished" if step == self.first_step else "Finished"
         why = f" ({outcome.reason})" if outcome.reason else ""

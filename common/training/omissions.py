@@ -21,6 +21,7 @@ from common.training.untracked import Untracked
 # Some parameters rightly wait a while for their first gradient.
 _PATIENCE_STEPS = 100
 _SECONDS_BETWEEN_LOOKS = 60.0
+_FAILED_PREVIEW = "A preview failed"
 
 log = logging.getLogger("anyrank")
 
@@ -48,6 +49,14 @@ class Omissions:
             if sentence not in self.found:
                 self.found.append(sentence)
                 log.warning("%s", sentence)
+
+    def note_failed_preview(self, error: Exception) -> None:
+        log.debug("The preview's error:", exc_info=error)
+        if isinstance(error, OSError):
+            log.warning("Could not write the preview of step %d: %s.", self.progress.step, error)
+        elif not any(sentence.startswith(_FAILED_PREVIEW) for sentence in self.found):
+            summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            self.note(f"{_FAILED_PREVIEW}, and training goes on (see logs/): {summary}")
 
     def after_step(self, is_last: bool) -> None:
         step, waiting = self.progress.step, self.progress.without_gradient

@@ -5,11 +5,10 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
-from common.distributed.activity import long_work
+from common.distributed.activity import watched_work
 from common.distributed.world import World
 from common.durations import duration
 from common.monitoring.console import Console
@@ -26,7 +25,7 @@ log = logging.getLogger("anyrank")
 
 
 class Reporter:
-    """Every rank keeps the same running means, but only rank 0 writes anything."""
+    """Every rank keeps the same means and lines, but only rank 0 writes anything."""
 
     def __init__(self, session: Session, world: World, writer: RunWriter, console: Console) -> None:
         self.session = session
@@ -47,14 +46,13 @@ class Reporter:
         due = self.session.schedule.is_due(self.session.settings.log_every, self.progress)
         if (finished or due) and not scores_follow:
             self._latest = self.progress.take_means()
-            if self.world.is_main:
-                self._write_metrics({})
+            self._write_metrics({})
         if self.world.is_main:
             self._show_progress(finished, saved_step)
 
     def log_scores(self, scores: dict[str, float]) -> None:
         self._latest = self.progress.take_means()
-        if self.world.is_main and not (self._steps_taken == 0 and self._has_line()):
+        if not (self._steps_taken == 0 and self.world.is_main and self._has_line()):
             self._write_metrics(scores)
 
     @contextmanager
@@ -65,27 +63,18 @@ class Reporter:
         pause = time.monotonic() - began
         self._step_ends = deque((end + pause for end in self._step_ends), self._step_ends.maxlen)
 
-    def preview_if_due(self, finished: bool) -> None:
-        settings, step = self.session.settings, self.progress.step
-        if not self.world.is_main:
-            return
-        if finished or self.session.schedule.is_due(settings.preview_every, self.progress):
-            try:
-                with (
-                    long_work("making a preview"),
-                    torch.no_grad(),
-                    seeded(self.world.device, settings.seed, "preview"),
-                ):
-                    path: Path | None = self.session.trainer.preview(
-                        self.folder.samples / f"step-{step:08d}"
-                    )
-            except OSError as error:
-                log.warning("Could not write the preview of step %d: %s.", step, error)
-                return
-            if path and self.trackers:
-                self.trackers.tell("add_preview", step, path)
-            if path:
-                log.log(logging.INFO if finished else logging.DEBUG, "Preview: %s", path)
+    def preview(self, finished: bool) -> None:
+        step = self.progress.step
+        with (
+            watched_work("making a preview"),
+            torch.no_grad(),
+            seeded(self.world.device, self.session.settings.seed, "preview"),
+        ):
+            path = self.session.trainer.preview(self.folder.samples / f"step-{step:08d}")
+        if path and self.trackers:
+            self.trackers.tell("add_preview", step, path)
+        if path:
+            log.log(logging.INFO if finished else logging.DEBUG, "Preview: %s", path)
 
     def close(self, outcome: Outcome, omissions: Sequence[str] = ()) -> None:
         self.console.hide_progress()
@@ -141,8 +130,7 @@ class Reporter:
             values["loss_scale"] = progress.loss_scale.value
         if "step" in values:
             values["logged step"] = values.pop("step")
-        self.writer.check()
-        self.folder.metrics.append({"step": progress.step, **values})
+        self.writer.add_line(self.folder.metrics, {"step": progress.step, **values})
         if self.trackers:
             self.trackers.tell("add_metrics", progress.step, values)
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import TracebackType
@@ -20,7 +20,7 @@ from torch import nn
 
 from common.data.data_loaders import training_data
 from common.distributed import activity
-from common.distributed.activity import long_work
+from common.distributed.activity import watched_work
 from common.distributed.signals import STOP_SIGNALS, stop_request
 from common.errors import ExitStatus, ExplainedError, Failure, Interrupted, PeerLost, Refusal
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
@@ -71,6 +71,8 @@ class Run:
         self._take_over_the_process()
         with self._ending_on_errors():
             self._start = self._attempt.start(lambda: ScriptPlan(settings, request))
+        # torch has wrapped it in a hook that holds back stderr, which an exit would then lose.
+        sys.excepthook = self._on_uncaught
         self.world = self._attempt.world
         self.settings = self._start.resolved.settings
         self.device = self.world.device
@@ -78,8 +80,9 @@ class Run:
         self.folder = self._attempt.plan.folder.path
         self._script: Script = self._attempt.plan.trainer(self.settings, None, self.device)  # type: ignore[assignment]
         self._state = State(self._script, {}, self.device, self.settings.save_frozen)
-        # Loading models and data may take any time.
-        activity.current.label, activity.current.long = "setting up in the script", True
+        # Loading models and data may take long.
+        activity.doing("setting up in the script")
+        activity.current.long = activity.current.watched = True
         reseed(self.device, self.settings.seed, "initial state")
 
     def track(self, **objects: Stateful) -> None:
@@ -115,7 +118,7 @@ class Run:
         """
         modules = [part for part in self._state.parts.values() if isinstance(part, nn.Module)]
         loop = self._loop if self._loop and self._loop.step else None
-        with self._ending_on_errors(), self.previewing():
+        with self._ending_on_errors(), self._aside(0):
             if loop and loop.step:
                 loop.step.require_whole()
             means = means_over(
@@ -136,14 +139,11 @@ class Run:
     def previewing(self, seed: int = 0) -> Iterator[None]:
         """For side work such as sampling, on one rank or all, which must not affect training.
 
-        It may take any time, draws the same numbers for one `seed`, and leaves batch norm alone.
+        It draws the same numbers for one `seed`, and leaves batch norm alone. In a step, an error
+        in it is only a warning.
         """
-        with (
-            long_work("making a preview or evaluating"),
-            torch.no_grad(),
-            seeded(self.device, self.settings.seed, "preview", seed),
-            StockLayers(self._state.addresses.modules.values()).unchanged(),
-        ):
+        loop = self._loop if self._loop and self._loop.step else None
+        with loop.previewing() if loop else nullcontext(), self._aside(seed):
             yield
 
     def restore(self, which: str | int = "best") -> None:
@@ -176,6 +176,16 @@ class Run:
             self._end(error)
         self.close()
 
+    @contextmanager
+    def _aside(self, seed: int) -> Iterator[None]:
+        with (
+            watched_work("making a preview or evaluating"),
+            torch.no_grad(),
+            seeded(self.device, self.settings.seed, "preview", seed),
+            StockLayers(self._state.addresses.modules.values()).unchanged(),
+        ):
+            yield
+
     def _track(self, objects: dict[str, Stateful]) -> None:
         if self._loop:
             raise Refusal("run.track() was called after run.steps().", "Track everything before.")
@@ -195,7 +205,7 @@ class Run:
                 method.__self__.compile(backend=compiling.BACKEND)  # type: ignore[attr-defined]
 
     def _steps(self, loop: Loop) -> Generator[Step, None, None]:
-        activity.current.long = False
+        activity.current.long = activity.current.watched = False
         left = False
         with self._ending_on_errors(in_finalizer=lambda: left):
             if self._outcome or loop.step:

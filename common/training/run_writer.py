@@ -11,11 +11,13 @@ import torch
 
 from common.distributed.activity import long_work
 from common.distributed.world import World
-from common.errors import Refusal
+from common.errors import Interrupted, Refusal
 from common.files import becomes_visible, remove_partials, write_atomically
+from common.identity import ProcessId
 from common.runs import frozen
 from common.runs.folder import RunFolder, Status
-from common.runs.lease import Lease, current_claim
+from common.runs.lease import Lease, current_claim, shows_life
+from common.runs.lines import JsonLines
 from common.settings.documents import dump_document
 from common.training.session import Session
 
@@ -30,20 +32,43 @@ class RunWriter:
     def __init__(self, folder: RunFolder, world: World) -> None:
         self.folder = folder
         self.world = world
-        self.board = folder.boards / world.token
+        # What continues this attempt, in advice.
+        self.same_command = "The same command"
+        self._processes = [member.process for member in world.members]
+        self._job = world.job
         self.status = Status()
         self._lease: Lease | None = None
         self._created = False
         # Whether a break has finished the run at this step, with this length.
         self.was_left_here = False
-        self._silent = False
         self._writing = threading.Lock()
 
     def take(self, timeout: float) -> bool:
         """Returns whether the launcher, not the user, began this attempt after an earlier one."""
-        restarted = self.world.on_main(self._take_lease)
-        self.world.together(lambda: self._require_shared(min(timeout, _VISIBILITY_SECONDS)))
+        restarted, claim = self.world.on_main(self._take_lease)
+        self.world.together(lambda: self._require_shared(claim, min(timeout, _VISIBILITY_SECONDS)))
         return restarted
+
+    @property
+    def holds_lease(self) -> bool:
+        return bool(self._lease and self._lease.is_held())
+
+    def succeed(self, maybe_alive: list[ProcessId]) -> bool:
+        """Become the writer in place of a rank that is lost. False if another is or was it."""
+        if self._lease:
+            return self.holds_lease
+        folder, claim = self.folder, current_claim(self.folder.lease)
+        if not claim or (holder := claim.holder.process) not in self._processes:
+            return False
+        if holder in maybe_alive and shows_life(folder.lease):
+            return False
+        with suppress(OSError, Refusal, Interrupted):
+            self._lease = Lease(folder.lease, self._job, replaces=holder, once_free=self._tidy)
+            self._lease.announce_leaving()
+            self.status = folder.read_status() or Status()
+            folder.metrics.catch_up()
+            folder.scores.catch_up()
+        return self.holds_lease
 
     def begin(self, session: Session) -> None:
         """Nothing can be refused any more: make the folder describe this attempt."""
@@ -57,31 +82,22 @@ class RunWriter:
         if self._lease:
             self._lease.check()
 
+    def add_line(self, lines: JsonLines, record: dict[str, Any]) -> None:
+        """Call this on every rank."""
+        if self.world.is_main:
+            self.check()
+            lines.append(record)
+        else:
+            lines.remember(record)
+
     def update_status(self, **changes: Any) -> None:
         with self._writing:
-            if self._lease and not self._silent:
+            if self._lease:
                 self._lease.check()
                 self.status = self.status.model_copy(update=changes)
                 self.folder.write_status(self.status)
 
-    def fall_silent(self) -> None:
-        with self._writing:
-            self._silent = True
-        if self._lease:
-            self._lease.announce_leaving()
-
-    def record_failure(self, reason: str, step: int) -> None:
-        """From any rank, since rank 0 may be the one that died."""
-        claim, status = current_claim(self.folder.lease), self.folder.read_status()
-        if status and claim and claim.holder.process == self.world.members[0].process:
-            saved = self.folder.checkpoints.steps()
-            status.state, status.step, status.saved_step = "failed", step, max(saved, default=None)
-            status.reason = status.last_error = reason
-            self.folder.write_status(status)
-
-    def release(self, *, tidy: bool) -> None:
-        if tidy and self.world.is_main:
-            shutil.rmtree(self.board, ignore_errors=True)
+    def release(self) -> None:
         if self._lease:
             self._lease.release()
 
@@ -89,31 +105,40 @@ class RunWriter:
         """After a refusal, leave no trace of a run that never was."""
         if self._created and self._lease and not self.folder.attempts.path.exists():
             shutil.rmtree(self.folder.path, ignore_errors=True)
-        self.release(tidy=True)
+        self.release()
 
-    def _take_lease(self) -> bool:
+    def _take_lease(self) -> tuple[bool, int]:
         try:
             self._created = not self.folder.path.exists()
-            self.board.mkdir(parents=True)
+            self.folder.lease.mkdir(parents=True, exist_ok=True)
             with long_work("waiting for the run folder"):
-                self._lease = Lease(self.folder.lease, self.world.job)
-            for board in self.folder.boards.iterdir():
-                if board != self.board:
-                    shutil.rmtree(board, ignore_errors=True)
+                self._lease = Lease(self.folder.lease, self._job, once_free=self._tidy)
+            self.folder.require_checkpoints_not_lost()
             for needed in (self.folder.logs, self.folder.samples, self.folder.checkpoints.folder):
                 needed.mkdir(exist_ok=True)
             self.status = self.folder.read_status() or Status()
             last_job = self.folder.last_job()
-            restarted = last_job is not None and self.world.job.restarts(last_job)
+            restarted = last_job is not None and self._job.restarts(last_job)
             if not restarted:
                 self.folder.stop_file.unlink(missing_ok=True)
-            return restarted
+            return restarted, self._lease.number
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def _require_shared(self, timeout: float) -> None:
+    def _tidy(self) -> None:
+        """Before anything is written, since an interrupted save may have filled the disk."""
+        folder = self.folder
+        if remove_partials(folder.checkpoints.folder, only_abandoned=False):
+            level = logging.DEBUG if self.world.generation else logging.WARNING
+            log.log(level, "A save was interrupted earlier. Finished checkpoints are unharmed.")
+        for littered in (folder.path, folder.samples, folder.path / frozen.FOLDER):
+            remove_partials(littered, only_abandoned=False)
+
+    def _require_shared(self, number: int, timeout: float) -> None:
         with long_work("looking for the run folder"):
-            if not becomes_visible(self.board, timeout):
+            is_there = becomes_visible(self.folder.lease / str(number), timeout)
+            claim = current_claim(self.folder.lease)
+            if not is_there or not claim or claim.holder.process != self._processes[0]:
                 host = self.world.members[self.world.rank].process.host
                 raise Refusal(
                     f"Rank {self.world.rank} on {host} cannot see rank 0's {self.folder.path}.",
@@ -122,12 +147,15 @@ class RunWriter:
 
     def _rewind(self, step: int) -> None:
         folder = self.folder
-        if remove_partials(folder.checkpoints.folder, only_abandoned=False):
-            log.warning("A save was interrupted earlier. Finished checkpoints are unharmed.")
-        for littered in (folder.path, folder.samples, folder.path / frozen.FOLDER):
-            remove_partials(littered, only_abandoned=False)
-        if aside := folder.checkpoints.set_aside_after(step):
+        aside = folder.checkpoints.set_aside_after(step)
+        if aside:
             log.warning("Checkpoints after step %d were moved to %s.", step, aside)
+        elif (saved := self.status.saved_step or 0) > step:
+            aside = folder.checkpoints.new_aside()
+            log.warning(
+                "The checkpoint of step %d is gone. Its metrics are kept in %s.", saved, aside
+            )
+        if aside:
             for lines in (folder.metrics, folder.scores):
                 with suppress(FileNotFoundError):
                     shutil.copy(lines.path, aside)
@@ -141,7 +169,7 @@ class RunWriter:
 
     def _record(self, session: Session) -> None:
         earlier, step = self.status, session.progress.step
-        attempt = len(self.folder.attempts.read()) + 1
+        attempt = max(len(self.folder.attempts.read()), earlier.attempt) + 1
         write_atomically(
             self.folder.config, dump_document(session.settings.model_dump(mode="json"))
         )

@@ -1,8 +1,9 @@
 """Scoring during training. Rank 0 keeps the history, and all ranks act on what it says."""
 
 import logging
+from functools import partial
 
-from common.distributed.activity import long_work
+from common.distributed.activity import watched_work
 from common.distributed.world import World
 from common.runs.scores import Evaluation
 from common.settings.run import ScoreSettings
@@ -38,32 +39,27 @@ class Scoring:
         recorded = (
             None if self._method_changed else self.world.on_main(lambda: self.history.at(step))
         )
-        if not recorded:
-            return self._measure()
+        evaluation = recorded or self._measure()
         self.apply_rules()
-        return recorded
+        return evaluation
 
     def _measure(self) -> Evaluation:
         assert self.session.score
-        with long_work("evaluating"), seeded(self.world.device, "evaluation"):
+        with watched_work("evaluating"), seeded(self.world.device, "evaluation"):
             return self.record(self.session.score())
 
     def apply_rules(self) -> None:
         rules = self.session.settings.scores
-        self.reason_to_stop = self.world.on_main(
-            lambda: self.history.reason_to_stop(rules.patience, rules.stop_on_divergence)
-        )
+        judge = partial(self.history.reason_to_stop, rules.patience, rules.stop_on_divergence)
+        self.reason_to_stop = self.world.repeating(lambda: self.world.on_main(judge))
 
     def record(self, evaluation: Evaluation) -> Evaluation:
         step = self.session.progress.step
         evaluation = evaluation.model_copy(update={"step": step})
-        if self.world.is_main:
-            self.writer.check()
-            self.history.append(evaluation.model_dump(mode="json"))
+        self.writer.add_line(self.history, evaluation.model_dump(mode="json"))
         log.info("Scores at step %d: %s", step, evaluation.describe())
         for warning in (*evaluation.warnings, *[_NOT_FINITE] * (not evaluation.steers)):
             if warning not in self._warned:
                 log.warning("%s", warning)
                 self._warned.add(warning)
-        self.apply_rules()
         return evaluation

@@ -25,7 +25,14 @@ from common.training.trainer import Trainer
 _OF_THE_SAME_RUN = (
     *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
     *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
-    *("trackers", "max_skips", "hang_timeout", "rendezvous_timeout", "unused_parameters"),
+    *(
+        "trackers",
+        "max_skips",
+        "takeover",
+        "hang_timeout",
+        "rendezvous_timeout",
+        "unused_parameters",
+    ),
 )
 
 

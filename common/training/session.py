@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from common.data.agreement import compare_datasets
 from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
-from common.distributed.activity import long_work
+from common.distributed.activity import long_work, watched_work
 from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_quickly
@@ -85,17 +85,17 @@ class Start:
         trainer_class, world, settings = self.plan.trainer, self.world, self.resolved.settings
         if settings.scores.every:
             # Before the data, whose preparation may take hours.
-            with long_work("looking for what scoring needs"):
+            with watched_work("looking for what scoring needs"):
                 world.on_main(lambda: trainer_class.check_scoring(settings))
         # Seeded, so that a random split is the same on every rank and after every restart.
-        with long_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
+        with watched_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
             data = world.together(
                 lambda: training_data(trainer_class.open_data(settings, world), settings)
             )
-        with long_work("building and loading the networks"):
+        with watched_work("building and loading the networks"):
             session = self.session(*world.together(lambda: self._trainer_on(data)))
         if settings.scores.every:
-            with long_work("preparing to score"):
+            with watched_work("preparing to score"):
                 session.score = world.together(lambda: session.trainer.scorer(world))
         return session
 
@@ -129,7 +129,7 @@ class Start:
         changes = self.resolved.changes | {k: v for k, v in state.changes.items() if "._" not in k}
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
-        with long_work("comparing the ranks' data"):
+        with watched_work("comparing the ranks' data"):
             if warning := compare_datasets(data, self.world, settings.micro_batch, session.workers):
                 session.warnings = (warning,)
         return session

@@ -1,6 +1,7 @@
 """anyrank verify"""
 
 import dataclasses
+import itertools
 import math
 import os
 import shutil
@@ -163,7 +164,9 @@ def _finished(trial: Trial) -> Trial:
         return trial
     lines = trial.log.read_text(errors="replace").splitlines()
     own = [n for n, line in enumerate(lines) if line.startswith(("Refused:", "Failed:"))]
-    said = lines[own[0] :][:_LOG_LINES] if own else lines[-_LOG_LINES:]
+    # What torchrun adds about its failed workers says nothing new.
+    lines = list(itertools.takewhile(lambda line: "distributed/elastic/" not in line, lines))
+    said = lines[own[0] :][:_LOG_LINES] if own and own[0] < len(lines) else lines[-_LOG_LINES:]
     error = Refusal if trial.outcome.state == "refused" else Failure
     raise error(
         "\n  ".join([f"The run {trial.run.path.name} did not finish:", *said]),

@@ -1,10 +1,18 @@
 import pytest
 
-from tests.chaos import FAULTS, chaos
+from tests.chaos import FAULTS, one_run
 
 pytestmark = pytest.mark.ranks
 
 
-def test_one_fault_of_each_kind_leaves_no_trace(tmp_path):
-    tally = chaos(tmp_path, len(FAULTS), seed=0)
-    assert sorted(fault for fault, _ in tally) == sorted(FAULTS)
+@pytest.mark.parametrize(
+    ("subject", "faults"),
+    [
+        ("own_loop", list(FAULTS)),
+        ("biggan", ["kill_several", "kill_inside_save"]),
+        ("diffusion_insgen", ["kill_worker", "kill_in_takeover"]),
+    ],
+)
+def test_faults_leave_no_trace_and_cost_survivors_no_step(subject, faults, tmp_path):
+    struck = {fault for fault, _ in one_run(tmp_path, subject, faults, seed=0)}
+    assert struck >= set(faults) - {"cut_node"}

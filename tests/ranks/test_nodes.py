@@ -1,13 +1,11 @@
 """Several torchrun agents: nodes that join and leave, and a link that is cut."""
 
-import secrets
-import shutil
-import subprocess
 import time
 
 import pytest
 
 from common.distributed.network import free_port
+from tests.support.hosts import ADDRESSES, can_make_hosts, ip, two_hosts
 from tests.support.processes import ANYRANK, TOY
 from tests.support.runs import (
     assert_each_step_logged_once,
@@ -21,7 +19,6 @@ from tests.support.runs import (
 
 pytestmark = pytest.mark.ranks
 
-ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 TRAINING = ["--deterministic", "--steps", 100000, "--set", "pause=0.05", "--save-every", 5]
 
 
@@ -52,39 +49,12 @@ def test_a_node_joins_and_leaves(processes, run_dir, assert_undisturbed):
     assert_undisturbed()
 
 
-def ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True)
-
-
 @pytest.fixture
 def namespaces():
-    """Two hosts of our own, joined by one cable and connected to nothing else."""
-    names = [f"anyrank-{secrets.token_hex(4)}" for _ in ADDRESSES]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+    if not can_make_hosts():
         pytest.skip("network namespaces need iproute2 and root")
-    try:
-        ip("netns", "add", names[1])
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            names[1],
-        )
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            ip("-n", name, "link", "set", "cable", "up")
-            ip("-n", name, "link", "set", "lo", "up")
+    with two_hosts() as names:
         yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 def test_two_hosts_survive_a_cut_link(processes, run_dir, namespaces, assert_undisturbed):
@@ -115,8 +85,9 @@ def test_two_hosts_survive_a_cut_link(processes, run_dir, namespaces, assert_und
     # A long one ends the attempt, and the agents start another once the link is back.
     ip("-n", namespaces[1], "link", "set", "cable", "down")
     agents[0].until(lambda: status_of(run_dir)["state"] == "failed")
-    assert "suspect the network" in status_of(run_dir)["reason"]
-    time.sleep(3)
+    assert "frozen or cut off" in status_of(run_dir)["reason"]
+    assert saved_steps(run_dir)[-1] == last_step(run_dir)
+    agents[1].until(lambda: "hold the run folder" in agents[1].output)
     ip("-n", namespaces[1], "link", "set", "cable", "up")
     agents[0].until(lambda: is_training(run_dir, 2, world_size=2), seconds=200)
 

@@ -21,16 +21,21 @@ def test_verify_fails_for_an_average_that_is_not_tracked(own_folder):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [("raises", "ValueError: the loop broke"), ("leaves", "Only some ranks left the loop")],
+    ("fault", "message", "saved"),
+    [
+        # The other rank has finished the step.
+        ("raises", "ValueError: the loop broke", [1, 2, 3]),
+        ("raises-on-all", "AssertionError", [1, 2]),
+        ("leaves", "Only some ranks left the loop", [1, 2]),
+    ],
 )
-def test_one_ranks_trouble_is_shown_once_and_not_saved(fault, message, processes, run_dir):
+def test_one_ranks_trouble_is_shown_once(fault, message, saved, processes, run_dir):
     flags = ["--run-dir", run_dir, "--save-every=1", "--", "--fault", fault]
     output = processes.forked_torchrun(2, "anyrank.script", SCRIPT, *flags).finish(1)
     assert output.count("Failed: ") == 1
     assert message in output
     assert "After the loop" not in output
-    assert (saved_steps(run_dir), status_of(run_dir)["state"]) == ([1, 2], "failed")
+    assert (saved_steps(run_dir), status_of(run_dir)["state"]) == (saved, "failed")
 
 
 def test_an_error_in_a_child_of_multiprocessing_ends_the_run(processes, run_dir):

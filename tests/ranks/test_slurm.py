@@ -15,10 +15,12 @@ from tests.support.runs import (
     status_of,
 )
 from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbox
+from tests.support.watched import Ledger
 
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
 
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
+WATCHED = "tests.support.watched"
 OWN_LOOP = REPOSITORY / "tests" / "support" / "own_loop.py"
 FROM_CHECKOUT = {"PYTHONPATH": python_path()}
 
@@ -144,7 +146,40 @@ def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):
     )
 
 
-def test_a_job_that_loses_a_node_continues_on_the_rest(cluster, run_dir):
+@pytest.mark.parametrize("env", [{}, {"ANYRANK_NPROC": "2"}], ids=["srun", "torchrun"])
+def test_a_killed_rank_and_a_lost_node_cost_no_step_and_no_requeue(env, cluster, run_dir, tmp_path):
+    ranks, env = (4 if env else 2), env | {"LIKE_NCCL": "1"}
+    job = cluster.sbatch("-N1-2", TRAIN_SH, WATCHED, *ENDLESS, "--deterministic", env=env)
+    job.until(lambda: is_training(run_dir, 1, ranks))
+    os.kill(lines_of(run_dir, "attempts.jsonl")[0]["pid"], 9)
+    job.until(lambda: is_training(run_dir, 2, ranks))
+    try:
+        cluster.kill_node("node2")
+        job.until(lambda: is_training(run_dir, 3, ranks // 2))
+    finally:
+        cluster.revive_node("node2")
+    cluster.call(*ANYRANK, "stop", run_dir, env=FROM_CHECKOUT)
+    assert job.end() == ("FAILED", 75, 0)
+    assert job.output.count("and saved it.") == 2
+    assert Ledger(tmp_path / "ledger").steps_computed_again() == 0
+    calm = ["--deterministic", "--run-dir", "calm", "--steps", saved_steps(run_dir)[-1]]
+    cluster.call(PYTHON, "-m", TOY, *calm, env=FROM_CHECKOUT)
+    assert_identical(run_dir, tmp_path / "calm")
+
+
+def test_below_its_minimum_a_job_saves_and_requeues(cluster, run_dir):
+    job = cluster.sbatch("-N2", TRAIN_SH, *ENDLESS)
+    job.until(lambda: is_training(run_dir))
+    try:
+        cluster.kill_node("node2")
+        job.until(lambda: job.field("Restarts") == "1")
+    finally:
+        cluster.revive_node("node2")
+    assert "Only 1 of the 2 nodes" in job.output
+    assert_each_step_logged_once(run_dir)
+
+
+def test_a_job_that_loses_its_first_node_is_requeued_on_the_rest(cluster, run_dir):
     job = cluster.sbatch("-N1-2", TRAIN_SH, *ENDLESS, "--save-every", 1)
     job.until(lambda: is_training(run_dir, world_size=2) and saved_steps(run_dir))
     try:
@@ -170,12 +205,19 @@ def test_refusals_and_errors_fail_the_job_for_good(cluster):
     assert not list(cluster.folder.glob(".anyrank-*"))
 
 
-def test_a_lost_rank_is_requeued_only_while_the_run_advances(cluster):
-    job = cluster.sbatch(
-        "-n2", TRAIN_SH, TOY, "--set", "fault=dies", "--save-every", 1, "--set", "pause=0.2"
-    )
-    assert job.end() == ("FAILED", 1, 1)
-    assert job.output.count("Rank 1 on node1 died") == 2
+def test_restarts_need_progress_and_are_bounded(cluster):
+    def submit(name, ranks, *settings, env=None):
+        flags = ["--run-dir", name, "--save-every", 1, *(f"--set={s}" for s in settings)]
+        return cluster.sbatch(f"-n{ranks}", TRAIN_SH, TOY, *flags, "--set=pause=0.2", env=env)
+
+    alone = submit("alone", 1, "fault=dies", "fault_rank=0")
+    once = {"ANYRANK_MAX_RESTARTS": "1", "ANYRANK_MAX_REQUEUES": "0"}
+    broken = submit("broken", 2, "fault=ecc", "fault_steps=[1,2,3,4]", env=once)
+    assert alone.end() == broken.end() == ("FAILED", 1, 0)
+    assert alone.output.count("Every rank ended without a word") == 2
+    assert status_of(cluster.folder / "alone")["state"] == "failed"
+    assert saved_steps(cluster.folder / "broken") == [1, 2]
+    assert "Not requeued" in broken.output
 
 
 def test_submit_keeps_awkward_names_as_text(cluster, tmp_path):

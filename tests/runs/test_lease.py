@@ -61,7 +61,12 @@ def test_a_holder_elsewhere_is_replaced_only_once_its_heartbeat_expires(tmp_path
     leave_claim(tmp_path, ELSEWHERE)
     beat = current_claim(tmp_path).heartbeat
     assert takes_over(tmp_path, expiry=0.3)
-    assert (tmp_path / "clock").stat().st_mtime - beat > 0.3
+    assert time.time() - beat > 0.3
+
+
+def test_clocks_need_not_agree(tmp_path):
+    leave_claim(tmp_path, ELSEWHERE, age=-3600)
+    assert takes_over(tmp_path, expiry=0.3)
 
 
 def test_a_holder_that_is_leaving_is_waited_for(tmp_path):

@@ -207,7 +207,8 @@ def test_training_goes_on_while_the_disk_is_full(train, run_dir, straight, fill_
     fill_disk({2, 4})
     output = train("--save-every", 2)
     assert "step 4: No space left on device. Step 2 is unharmed" in output
-    assert saved_steps(run_dir) == [2, 6, 8]
+    assert "old checkpoints make room, from step 2 on" in output
+    assert saved_steps(run_dir) == [6, 8]
     assert_identical(run_dir, straight)
 
 

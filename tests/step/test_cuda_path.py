@@ -50,7 +50,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
 ):
     trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
     train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
-    finish_step, run_phase, evaluate = Loop.finish_step, Phase.run, Scoring.evaluate
+    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Scoring.evaluate
 
     def counted_step(loop):
         steps[-1]["waits"] += len(gpu.waits)
@@ -68,7 +68,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
 
     with monkeypatch.context() as patch, pretend_gpu() as gpu:
         patch.setattr(Loop, "finish_step", counted_step)
-        patch.setattr(Phase, "run", counted_phase)
+        patch.setattr(Phase, "compute", counted_phase)
         patch.setattr(Scoring, "evaluate", between_steps)
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)

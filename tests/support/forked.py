@@ -4,6 +4,7 @@ That spares each of them seconds. But forks share one hash seed, so a check of t
 also start some ranks afresh.
 """
 
+import ctypes
 import multiprocessing
 import os
 import runpy
@@ -18,10 +19,11 @@ _SERVER.set_forkserver_preload(
 class ForkedTorchrun:
     """Has as much of subprocess.Popen as the tests use."""
 
-    def __init__(self, ranks, module, flags, env, cwd, log):
-        words = [f"--nproc_per_node={ranks}", "--standalone", "--local-addr=127.0.0.1"]
+    def __init__(self, ranks, module, flags, env, cwd, log, options=(), host=None):
+        words = [f"--nproc_per_node={ranks}", *options]
+        words += [] if host else ["--standalone", "--local-addr=127.0.0.1"]
         words += ["--start-method=fork", "--run-path", __file__, module, *map(str, flags)]
-        self._process = _SERVER.Process(target=_agent, args=(words, env, cwd, log))
+        self._process = _SERVER.Process(target=_agent, args=(words, env, cwd, log, host))
         self._process.start()
         self.pid = self._process.pid
 
@@ -38,9 +40,11 @@ class ForkedTorchrun:
         self._process.join()
 
 
-def _agent(words, env, cwd, log):
+def _agent(words, env, cwd, log, host):
     from torch.distributed.run import main
 
+    if host:
+        assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{host}", os.O_RDONLY), 0) == 0
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

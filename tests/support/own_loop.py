@@ -1,6 +1,7 @@
 """A two-phase loop with batch norm, spectral norm, dropout, token weights and helpers."""
 
 import argparse
+import os
 import time
 
 import torch
@@ -29,7 +30,11 @@ for step in run.steps(data):
     time.sleep(options.pause)
     for x in step.micro_batches(d):
         (D(G(torch.randn_like(x))).mean() - D(x).mean()).backward()
+        if options.fault == "scales-its-data-and-dies":
+            x *= 2
     d.step()
+    if options.fault == "scales-its-data-and-dies" and step.index == 2 and not run.is_main:
+        os._exit(9)
     for x in step.micro_batches(g):
         scores = D(G(torch.randn_like(x)))[x[:, 0] > 0]
         step.backward(-scores.mean(), weight=len(scores))

@@ -96,9 +96,11 @@ class Processes:
         command = [*TORCHRUN, f"--nproc_per_node={ranks}", *port, *options, "-m", module, *flags]
         return self.start(*command, env=env)
 
-    def forked_torchrun(self, ranks, module, *flags, env=None):
+    def forked_torchrun(self, ranks, module, *flags, env=None, options=(), host=None):
         log = self._new_log()
-        agent = ForkedTorchrun(ranks, module, flags, self._environment(env), self.folder, log)
+        agent = ForkedTorchrun(
+            ranks, module, flags, self._environment(env), self.folder, log, options, host
+        )
         self.launched.append(Launched(agent, log))
         return self.launched[-1]
 

@@ -27,6 +27,11 @@ from common.step.effects import report
 from common.training.command import main
 from common.training.trainer import Trainer
 
+CARD_ERRORS = {
+    "ecc": "uncorrectable ECC error encountered",
+    "asserts-on-the-card": "device-side assert triggered",
+}
+
 
 class ToySettings(RunSettings):
     steps: Span = 8
@@ -92,7 +97,14 @@ class Toy(Trainer):
 
     @classmethod
     def open_data(cls, settings, world):
+        time.sleep(settings.fault_seconds * (settings.fault == "opening-sticks"))
         return Sequences()
+
+    def preview(self, path):
+        fault, end = self.settings.fault, time.monotonic() + self.settings.fault_seconds
+        while fault.startswith("preview") and time.monotonic() < end:
+            if fault == "preview-sticks":
+                time.sleep(0.2)
 
     def step(self, step):
         self.index = step.index
@@ -148,6 +160,8 @@ class Toy(Trainer):
             return 1.0
         if settings.fault == "raises":
             raise ValueError("the toy broke")
+        if settings.fault in CARD_ERRORS:
+            raise RuntimeError(f"CUDA error: {CARD_ERRORS[settings.fault]}")
         if settings.fault == "runs-out-of-memory":
             torch.empty(2**60, dtype=torch.uint8)
         elif settings.fault == "dies":

@@ -1,0 +1,99 @@
+"""Meetings of real boards in this process, and what they decide."""
+
+import errno
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from common.distributed import board
+from common.distributed.board import Board, Silence, listen
+from common.distributed.diagnosis import is_transient
+from common.distributed.environment import Placement
+from common.distributed.notes import Answer, Decision, Incident, Note
+from common.distributed.roll_call import RollCall, decide
+
+HOSTS = ["a", "a", "b", "b"]
+START = Decision(ranks=[0, 1, 2, 3])
+BUG, BROKEN = Incident(headline="bug"), Incident(headline="ECC", transient=True)
+
+
+def note(decision=START, **answer):
+    doing = {"step": 5, "doing": "", "waiting": True, "progressing": False, "dispensable": False}
+    return Note(**doing, answer=Answer(**answer), decision=decision)
+
+
+@pytest.mark.parametrize(
+    ("answers", "ranks", "ends"),
+    [
+        ([None, {"position": 7}, {"position": 8}, None], [1, 2], False),
+        ([{"error": BROKEN}, {"position": 7}, {"position": 7}, {"position": 7}], [1, 2, 3], False),
+        ([{"error": BUG}, {"position": 7}, {"position": 7, "whole_step": 4}, None], [2], True),
+        ([None, {"position": 7}, {}, {"position": 7}], [1], True),
+        ([None, {"position": 7}, {"position": 9}, None], [1], True),
+        ([{"error": BROKEN}, None, None, {"error": BROKEN, "whole_step": 4}], [3], True),
+    ],
+)
+def test_who_goes_on(answers, ranks, ends):
+    heard = {n: Silence.GONE if a is None else note(**a) for n, a in enumerate(answers)}
+    decision = decide(START, heard, HOSTS)
+    assert (decision.ranks, decision.ends) == (ranks, ends)
+
+
+def test_only_deaths_are_taken_over_again_and_not_for_ever():
+    def ends(number, other):
+        current = Decision(number=number, ranks=[0, 1])
+        return decide(current, {0: note(position=1), 1: other}, HOSTS).ends
+
+    assert not ends(1, Silence.GONE)
+    assert ends(1, note(error=BROKEN))
+    assert ends(1, note(position=1))
+    assert ends(8, Silence.GONE)
+
+
+@pytest.mark.parametrize("first", ["dead", "frozen", "dies while it leads"])
+def test_all_learn_one_decision_whatever_the_first_rank_does(first, monkeypatch):
+    monkeypatch.setattr(board, "ANSWER_SECONDS", 2)
+    listeners, addresses = zip(*(listen(Placement()) for _ in HOSTS), strict=True)
+    decisions, asked = dict.fromkeys(range(4), START), itertools.count()
+
+    def serve(rank):
+        def current_note(_alarm):
+            if rank == 0 and next(asked) > 5:
+                raise OSError
+            return note(decisions[rank], position=3)
+
+        return Board(listeners[rank], addresses, "token", current_note)
+
+    def attend(rank):
+        decisions[rank] = RollCall(boards[rank], rank, HOSTS, START, lambda: 1).hold()
+
+    boards = {rank: serve(rank) for rank in range(first != "dies while it leads", 4)}
+    if first == "dead":
+        listeners[0].close()
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(attend, [1, 2, 3]))
+    assert decisions[1] == decisions[2] == decisions[3]
+    assert (decisions[1].ranks, decisions[1].silent) == ([1, 2, 3], [0] * (first == "frozen"))
+    for one in boards.values():
+        one.close()
+
+
+@pytest.mark.parametrize(
+    ("error", "transient"),
+    [
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),
+        (
+            RuntimeError("CUDA error: uncorrectable NVLink error detected during the execution"),
+            True,
+        ),
+        (RuntimeError("CUDA error: unspecified launch failure"), True),
+        (OSError(errno.ESTALE, "Stale file handle"), True),
+        (RuntimeError("CUDA error: device-side assert triggered"), False),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+        (RuntimeError("CUDA out of memory"), False),
+        (FileNotFoundError(errno.ENOENT, "ECC.png"), False),
+    ],
+)
+def test_hardware_is_transient_and_code_is_not(error, transient):
+    assert is_transient(error) == transient

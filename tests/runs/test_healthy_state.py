@@ -1,0 +1,266 @@
+"""Healthy state is never thrown away, and no other is saved."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from common.distributed.signals import stop_request
+from common.runs import saver
+from common.training import saving
+from tests.support.commands import anyrank
+from tests.support.runs import (
+    assert_identical,
+    checkpoint,
+    flip_bit,
+    lines_of,
+    saved_steps,
+    status_of,
+    tensors_of,
+)
+from tests.support.scripts import X, fit, loop, network, start
+from tests.support.toy import Toy
+
+SCORED = ["--set=scores.every=1", "--set=errors=[5,1,4,4,4,4,4,4]", "--set=keep_checkpoints=2"]
+
+
+def scaled_by(factor):
+    class Scaled(Toy):
+        def misbehave(self):
+            return factor(self.index + 1)
+
+    return Scaled
+
+
+def test_a_gradient_whose_square_overflows_is_skipped(train, run_dir):
+    output = train(trainer=scaled_by(lambda step: 1e26 if step == 3 else 1))
+    assert "Not finite at step 3: the gradient's square" in output
+    assert all(tensor.isfinite().all() for tensor in tensors_of(run_dir).values())
+
+
+@pytest.mark.parametrize("victim", ["moment", "buffer", "helper"])
+def test_no_kind_of_state_is_saved_once_it_is_not_finite(victim, run_dir, capsys):
+    def build(model):
+        model.register_buffer("mask", torch.tensor(-torch.inf))
+        model.register_buffer("statistic", torch.zeros(2))
+        return {"notes": {"mean": torch.zeros(2)}}
+
+    def each(step, parts):
+        moment = parts["optimizer"].state[parts["model"][0].bias]["exp_avg_sq"]
+        tensors = {"buffer": parts["model"].statistic, "helper": parts["notes"]["mean"]}
+        if step.index == 2:
+            tensors.get(victim, moment)[0] = torch.inf
+
+    with pytest.raises(SystemExit, match="1"):
+        loop(run_dir, 9, build, each, save_every=1, keep_checkpoints=1)
+    assert "is no longer finite" in capsys.readouterr().err
+    assert saved_steps(run_dir) == [2]
+
+
+@pytest.mark.parametrize("first_length", [13, 30])
+def test_the_last_checkpoint_before_a_divergence_is_kept(first_length, train, run_dir):
+    climbing = scaled_by(lambda step: 10.0 ** min(max(0, step - 10), 13))
+    flags = ["--save-every=2", "--set=keep_checkpoints=2", "--set=lr=0"]
+    output = "".join(train("--steps", n, *flags, trainer=climbing) for n in (first_length, 30))
+    assert output.count("Diverging: the loss of phase main") == 1
+    assert "from step 10 or before" in output
+    assert saved_steps(run_dir) == [8, 10, 28, 30]
+
+
+def test_a_preview_that_fails_does_not_end_the_run(train, run_dir, tmp_path):
+    class Clumsy(Toy):
+        def preview(self, path):
+            self.body.eval()
+            torch.empty(2**60, dtype=torch.uint8)
+
+    assert train("--set=preview_every=2", trainer=Clumsy).count("A preview failed") == 1
+    train(run_dir=tmp_path / "calm")
+    assert_identical(run_dir, tmp_path / "calm")
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_scripts_preview_is_forgiven_unless_it_leaves_other_weights(swaps, run_dir):
+    def train():
+        with start(run_dir) as run:
+            model = network()
+            run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+            for step in run.steps(X):
+                with run.previewing():
+                    model[0].bias.data += swaps and step.index == 3
+                    raise MemoryError
+                fit(step, model)
+                optimizer.step()
+
+    with pytest.raises(SystemExit) if swaps else nullcontext():
+        train()
+    assert saved_steps(run_dir) == ([] if swaps else [4])
+
+
+class Killing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        if index == 24:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return X[index]
+
+
+def test_a_killed_reader_costs_no_step(run_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_OUTCOME_FILE", str(outcome := tmp_path / "outcome.json"))
+    with pytest.raises(SystemExit), start(run_dir, data={"workers": 1}) as run:
+        model = network()
+        run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+        for step in run.steps(torch.utils.data.DataLoader(Killing(), 2, num_workers=1)):
+            fit(step, model)
+            optimizer.step()
+    assert (saved_steps(run_dir), json.loads(outcome.read_text())["retry"]) == ([3], True)
+
+
+EARLY = {
+    "nothing": lambda parts: None,
+    "a weight": lambda parts: parts["model"][1].bias.detach().add_(1),
+    "a weight's data": lambda parts: parts["model"][1].bias.data.add_(1),
+    "a statistic": lambda parts: parts["model"](X),
+    "a rate": lambda parts: parts["optimizer"].param_groups[0].update(lr=torch.rand(()).item()),
+    "a counter": lambda parts: parts["notes"].update(n=parts["notes"]["n"] + 1),
+}
+
+
+@pytest.mark.parametrize("changed", [*EARLY, "after an update"])
+def test_an_error_saves_the_step_before_only_if_nothing_has_changed(changed, tmp_path):
+    def train(folder, steps):
+        with start(tmp_path / folder, steps, log_every=9) as run:
+            model = torch.nn.Sequential(network(), torch.nn.BatchNorm1d(4))
+            optimizer = torch.optim.Adam(model.parameters())
+            run.track(**(parts := {"model": model, "optimizer": optimizer, "notes": {"n": 0}}))
+            for step in run.steps(X):
+                step.log("index", step.index)
+                EARLY.get(changed, id)(parts)
+                for x in step.micro_batches():
+                    step.backward(model(x).square().mean())
+                    assert (
+                        changed not in EARLY
+                        or (step.index, step.micro.index) != (3, 2)
+                        or steps < 9
+                    )
+                optimizer.step()
+                assert step.index < 3 or steps < 9
+
+    with pytest.raises(SystemExit):
+        train("failed", 9)
+    assert saved_steps(tmp_path / "failed") == ([3] if changed == "nothing" else [])
+    for folder in ("failed", "calm"):
+        train(folder, 5)
+    assert_identical(tmp_path / "failed", tmp_path / "calm")
+    assert lines_of(tmp_path / "failed")[-1]["index"] == 2
+
+
+@pytest.mark.parametrize(("room", "kept"), [(3, [2, 7, 8]), (2, [2, 3])])
+def test_old_checkpoints_make_room_but_not_the_best_or_the_last(
+    room, kept, train, run_dir, monkeypatch
+):
+    write = saver.write_checkpoint
+
+    def on_a_small_disk(*arguments):
+        if len(saved_steps(run_dir)) >= room:
+            raise OSError("I/O error: No space left on device (os error 28)")
+        write(*arguments)
+
+    monkeypatch.setattr(saver, "write_checkpoint", on_a_small_disk)
+    flags = [*SCORED, "--set=keep_checkpoints=5", "--set=disk_patience=0"]
+    assert train(*flags, status=0 if room == 3 else 1).count("old checkpoints make room") == 1
+    assert saved_steps(run_dir) == kept
+
+
+def test_a_partial_save_is_cleared_before_anything_is_written(train, run_dir, monkeypatch):
+    train("--steps", 2)
+    (partial := run_dir / "checkpoints" / ".partial-1").mkdir()
+    mkdir = os.mkdir
+
+    def on_a_full_disk(path, *rest, **more):
+        if partial.exists() and not os.path.exists(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(path, *rest, **more)
+
+    monkeypatch.setattr(os, "mkdir", on_a_full_disk)
+    assert "Finished at step 4" in train("--steps", 4)
+
+
+def test_a_run_that_lost_its_checkpoints_is_refused(train, run_dir):
+    train("--save-every=4")
+    shutil.rmtree(checkpoint(run_dir))
+    assert "step 8 is gone" in train("--steps", 6)
+    assert len(lines_of(run_dir / "checkpoints" / "set-aside-1")) == 8
+    shutil.rmtree(run_dir / "checkpoints")
+    assert "The run saved step 6" in train(status=2)
+    assert len(lines_of(run_dir)) == 6
+
+
+def test_the_best_is_known_from_the_checkpoints(train, run_dir):
+    train("--steps", 4, *SCORED)
+    (run_dir / "scores.jsonl").write_text("")
+    train("--steps", 8)
+    assert saved_steps(run_dir) == [2, 7, 8]
+
+
+@pytest.mark.parametrize("name", ["attempts", "metrics", "scores"])
+def test_a_wrong_character_costs_only_its_line(name, train, run_dir, tmp_path):
+    for steps in (2, 3):
+        train("--steps", steps, *SCORED)
+    lines = (run_dir / f"{name}.jsonl").read_bytes().splitlines(keepends=True)
+    wrongs = [
+        (b'"step": ', b'"step":9'),
+        (b'"step"', b'"stxp"'),
+        (b"{", b"\xff"),
+        (b'"job', b'"jxb'),
+    ]
+    wrongs += [(b'"step": ', b'"step":"'), (b'"agents": []', b'"agents": 11')]
+    for number, (right, wrong) in enumerate(wrongs):
+        copy = shutil.copytree(run_dir, tmp_path / str(number))
+        damaged = [*lines[:1], lines[1].replace(right, wrong, 1), *lines[2:]]
+        (copy / f"{name}.jsonl").write_bytes(b"".join(damaged))
+        train("--steps", 4, run_dir=copy)
+        assert {lines[0], *lines[2:]} <= {*(copy / f"{name}.jsonl").read_bytes().splitlines(True)}
+        assert status_of(copy)["attempt"] == 3
+        anyrank("report", copy, "--out", copy / "report.html")
+
+
+def test_after_going_back_the_advice_leaves_out_the_checkpoint(train, monkeypatch):
+    train("--save-every=4")
+    monkeypatch.setattr(stop_request, "_reason", "SIGTERM")
+    assert "The same command without --checkpoint continues" in train("--checkpoint=4", status=75)
+
+
+@pytest.mark.parametrize(("share", "seen"), [(0.99, [4, 8, 10]), (0, [4, 8])])
+def test_interim_checkpoints_crowd_out_nothing(share, seen, train, run_dir, monkeypatch):
+    monkeypatch.setattr(saving.Saving, "clocks", lambda self: [False, self.settings.save_share > 0])
+
+    class Halting(Toy):
+        def step(self, step):
+            super().step(step)
+            assert step.index < 10
+
+    flags = ["--save-every=4", "--set=keep_checkpoints=2", f"--set=save_share={share}"]
+    train("--steps", 12, *flags, trainer=Halting, status=1)
+    assert saved_steps(run_dir) == seen
+    flip_bit(checkpoint(run_dir) / "head.safetensors")
+    train("--steps", 12, *flags)
+    assert saved_steps(run_dir) == [8, 12]
+
+
+@pytest.mark.parametrize(("cost", "waited", "due"), [(1, 99, False), (1, 101, True), (0, 4, False)])
+def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_dir):
+    with start(run_dir) as run:
+        run.track(model=network())
+        steps = run.steps(X)
+        policy = run._loop.saving
+        policy.saver.cost, policy._last_of_any = cost, saving.time.monotonic() - waited
+        assert policy.clocks() == [False, due]
+        for _ in steps:
+            break

@@ -1,0 +1,117 @@
+"""`-m tests.support.watched MODULE ...`: a rank that keeps a ledger, and dies where it is told to.
+
+SABOTAGE is JSON: for each of torchrun's attempts, a list of [rank, takeovers so far, collectives
+since then]. With LIKE_NCCL, tensor collectives block instead of raising, until they are aborted.
+"""
+
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from common.distributed import bootstrap
+from common.distributed.world import World
+from common.training.loop import Loop
+
+
+class Ledger:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def write(self, *words):
+        with self.path.open("a") as file:
+            file.write(" ".join(map(str, words)) + "\n")
+
+    def read(self):
+        lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
+        return [(kind, *map(int, numbers)) for kind, *numbers in map(str.split, lines)]
+
+    def steps_computed_again(self):
+        """Leaving out what was lost after a line that says `excused`."""
+        finished, is_excused, count = 0, False, 0
+        for kind, *numbers in self.read():
+            if kind == "begins":
+                count += 0 if is_excused else max(0, finished - numbers[0])
+                finished, is_excused = numbers[0], False
+            is_excused |= kind == "excused"
+            finished = max(finished, numbers[0]) if kind == "finished" else finished
+        return count
+
+
+def keep_ledger(ledger, rank):
+    init, vote = Loop.__init__, World.vote
+    loops = []
+
+    def begin(loop, *arguments):
+        init(loop, *arguments)
+        loops.append(loop)
+        if rank == 0:
+            ledger.write("begins", loop.first_step, os.getpid())
+
+    def at_the_end_of_a_step(world, flags):
+        ledger.write("finished", loops[0].progress.step, os.getpid())
+        return vote(world, flags)
+
+    Loop.__init__, World.vote = begin, at_the_end_of_a_step
+    ledger.write("starts", rank, os.getpid(), os.getppid())
+
+
+def die_at(places):
+    collective, counts = World._collective, Counter()
+
+    def counted(world, tensor):
+        counts[world.generation] += bool(world.rounds.recover)
+        if [world.generation, counts[world.generation]] in places:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return collective(world, tensor)
+
+    World._collective = counted
+
+
+class LikeNccl:
+    aborted = threading.Event()
+
+    def __getattr__(self, name):
+        def call(written, *rest):
+            try:
+                getattr(dist.group.WORLD, name)(written, *rest).wait()
+            except RuntimeError:
+                self.aborted.wait()
+                (written[0] if isinstance(written, list) else written).fill_(7)
+            return torch.futures.collect_all([])
+
+        return call if hasattr(dist.group.WORLD, name) else None
+
+
+def behave_like_nccl():
+    form, group_for = bootstrap._form_groups, World._group_for
+
+    def with_host_group(*arguments):
+        form(*arguments)
+        return dist.new_group(backend="gloo")
+
+    def as_if_on_a_card(world, tensor):
+        on_card = tensor.is_floating_point() and not world.generation
+        return LikeNccl() if on_card else group_for(world, tensor)
+
+    bootstrap._form_groups, World._group_for = with_host_group, as_if_on_a_card
+    dist.distributed_c10d._abort_process_group = LikeNccl.aborted.set
+
+
+if __name__ == "__main__":
+    own_rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    keep_ledger(Ledger(os.environ.get("LEDGER", "ledger")), own_rank)
+    attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    for deaths in json.loads(os.environ.get("SABOTAGE", "[]"))[attempt : attempt + 1]:
+        die_at([place for rank, *place in deaths if rank == own_rank])
+    if "LIKE_NCCL" in os.environ:
+        behave_like_nccl()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
