@@ -65,6 +65,8 @@ bench-scale: install
 
 bench-recovery: install
 	$(BIN)/python -m benchmarks.restart_time
+	$(BIN)/python -m benchmarks.kill_a_minute
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.vote_cost
 	$(BIN)/python -m benchmarks.save_stall
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.save_stall
 

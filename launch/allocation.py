@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -35,11 +35,15 @@ def is_ending(env: Mapping[str, str]) -> bool:
     return bool(_LAST_MINUTES.fullmatch(left.strip()))
 
 
+def one_task_on(nodes: Sequence[str]) -> list[str]:
+    return [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
+
+
 def working_nodes(env: Mapping[str, str]) -> list[str]:
     """They are tried, since Slurm takes minutes to notice that one is lost."""
 
     def work(*nodes: str) -> bool:
-        where = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
+        where = one_task_on(nodes)
         said = _output_of("srun", "--overlap", *where, "echo", "up", seconds=_PROBE_SECONDS)
         return said.count("up") == len(nodes)
 

@@ -4,6 +4,7 @@ slurm/train.sh and the scripts of `anyrank submit` end in `python -m launch.job 
 TERM is left fatal on purpose: scancel sends it here, and a cancelled job must not requeue.
 """
 
+import atexit
 import itertools
 import os
 import re
@@ -22,6 +23,7 @@ from common.runs.folder import RunFolder
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
 from launch import allocation
 from launch.allocation import requeue_target as requeue_target
+from launch.deputy import Deputies
 from launch.lookup import split_trainer
 from launch.refusing import refusing
 from launch.scripts import RUNNER
@@ -46,8 +48,10 @@ def main(words: list[str]) -> None:
     if "SLURM_CPUS_PER_TASK" in env:
         # srun does not inherit it.
         env.setdefault("SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"])
-    job = dict(env)
+    job, deputies = dict(env), Deputies()
+    atexit.register(deputies.dismiss)
     for restarts in itertools.count(1):
+        deputies.keep_posted(job)
         outcome = _attempt(module, flags, dict(job))
         if outcome.state != "failed":
             break

@@ -138,7 +138,7 @@ def test_a_stuck_rank_is_named_with_its_stack(processes, run_dir):
     assert "step 3, computing phase main, micro-batch 3" in output
     assert "step 3, summing phase main, waiting for other ranks" in output
     assert "in misbehave" in (run_dir / "logs/rank-1.log").read_text()
-    assert "in pool" in (run_dir / "logs/rank-0.log").read_text()
+    assert "in optimize" in (run_dir / "logs/rank-0.log").read_text()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
