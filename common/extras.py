@@ -1,5 +1,6 @@
 """Importing libraries that are optional, or large."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -31,5 +32,7 @@ def import_quickly(*modules: str) -> None:
     finally:
         # What imports make lives for good, so no later collection need look at it either.
         gc.freeze()
+        # Extension modules, such as Triton's, report what is never collected as leaked.
+        atexit.register(gc.unfreeze)
         if was_enabled:
             gc.enable()

@@ -24,7 +24,7 @@ def requeue_target(env: Mapping[str, str]) -> str:
 
 def describe_job(env: Mapping[str, str]) -> dict[str, str]:
     shown = _output_of("scontrol", "show", "job", requeue_target(env))
-    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", shown)))
+    return dict(reversed(re.findall(r"(?<!\S)([\w/:]+)=(\S*)", shown)))
 
 
 def is_ending(env: Mapping[str, str]) -> bool:

@@ -12,6 +12,12 @@ from common.errors import Refusal
 from common.settings import layers
 from common.settings.documents import read_document
 from common.settings.schema import Section
+from launch.rank_command import (
+    PREFIX_VARIABLE,
+    RANK_PYTHON_VARIABLE,
+    SRUN_OPTIONS_VARIABLE,
+    words_of,
+)
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
@@ -47,18 +53,34 @@ class Profile(Section):
     gpus_per_node: Word | None = None
     gres: Word | None = None
     cpus_per_task: PositiveInt | None = None
+    cpus_per_gpu: PositiveInt | None = None
     mem: Word | None = None
+    mem_per_gpu: Word | None = None
     output: Word | None = None
     array: Word | None = None
     warning_seconds: PositiveInt = 60
     max_requeues: NonNegativeInt | None = None
     python: str | None = None
+    srun: list[str] | str = Field(default_factory=list)
+    prefix: list[str] | str = Field(default_factory=list)
+    rank_python: str | None = None
     sbatch: dict[OptionName, bool | Word] = Field(default_factory=dict)
     env: dict[Name, str] = Field(default_factory=dict)
     setup: list[str] | str = Field(default_factory=list)
 
 
+_OF_THE_RANKS = {
+    "srun": SRUN_OPTIONS_VARIABLE,
+    "prefix": PREFIX_VARIABLE,
+    "rank_python": RANK_PYTHON_VARIABLE,
+}
 _NOT_OPTIONS = {"warning_seconds", "max_requeues", "python", "sbatch", "env", "setup"}
+_NOT_OPTIONS |= {*_OF_THE_RANKS}
+# Slurm's own default is one CPU a task. Each with the options that take its place.
+_FOR_EACH_GPU = {
+    "cpus-per-gpu": (4, {"cpus-per-task", "exclusive"}),
+    "mem-per-gpu": ("32G", {"mem", "mem-per-cpu", "exclusive"}),
+}
 _HINT = "docs/slurm.md lists a profile's keys; other sbatch options go under `sbatch:`."
 
 
@@ -90,7 +112,14 @@ def render(profile: Profile, python: str, command: Sequence[str]) -> str:
     options = {
         key.removeprefix("--").replace("_", "-"): v for key, v in (options | profile.sbatch).items()
     }
+    options |= _defaults_for_gpus(options)
+    if profile.python and _is_command(profile.python):
+        # The job's own script needs srun and scontrol, which a container lacks.
+        profile = profile.model_copy(update={"rank_python": profile.python, "python": None})
     variables = dict(profile.env)
+    for key, name in _OF_THE_RANKS.items():
+        if given := getattr(profile, key):
+            variables[name] = shlex.join(words_of(given, key) if isinstance(given, str) else given)
     if profile.max_requeues is not None:
         variables["ANYRANK_MAX_REQUEUES"] = str(profile.max_requeues)
     lines = [
@@ -102,6 +131,23 @@ def render(profile: Profile, python: str, command: Sequence[str]) -> str:
         shlex.join(["exec", profile.python or python, "-m", "launch.job", *command]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _defaults_for_gpus(options: dict[str, Any]) -> dict[str, object]:
+    asked = {name for name, value in options.items() if value is not False}
+    if not (any(name.startswith("gpus") for name in asked) or "gpu" in str(options.get("gres"))):
+        return {}
+    return {
+        name: value
+        for name, (value, rivals) in _FOR_EACH_GPU.items()
+        if name not in options and not rivals & asked
+    }
+
+
+def _is_command(python: str) -> bool:
+    """Rather than a path with a space in it."""
+    first, _, rest = python.strip().partition(" ")
+    return bool(rest) and ("/" not in first or Path(first).is_file())
 
 
 def _directive(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ import platform
 import shutil
 import socket
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,9 +17,9 @@ import psutil
 import torch
 
 from common.data.cache import cache_root
-from common.distributed import network
+from common.distributed import cards, cpus, network
 from common.distributed.world import World
-from common.files import becomes_visible
+from common.files import becomes_visible, building, write_atomically
 
 NETWORK_REMEDY = (
     "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that joins all nodes."
@@ -71,11 +72,7 @@ def _versions() -> str:
 
 def _gpus() -> Finding:
     count, host = torch.cuda.device_count(), socket.gethostname()
-    if (
-        count == 0
-        and Path("/dev/nvidia0").exists()
-        and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    ):
+    if cards.has_unseen_card():
         remedy = "Ask Slurm for GPUs, check nvidia-smi, and install a CUDA build of torch."
         return Finding("devices", f"{host} has an NVIDIA device, but torch sees none", remedy)
     memory = psutil.virtual_memory().total / 2**30
@@ -126,6 +123,11 @@ def _launcher(world: World) -> Finding:
 def _agreement(world: World) -> Iterator[Finding]:
     if len(set(world.gather_objects(_versions()))) > 1:
         yield Finding("versions", "the ranks differ", "Use one Python environment on all nodes.")
+    if short := cpus.shortage([(member.process.host, member.cpus) for member in world.members]):
+        yield Finding("devices", short, cpus.REMEDY)
+    usable = cpus.usable_by([world.members[0].cpus])
+    if world.size == 1 and usable < torch.cuda.device_count():
+        yield Finding("devices", f"only {usable} CPU(s) for a rank on each GPU", cpus.REMEDY)
     if len({member.hardware for member in world.members}) > 1:
         yield Finding(
             "devices", "the ranks have different hardware", "Ask for one kind, with --constraint."
@@ -145,9 +147,23 @@ def _disk(topic: str, folder: Path) -> Finding:
     )
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Finding(topic, f"{folder} is not writable on {host}", remedy)
+    try:
+        _try_publishing(existing)
+    except OSError as error:
+        text = f"{folder} cannot write and rename a folder on {host}: {error.strerror}"
+        return Finding(topic, text, f"{remedy} For a mounted bucket, give its address instead.")
     free = shutil.disk_usage(existing).free
     text = f"{folder} has {free / 2**30:.0f} GiB free on {host}"
     return Finding(topic, text, f"Free some space. {remedy}" if free < _LOW_DISK_BYTES else None)
+
+
+def _try_publishing(folder: Path) -> None:
+    """As a checkpoint is. Mounted buckets often cannot."""
+    with (
+        tempfile.TemporaryDirectory(prefix=".anyrank-", dir=folder) as scratch,
+        building(Path(scratch, "probe")) as probe,
+    ):
+        write_atomically(probe / "file", "")
 
 
 def _shared_folder(world: World, run_dir: Path, timeout: float) -> Finding:
@@ -156,13 +172,13 @@ def _shared_folder(world: World, run_dir: Path, timeout: float) -> Finding:
         with suppress(OSError):
             probe.touch()
     world.barrier()
-    seen = world.gather_objects(becomes_visible(probe, timeout))
+    seen = world.gather_objects(becomes_visible(probe, min(timeout, 5)))
     if world.is_main:
         with suppress(OSError):
             probe.unlink()
     if blind := [str(rank) for rank, saw in enumerate(seen) if not saw]:
-        text = f"rank {', '.join(blind)} cannot see what rank 0 writes to {run_dir}"
-        return Finding("run folder", text, "Put runs on a file system that all nodes share.")
+        text = f"rank {', '.join(blind)} cannot see rank 0's {run_dir}, and will keep a copy"
+        return Finding("run folder", text)
     return Finding("run folder", f"{run_dir} is shared by all ranks")
 
 

@@ -7,7 +7,6 @@ TERM is left fatal on purpose: scancel sends it here, and a cancelled job must n
 import atexit
 import itertools
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -24,7 +23,9 @@ from common.runs.outcome import OUTCOME_VARIABLE, Outcome
 from launch import allocation
 from launch.allocation import requeue_target as requeue_target
 from launch.deputy import Deputies
+from launch.inherited import misleading
 from launch.lookup import split_trainer
+from launch.rank_command import srun_command as srun_command
 from launch.refusing import refusing
 from launch.scripts import RUNNER
 
@@ -42,6 +43,8 @@ def main(words: list[str]) -> None:
     # An array's tasks differ only in their index, which the submitting shell cannot expand.
     words = [word.replace("%a", env.get("SLURM_ARRAY_TASK_ID", "%a")) for word in words]
     module, flags = split_trainer(words)
+    for name in misleading(env, allocation.describe_job(env)):
+        del env[name]
     most_requeues = _number(env, "ANYRANK_MAX_REQUEUES", MOST_REQUEUES)
     most_restarts = _number(env, "ANYRANK_MAX_RESTARTS", MOST_RESTARTS)
     fewest = _number(env, "ANYRANK_MIN_NODES", 0)
@@ -91,39 +94,6 @@ def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
     if outcome.state == "running" and outcome.run_dir and srun_status not in _OF_SIGNALS:
         return _after_all_died(outcome, srun_status)
     return _outcome_from(srun_status) if outcome.state == "running" else outcome
-
-
-def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[str]:
-    """One rank per task; but a node's only task runs torchrun if it has several GPUs."""
-    # The survivors of a rank or a node must be left to finish the step.
-    srun = ["srun", "--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--export=ALL"]
-    if RELAUNCH_VARIABLE in env:
-        # What is left of the last step may still count as using these nodes.
-        srun += ["--overlap", f"--nodelist={env['SLURM_JOB_NODELIST']}"]
-    srun += [sys.executable, "-u", "-m"]
-    nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
-    one_task_per_node = re.fullmatch(r"1(\(x\d+\))?", env.get("SLURM_TASKS_PER_NODE", "1"))
-    unasked = "SLURM_NTASKS" not in env
-    has_gpus = int(env.get("SLURM_GPUS_ON_NODE") or 0) > (0 if nodes > 1 else 1)
-    nproc = env.get("ANYRANK_NPROC")
-    # With nothing said about tasks, Slurm's variables count CPUs although srun starts one a node.
-    one_gpu_each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == "1"
-    if not (nproc or (has_gpus and (one_task_per_node or unasked) and not one_gpu_each)):
-        return [*srun, module, *flags]
-    if not (one_task_per_node or unasked):
-        raise Refusal(
-            "ANYRANK_NPROC starts torchrun in each task, but a node has several tasks.",
-            "Use --ntasks-per-node=1, or unset ANYRANK_NPROC.",
-        )
-    endpoint = f"{env['MASTER_ADDR']}:{env['MASTER_PORT']}"
-    options = [
-        f"--nnodes={nodes}",
-        f"--rdzv-endpoint={endpoint}",
-        f"--rdzv-id={env['SLURM_JOB_ID']}",
-    ]
-    # The job restarts all nodes together, and leaves out those that are lost.
-    options += ["--max-restarts=0", *([f"--nproc={nproc}"] if nproc else [])]
-    return [*srun, "launch", "run", *options, module, *flags]
 
 
 def _default_outcome_file(env: Mapping[str, str]) -> Path:

@@ -3,7 +3,8 @@
 # sbatch [SBATCH FLAGS] slurm/train.sh SCRIPT.py [FLAGS] [-- ITS OWN FLAGS]
 #
 #   sbatch slurm/train.sh
-#   sbatch -N2 --gpus-per-node=4 -t 12:00:00 slurm/train.sh biggan --preset imagenet-128 --data DIR
+#   sbatch -N2 --gpus-per-node=4 --cpus-per-gpu=4 --mem-per-gpu=32G -t 12:00:00 \
+#       slurm/train.sh biggan --preset imagenet-128 --data DIR
 #
 # Resources come from sbatch's own flags. The job starts its ranks again after a failure, and
 # requeues itself on the time warning and on preemption; see docs/slurm.md.
@@ -27,12 +28,18 @@ if [[ -f $checkout/launch/job.py ]]; then
     export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
 fi
 
+# A command, such as a container's, is for the ranks: this script needs srun and scontrol.
+if [[ ${ANYRANK_PYTHON:-} == *" "* && ! -f $ANYRANK_PYTHON ]]; then
+    export ANYRANK_RANK_PYTHON=$ANYRANK_PYTHON
+    unset ANYRANK_PYTHON
+fi
 if [[ -n ${ANYRANK_PYTHON:-} ]]; then
     candidates=("$ANYRANK_PYTHON")
 else
     candidates=(${VIRTUAL_ENV:+"$VIRTUAL_ENV/bin/python"} "$checkout/.venv/bin/python" python3 python)
 fi
 probe='import importlib.util, sys, launch.job; sys.exit(not importlib.util.find_spec("torch"))'
+[[ -z ${ANYRANK_RANK_PYTHON:-} ]] || probe='import launch.job'
 for python in "${candidates[@]}"; do
     if "$python" -c "$probe" 2>/dev/null; then
         exec "$python" -m launch.job "$@"

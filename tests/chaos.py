@@ -185,7 +185,7 @@ class Victim:
         runs.assert_each_step_logged_once(self.run)
         before, _ = SUBJECTS[self.subject]
         flags = [*FLAGS, f"--steps={steps}", f"--run-dir={calm}"]
-        self.processes.forked_torchrun(1, *before, *flags).finish(0, seconds=900)
+        self.processes.torchrun(1, *before, *flags).finish(0, seconds=900)
         runs.assert_identical(self.run, calm)
         assert runs.losses_of(self.run) == runs.losses_of(calm)
         return steps
@@ -194,7 +194,7 @@ class Victim:
         before, after = SUBJECTS[self.subject]
         limits = ["--set=hang_timeout=5", "--set=rendezvous_timeout=30"]
         flags = [*before, *FLAGS, *limits, f"--steps={steps}", f"--run-dir={self.run}", *after]
-        return self.processes.forked_torchrun(ranks, "tests.support.watched", *flags, **launching)
+        return self.processes.torchrun(ranks, "tests.support.watched", *flags, **launching)
 
     def _alarms(self):
         return sum(log.read_text().count("Stacks at") for log in self.run.glob("logs/rank-*"))

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from common.distributed import network
+from common.distributed import cards, network
 from common.distributed.environment import (
     DeviceChoice,
     Placement,
@@ -32,7 +32,7 @@ def bootstrap(
     share_gpus: bool = False,
     board: tuple[str, int] = ("", 0),
 ) -> World:
-    """Join the other ranks under torchrun or srun, or run alone.
+    """Join the other ranks under torchrun, srun or mpirun, or run alone.
 
     With several ranks this initialises torch.distributed's default group: NCCL on GPUs, else
     gloo. If any rank passes a `refusal`, or has no usable device, all of them raise it.
@@ -41,11 +41,15 @@ def bootstrap(
     placement = read_placement(os.environ)
     name = "cpu"
     try:
-        visible = torch.cuda.device_count()
-        name = name if refusal else choose_device(placement, device, visible, share_gpus)
+        if not refusal and device != "cpu":
+            cards.require_driver()
+            chosen = choose_device(placement, device, torch.cuda.device_count(), share_gpus)
+            if chosen != "cpu":
+                cards.take(chosen)
+            name = chosen
     except Refusal as error:
         refusal = error
-    member = _bind(name).model_copy(
+    member = _member_on(name).model_copy(
         update={"refusal": refusal and refusal.args, "shares_gpu": share_gpus, "board": board}
     )
     if placement.world_size == 1:
@@ -108,11 +112,9 @@ def _first_objection(members: list[Member]) -> Refusal | None:
     return None
 
 
-def _bind(device: str) -> Member:
+def _member_on(device: str) -> Member:
     if device == "cpu":
         return Member(hardware=torch.backends.cpu.get_cpu_capability())
-    # Before any other CUDA call, or this rank would also take memory on device 0.
-    torch.cuda.set_device(device)
     card = torch.cuda.get_device_properties(device)
     return Member(
         device=describe_device(device, os.environ), gpu_uuid=str(card.uuid), hardware=card.name
@@ -120,9 +122,9 @@ def _bind(device: str) -> Member:
 
 
 def _choose_interface(members: list[Member]) -> None:
-    """gloo listens where the host's name points, which on Debian and Ubuntu is loopback."""
+    """gloo listens where the host's name points, and on loopback if it points nowhere."""
     interface = network.interface_towards(member.address for member in members)
-    if interface and network.is_loopback(socket.gethostname()):
+    if interface and not network.is_own_outside_address(socket.gethostname()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
@@ -138,4 +140,9 @@ def _form_groups(
         world_size=placement.world_size,
         timeout=timeout,
     )
+    # NCCL connects only when it is first used, which may be hours from now.
+    ones = torch.ones(1, device=device if backend == "nccl" else "cpu")
+    dist.all_reduce(ones)
+    if ones.item() != placement.world_size:
+        raise RuntimeError(f"the first all-reduce gave {ones.item()}")
     return None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)

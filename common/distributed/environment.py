@@ -1,24 +1,37 @@
-"""Where this process stands among the others, as a pure function of its environment."""
+"""Where this process stands among the others, read from its environment."""
 
+import sys
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from common.distributed.hostlist import expand_counts, expand_hosts
+from common.distributed.slurm_step import is_srun_task
 from common.errors import Refusal
 
 Environment = Mapping[str, str]
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 # Below the ports that Linux hands to outgoing connections.
-_SLURM_PORTS = range(20000, 32749)
-# Slurm numbers its batch, extern and interactive steps from here. They are no parallel launch.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_PORTS = range(20000, 32749)
+# Open MPI, MPICH with Intel MPI, and MVAPICH: rank, size, local rank and local size.
+_MPI_PARTS = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+_MPI_VARIABLES = (
+    tuple(f"OMPI_COMM_WORLD_{part}" for part in _MPI_PARTS),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    tuple(f"MV2_COMM_WORLD_{part}" for part in _MPI_PARTS),
+)
+# Signs of a launch that cannot be joined, each with the value that a lone process would have.
+_OTHER_LAUNCHES = {
+    **dict.fromkeys(("WORLD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE"), "1"),
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"), "0"),
+}
 
 
 @dataclass(frozen=True)
 class Placement:
-    launcher: Literal["torchrun", "srun", "none"] = "none"
+    launcher: Literal["torchrun", "srun", "mpirun", "none"] = "none"
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -29,10 +42,17 @@ class Placement:
 
 
 def read_placement(env: Environment) -> Placement:
-    """torchrun's variables win: under srun, Slurm's describe its agents and not its workers."""
+    """The innermost launcher wins: srun may start mpirun's daemons, and both torchrun's agents."""
+    in_step = is_srun_task(env)
+    # srun sets PMI's rank and size too, but not the rest.
+    mpi = next((v for v in _MPI_VARIABLES if {*v[: 3 if in_step else 2]} <= env.keys()), None)
     if "RANK" in env and "WORLD_SIZE" in env:
+        outer = mpi[:2] if mpi else ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if in_step else None
         placement = _under_torchrun(env)
-    elif _is_srun_task(env):
+        placement = _checked_against(placement, env, *outer) if outer else placement
+    elif mpi:
+        placement = _under_mpirun(env, *mpi)
+    elif in_step:
         placement = _under_srun(env)
     else:
         return _alone(env)
@@ -56,7 +76,7 @@ def choose_device(
             "Check the driver, the PyTorch build and the job's GPU request, or use --device cpu.",
         )
     # srun may give each task GPUs of its own. Real sharing is found once the ranks have met.
-    if placement.launcher == "srun" or share:
+    if placement.launcher in ("srun", "mpirun") or share:
         return f"cuda:{placement.local_rank % visible_gpus}"
     if placement.local_world_size > visible_gpus:
         raise Refusal(
@@ -89,14 +109,43 @@ def _under_torchrun(env: Environment) -> Placement:
     )
 
 
-def _is_srun_task(env: Environment) -> bool:
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, and `srun --pty` runs one shell.
-    return (
-        "SLURM_STEP_ID" in env
-        and "SLURM_STEP_NUM_TASKS" in env
-        and "SLURM_PTY_PORT" not in env
-        and env["SLURM_STEP_ID"].isdecimal()
-        and int(env["SLURM_STEP_ID"]) < _FIRST_SPECIAL_STEP
+def _checked_against(placement: Placement, env: Environment, rank: str, size: str) -> Placement:
+    """`rank` and `size` are the variables of the launcher around torchrun."""
+    tasks, by_hand = _number(env, size), "TORCHELASTIC_RUN_ID" not in env
+    if by_hand and tasks == placement.world_size and placement.rank == 0 < _number(env, rank):
+        raise Refusal(
+            f"RANK is 0, though {rank} is {env[rank]}: it was set once for all tasks.",
+            "Do not export RANK and WORLD_SIZE. They are not needed.",
+        )
+    is_apart = not by_hand and _number(env, "GROUP_WORLD_SIZE", default=tasks) < tasks
+    if not (is_apart or placement.world_size < tasks):
+        return placement
+    remedy = "Unset RANK and WORLD_SIZE" if by_hand else "Give torchrun --nnodes and an endpoint"
+    warning = (
+        f"{size} is {tasks}, but those tasks do not all train together. {remedy} to join them."
+    )
+    return replace(placement, warning=warning)
+
+
+def _under_mpirun(env: Environment, rank: str, size: str, local: str, local_size: str) -> Placement:
+    world_size, local_rank = _number(env, size), _number(env, local, default=0)
+    here = _number(env, local_size, default=local_rank + 1)
+    master = env.get("MASTER_ADDR") or ("127.0.0.1" if here == world_size else None)
+    if not master:
+        raise Refusal(
+            "mpirun does not tell ranks on several nodes where rank 0 is.",
+            "Pass its host: -x MASTER_ADDR=HOST for Open MPI, -genv MASTER_ADDR HOST for MPICH.",
+        )
+    job = [env.get("PMIX_NAMESPACE"), env.get("SLURM_JOB_ID"), sys.argv[1:]]
+    slot = zlib.crc32(ascii(job).encode())
+    return Placement(
+        launcher="mpirun",
+        rank=_number(env, rank),
+        world_size=world_size,
+        local_rank=local_rank,
+        local_world_size=here,
+        master_addr=master,
+        master_port=_port(env, slot),
     )
 
 
@@ -118,7 +167,7 @@ def _under_srun(env: Environment) -> Placement:
         local_rank=local_rank,
         local_world_size=max(local_rank + 1, counts[node] if node < len(counts) else 0),
         master_addr=master,
-        master_port=_port(env) if "MASTER_PORT" in env else _SLURM_PORTS[slot % len(_SLURM_PORTS)],
+        master_port=_port(env, slot),
     )
 
 
@@ -132,6 +181,12 @@ def _alone(env: Environment) -> Placement:
             return Placement(
                 warning=f"This Slurm job has {env[name]} {unit}, but this process was started "
                 "without srun and trains alone. Put srun in front of the command to use them."
+            )
+    for name, usual in _OTHER_LAUNCHES.items():
+        if env.get(name, usual) != usual:
+            return Placement(
+                warning=f"{name} is {env[name]}, but this process trains alone. To join others it "
+                "needs RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT."
             )
     return Placement()
 
@@ -154,7 +209,9 @@ def _number(env: Environment, name: str, default: int | None = None) -> int:
     return int(text)
 
 
-def _port(env: Environment) -> int:
+def _port(env: Environment, slot: int | None = None) -> int:
+    if slot is not None and "MASTER_PORT" not in env:
+        return _PORTS[slot % len(_PORTS)]
     port = _number(env, "MASTER_PORT")
     if not 0 < port < 65536:
         raise Refusal(f"MASTER_PORT is {port}.", "Choose a port between 1024 and 65535.")

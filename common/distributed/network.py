@@ -18,6 +18,16 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def is_own_outside_address(host: str) -> bool:
+    """Not if it is loopback, does not resolve, or is no address of this machine."""
+    with suppress(OSError):
+        family, *_, address = socket.getaddrinfo(host, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+        return not is_loopback(host)
+    return False
+
+
 def address_towards(host: str) -> str:
     """This machine's own address on the route to `host`. Nothing is sent."""
     family, _, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]

@@ -65,7 +65,7 @@ class Rendezvous:
             one_node = self.placement.local_world_size == self.placement.world_size
             self.host = "127.0.0.1" if one_node else network.slurm_node_address(self.host)
         # Jobs that were given the same port by mistake must not take each other's ranks.
-        job = os.environ.get("SLURM_JOB_ID", "") if self.placement.launcher == "srun" else ""
+        job = os.environ.get("SLURM_JOB_ID", "") if self.placement.launcher != "torchrun" else ""
         store = dist.PrefixStore(f"anyrank{job}", self._open_store())
         member = member.model_copy(update={"address": network.address_towards(self.host)})
         if self.placement.rank == 0:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from common.distributed import groups
 from common.distributed.activity import waiting_for_peers
+from common.distributed.cpus import Cpus
 from common.distributed.environment import Placement
 from common.distributed.rounds import Rounds
 from common.distributed.weights import read_weights
@@ -37,6 +38,7 @@ class Member(BaseModel, frozen=True):
     refusal: tuple[str, str] | None = None
     shares_gpu: bool = False
     board: tuple[str, int] = ("", 0)
+    cpus: Cpus = Field(default_factory=Cpus.of_this_process)
 
 
 @dataclass

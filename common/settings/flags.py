@@ -87,6 +87,8 @@ def parse_flags(
         list_settings: Annotated[
             bool, Option("--list-settings", help="Print every setting with its meaning.")
         ] = False,
+        # torch.distributed.launch and DeepSpeed pass it, and also set LOCAL_RANK.
+        _local_rank: Annotated[int, Option("--local-rank", "--local_rank", hidden=True)] = 0,
     ) -> None:
         given = {
             "data.path": data,

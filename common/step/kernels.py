@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from common.distributed.cpus import usable_by
 from common.distributed.world import World
 from common.settings.run import RunSettings
 
@@ -30,9 +31,9 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
 def _fair_threads(world: World) -> int:
     if "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
-    machine = world.members[world.rank].process.machine
-    neighbours = sum(member.process.machine == machine for member in world.members)
-    limits = [torch.get_num_threads(), (os.cpu_count() or 1) // neighbours]
+    own = world.members[world.rank]
+    neighbours = [m.cpus for m in world.members if m.process.machine == own.process.machine]
+    limits = [torch.get_num_threads(), usable_by(neighbours) // len(neighbours)]
     if os.environ.get("SLURM_CPUS_PER_TASK", "").isdecimal():
         limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, min(limits))

@@ -54,6 +54,9 @@ class Attempt:
         except Refusal as refusal:
             bootstrap(refusal=refusal)
             raise
+        if self.placement.warning:
+            # Before the folder is taken, since all but one of such processes are refused there.
+            log.warning("%s", self.placement.warning)
         listener, board = (
             listen(self.placement) if self.placement.world_size > 1 else (None, ("", 0))
         )

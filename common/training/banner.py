@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from common.distributed import cards, cpus
 from common.distributed.bootstrap import backend_for
 from common.distributed.world import World
 from common.settings.batch_advice import describe_layout, idle_warning
@@ -13,6 +14,7 @@ from common.settings.layers import show
 from common.training.session import Session
 
 _MOST_HOSTS = 4
+_UNSEEN_CARD = "This machine has an NVIDIA GPU that torch does not see. Run `anyrank doctor`."
 
 log = logging.getLogger("anyrank")
 
@@ -37,8 +39,10 @@ def introduce(session: Session, world: World, folder: Path) -> None:
         log.info("%-11s %s", name, text)
     for key, (old, new) in session.changes.items():
         log.info("Changed     %s: %s -> %s", key, show(old), show(new))
+    shortage = cpus.shortage([(member.process.host, member.cpus) for member in world.members])
     for warning in (
-        world.placement.warning,
+        shortage and f"{shortage} {cpus.REMEDY}",
+        _UNSEEN_CARD if settings.device == "auto" and cards.has_unseen_card() else None,
         idle_warning(settings, world.size),
         _mixed_hardware(world),
     ):

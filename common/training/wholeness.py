@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.step.digests import digest_of
+from common.step.digests import summary_of
 from common.step.parts import has_state_dict
 from common.step.stock_layers import written_by
 from common.training.session import Session
@@ -29,45 +30,58 @@ class Wholeness:
         self._tensors += state.addresses.parameters
         self._marks: object = None
         self._counts: list[int] | None = None
-        self._digests: list[str] | None = None
+        self._summaries: list[Tensor] | None = None
         self._changes_early = False
+        # The same, as tensors that are read only after a failure: no step waits for them.
+        self._early_differences: list[Tensor] = []
 
     def begin_step(self) -> None:
         taken = self.session.progress.step - self.first_step
         self._marks, self._counts = self._read_marks(), _versions(self._counters)
         # At doubling distances, so that it costs little in a long run.
         is_probed = taken & (taken - 1) == 0 and not self._changes_early
-        self._digests = self._read_digests() if is_probed else None
+        self._summaries = self._read_summaries() if is_probed else None
 
     def begin_first_phase(self) -> None:
         """From here on the phase itself undoes what stock layers write."""
-        self._changes_early |= not self._has_same_contents()
-        self._counts = self._digests = None
+        self._changes_early |= self._counts not in (None, _versions(self._counters))
+        self._early_differences += self._differences()
+        self._counts = self._summaries = None
 
     def end_step(self) -> None:
-        self._marks = self._counts = self._digests = None
+        self._marks = self._counts = self._summaries = None
 
     def is_unchanged(self, in_step: bool) -> bool:
-        if in_step and (self._changes_early or self._marks != self._read_marks()):
+        changes_early = self._changes_early or any(self._early_differences)
+        if in_step and (changes_early or self._marks != self._read_marks()):
             return False
-        return self._has_same_contents()
+        return self._counts in (None, _versions(self._counters)) and self.has_same_weights()
 
     @contextmanager
     def comparing(self) -> Iterator[None]:
         """Round work that may swap weights, and fail before it has swapped them back."""
-        outer = self._digests
-        self._digests = outer or self._read_digests()
+        outer = self._summaries
+        self._summaries = outer or self._read_summaries()
         yield
-        self._digests = outer
+        self._summaries = outer
 
     def has_same_weights(self) -> bool:
-        return self._digests is None or self._digests == self._read_digests()
+        return not any(self._differences())
 
-    def _has_same_contents(self) -> bool:
-        return self._counts in (None, _versions(self._counters)) and self.has_same_weights()
+    def _differences(self) -> list[Tensor]:
+        if self._summaries is None:
+            return []
+        return [
+            (old != new).any() if old.shape == new.shape else torch.tensor(True)
+            for old, new in zip(self._summaries, self._read_summaries(), strict=False)
+        ]
 
-    def _read_digests(self) -> list[str]:
-        return [digest_of(tensor) for tensor in self._tensors]
+    def _read_summaries(self) -> list[Tensor]:
+        """One for each device."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for tensor in self._tensors:
+            by_device.setdefault(tensor.device, []).append(summary_of(tensor))
+        return [torch.cat(summaries) for summaries in by_device.values()]
 
     def _read_marks(self) -> object:
         marks: list[object] = [_versions(self._tensors)]

@@ -28,3 +28,9 @@ def cards(device):
     if device == "cpu":
         pytest.skip("this cannot be rehearsed")
     return torch.cuda.device_count()
+
+
+@pytest.fixture
+def processes(processes):
+    processes.afresh = True  # CUDA does not survive a fork.
+    return processes

@@ -30,6 +30,7 @@ def test_submit_renders_a_profile_under_flags(tmp_path):
         "#SBATCH --gpus-per-node=4",
         "#SBATCH --signal=TERM@60",
         "#SBATCH --requeue",
+        "#SBATCH --no-kill",
         "#SBATCH --open-mode=append",
         "#SBATCH --exclusive",
         "#SBATCH --mail-type=END",
@@ -122,7 +123,7 @@ def test_a_stop_while_a_job_is_queued_holds_for_that_job_only(train, run_dir, mo
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "Not training" in train(status=75)
     monkeypatch.setenv("SLURM_JOB_ID", "6")
-    assert "Finished at step 8" in train()
+    assert "Finished at step 8" in train("--set", "fault=none")
 
 
 def test_doctor_gives_each_problem_a_remedy(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_two_hosts_survive_a_cut_link(processes, run_dir, namespaces, assert_und
         *TRAINING,
         "--set=hang_timeout=12",
     ]
-    agents = [processes.start("ip", "netns", "exec", name, *command) for name in namespaces]
+    agents = [processes.start(*command, host=name) for name in namespaces]
     agents[0].until(lambda: is_training(run_dir, 1, world_size=2))
 
     # A short cut is only a pause.

@@ -11,12 +11,12 @@ pytestmark = pytest.mark.ranks
 SCRIPT = REPOSITORY / "tests" / "support" / "own_loop.py"
 
 
-def test_a_sound_loop_is_verified(own_folder):
-    assert anyrank("verify", SCRIPT).output.count("identical") == 3
+def test_a_sound_loop_is_verified(processes):
+    assert processes.start(*ANYRANK, "verify", SCRIPT).finish(0).count("identical") == 3
 
 
-def test_verify_fails_for_an_average_that_is_not_tracked(own_folder):
-    output = anyrank("verify", SCRIPT, "--", "--fault", "forgets", status=1).output
+def test_verify_fails_for_an_average_that_is_not_tracked(processes):
+    output = processes.start(*ANYRANK, "verify", SCRIPT, "--", "--fault", "forgets").finish(1)
     assert "average (AveragedModel) changes in training but is not tracked" in output
 
 
@@ -31,7 +31,7 @@ def test_verify_fails_for_an_average_that_is_not_tracked(own_folder):
 )
 def test_one_ranks_trouble_is_shown_once(fault, message, saved, processes, run_dir):
     flags = ["--run-dir", run_dir, "--save-every=1", "--", "--fault", fault]
-    output = processes.forked_torchrun(2, "anyrank.script", SCRIPT, *flags).finish(1)
+    output = processes.torchrun(2, "anyrank.script", SCRIPT, *flags).finish(1)
     assert output.count("Failed: ") == 1
     assert message in output
     assert "After the loop" not in output

@@ -60,7 +60,7 @@ def test_an_installation_trains_and_submits(packaged, source, processes, tmp_pat
     (empty := tmp_path / "empty").mkdir()
 
     def run(*words):
-        return processes.start(*words, env={"PYTHONPATH": ""}, cwd=empty).finish(0)
+        return processes.start(*words, env={"PYTHONPATH": ""}, cwd=empty, afresh=True).finish(0)
 
     assert str(site) in run(python, "-c", "import common; print(common.__file__)")
     torchrun = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

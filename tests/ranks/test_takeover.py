@@ -21,9 +21,7 @@ def launch(processes, run_dir):
         flags = [*words[:own], "--deterministic", f"--run-dir={folder}", *words[own:]]
         env |= {"SABOTAGE": json.dumps(deaths), "LEDGER": f"{folder}.ledger"}
         options = [f"--max-restarts={restarts}"]
-        job = processes.forked_torchrun(
-            ranks, "tests.support.watched", *flags, env=env, options=options
-        )
+        job = processes.torchrun(ranks, "tests.support.watched", *flags, env=env, options=options)
         return job.finish(status)
 
     return launch

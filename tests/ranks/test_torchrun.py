@@ -58,7 +58,8 @@ def test_a_signal_to_one_rank_stops_all_and_is_not_restarted(processes, run_dir,
 
 
 def test_a_warning_to_the_launcher_saves(processes, run_dir):
-    job = processes.start(*ANYRANK, "run", TOY, "--nproc", 2, "--run-dir", run_dir, *ENDLESS)
+    flags = ["--nproc", 2, "--run-dir", run_dir, *ENDLESS]
+    job = processes.start(*ANYRANK, "run", TOY, *flags, afresh=True)
     job.until(lambda: is_training(run_dir))
     job.popen.send_signal(signal.SIGUSR1)
     assert "Traceback" not in job.finish(75)

@@ -1,14 +1,14 @@
 import pytest
 
-from tests.support.commands import anyrank
 from tests.support.faulty import write_trainer
+from tests.support.processes import ANYRANK
 
 pytestmark = pytest.mark.ranks
 
 
-def test_a_sound_trainer_is_verified(own_folder):
+def test_a_sound_trainer_is_verified(own_folder, processes):
     write_trainer(own_folder)
-    output = anyrank("verify", "mine").output
+    output = processes.start(*ANYRANK, "verify", "mine").finish(0)
     assert output.count("identical") == 3
     assert not list(own_folder.glob("anyrank-verify-*"))
 
@@ -18,11 +18,11 @@ def test_a_sound_trainer_is_verified(own_folder):
     [
         ("counts", ["DIFFERENT at step 1", "differs from rank 0 in seen.value", "anyrank.report("]),
         ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "cause: self.n"]),
-        ("tallies", ["self.n changes in a step"]),
+        ("tallies", ["After a restart, self.n is not what it would have been"]),
     ],
 )
-def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder):
+def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder, processes):
     write_trainer(own_folder, fault)
-    output = anyrank("verify", "mine", status=1).output
+    output = processes.start(*ANYRANK, "verify", "mine").finish(1)
     for message in messages:
         assert message in output

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.processes import PYTHON, TORCHRUN
 from tests.support.runs import assert_identical, losses_of, tensors_of
 
 STEPS = 8
@@ -19,12 +20,18 @@ class Conformance:
     def train(self, name, legs, *flags, afresh=False):
         """`legs` lists (processes, step to stop at). A run that exists already is reused."""
         run = self.processes.folder / name
-        start = self.processes.torchrun if afresh else self.processes.forked_torchrun
         for ranks, step in () if name in self.done else legs:
             arguments = [*self.flags, *flags, "--device", "cpu", "--run-dir", run, "--steps", step]
             # Every attempt starts from an empty cache.
             cache = {"ANYRANK_CACHE": str(self.processes.folder / f"cache-{name}-{step}")}
-            start(ranks, self.module, *arguments, env=cache).finish(0)
+            launcher = [
+                *TORCHRUN,
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                f"--nproc-per-node={ranks}",
+            ]
+            command = [*(launcher if ranks > 1 else [PYTHON]), "-m", self.module, *arguments]
+            self.processes.start(*command, env=cache, afresh=afresh).finish(0)
         self.done.add(name)
         return run
 

@@ -141,6 +141,7 @@ def pretend_gpu(cards=2):
         device_count=lambda: cards,
         set_device=lambda device: setattr(gpu, "current", torch.device(device)),
         get_device_properties=lambda device: SimpleNamespace(uuid=str(device), name="pretend"),
+        get_device_capability=lambda device: (9, 0),
         device=lambda device: contextlib.nullcontext(),
         manual_seed=lambda seed: None,
         get_rng_state=lambda device: None,

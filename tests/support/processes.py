@@ -12,7 +12,7 @@ import psutil
 from torch.distributed.run import parse_args
 
 from common.distributed.network import free_port
-from tests.support.forked import ForkedTorchrun
+from tests.support.forked import Forked, can_fork, forks_in
 
 REPOSITORY = Path(__file__).parents[2]
 PYTHON = sys.executable
@@ -36,7 +36,8 @@ def wait_for(condition, seconds=120, what=None, pause=0.05):
 
 
 class Launched:
-    def __init__(self, popen, log):
+    def __init__(self, popen, log, register):
+        self.register = register
         self.popen = popen
         self.log = log
 
@@ -60,49 +61,42 @@ class Launched:
 
     def workers(self):
         """The launcher's live workers, by rank."""
-        found = {}
+        found, forks = {}, forks_in(self.register)
         with suppress(psutil.Error):
             for child in psutil.Process(self.popen.pid).children():
                 with suppress(psutil.Error, KeyError):
-                    found[int(child.environ()["RANK"])] = child
+                    found[forks[child] if child in forks else int(child.environ()["RANK"])] = child
         return found
 
 
 class Processes:
     """Marks what it starts through the environment, so that orphans can be found too."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, afresh=False):
         self.folder = folder
+        self.afresh = afresh
         self.mark = secrets.token_hex(8)
+        self.register = folder / f"forks-{self.mark}"
         self.launched = []
 
-    def start(self, *command, env=None, cwd=None):
-        log = self._new_log()
-        with log.open("w") as file:
-            popen = subprocess.Popen(
-                [str(word) for word in command],
-                env=self._environment(env),
-                cwd=cwd or self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-            )
-        self.launched.append(Launched(popen, log))
+    def start(self, *command, env=None, cwd=None, afresh=False, host=None):
+        """Python commands are forked, unless they are to start `afresh`."""
+        command, log = [str(word) for word in command], self._new_log()
+        env, cwd = self._environment(env), cwd or self.folder
+        if can_fork(command) and not (afresh or self.afresh):
+            popen = Forked(command, env, cwd, log, host)
+        else:
+            with log.open("w") as file:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                popen = subprocess.Popen(command, env=env, cwd=cwd, **streams)
+        self.launched.append(Launched(popen, log, self.register))
         return self.launched[-1]
 
-    def torchrun(self, ranks, module, *flags, options=(), env=None):
+    def torchrun(self, ranks, module, *flags, options=(), **starting):
         # An older torchrun has one default port, which jobs side by side would fight over.
         port = [f"--master-port={free_port()}"] if parse_args(["script"]).master_port else []
         command = [*TORCHRUN, f"--nproc_per_node={ranks}", *port, *options, "-m", module, *flags]
-        return self.start(*command, env=env)
-
-    def forked_torchrun(self, ranks, module, *flags, env=None, options=(), host=None):
-        log = self._new_log()
-        agent = ForkedTorchrun(
-            ranks, module, flags, self._environment(env), self.folder, log, options, host
-        )
-        self.launched.append(Launched(agent, log))
-        return self.launched[-1]
+        return self.start(*command, **starting)
 
     def _new_log(self):
         log = self.folder / f"output-{self.mark}-{len(self.launched)}.log"
@@ -111,10 +105,11 @@ class Processes:
 
     def _environment(self, changes):
         ours = {"TEST_MARK": self.mark, "PYTHONPATH": python_path(), "TMPDIR": str(self.folder)}
+        ours["TEST_FORKS"] = str(self.register)
         return {**os.environ, **ours, **(changes or {})}
 
     def alive(self):
-        found = []
+        found = list(forks_in(self.register))
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get("TEST_MARK") == self.mark:

@@ -63,9 +63,7 @@ def test_a_summary_or_preview_changes_no_value_stride_or_random_draw(
         return show_and_compare
 
     smoke(4, "--set=preview_every=0", run_dir=tmp_path / "unseen")
-    monkeypatch.setattr(
-        Reporter, "preview_if_due", watched(Reporter.preview_if_due, lambda r: r.session)
-    )
+    monkeypatch.setattr(Reporter, "preview", watched(Reporter.preview, lambda r: r.session))
     monkeypatch.setattr(attempt, "introduce", watched(attempt.introduce, lambda session: session))
     smoke(4, "--set=preview_every=1")
     assert compared == [True] * 5
