@@ -39,13 +39,16 @@ def one_task_on(nodes: Sequence[str]) -> list[str]:
     return [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
 
 
+def output_on(nodes: Sequence[str], *command: str) -> str:
+    srun = ["srun", "--overlap", "--kill-on-bad-exit=0", *one_task_on(nodes)]
+    return _output_of(*srun, *command, seconds=_PROBE_SECONDS)
+
+
 def working_nodes(env: Mapping[str, str]) -> list[str]:
     """They are tried, since Slurm takes minutes to notice that one is lost."""
 
     def work(*nodes: str) -> bool:
-        where = one_task_on(nodes)
-        said = _output_of("srun", "--overlap", *where, "echo", "up", seconds=_PROBE_SECONDS)
-        return said.count("up") == len(nodes)
+        return output_on(nodes, "echo", "up").count("up") == len(nodes)
 
     used = expand_hosts(env["SLURM_JOB_NODELIST"])
     held = expand_hosts(describe_job(env).get("NodeList") or env["SLURM_JOB_NODELIST"])

@@ -18,16 +18,18 @@ from common.distributed import network
 from common.distributed.hostlist import expand_hosts
 from common.errors import ExitStatus, Refusal
 from common.identity import RELAUNCH_VARIABLE
-from common.runs.folder import RunFolder
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
+from common.runs.remote.folder import open_run
 from launch import allocation
 from launch.allocation import requeue_target as requeue_target
 from launch.deputy import Deputies
+from launch.flag_words import values_of, without
 from launch.inherited import misleading
 from launch.lookup import split_trainer
 from launch.rank_command import srun_command as srun_command
 from launch.refusing import refusing
 from launch.scripts import RUNNER
+from launch.sweep import Sweep
 
 MOST_REQUEUES = 100
 MOST_RESTARTS = 20
@@ -43,6 +45,8 @@ def main(words: list[str]) -> None:
     # An array's tasks differ only in their index, which the submitting shell cannot expand.
     words = [word.replace("%a", env.get("SLURM_ARRAY_TASK_ID", "%a")) for word in words]
     module, flags = split_trainer(words)
+    if options := values_of(flags, "--sweep"):
+        flags = _own_run_of(Sweep.of(module, without(flags, "--sweep"), options), env)
     for name in misleading(env, allocation.describe_job(env)):
         del env[name]
     most_requeues = _number(env, "ANYRANK_MAX_REQUEUES", MOST_REQUEUES)
@@ -77,6 +81,17 @@ def main(words: list[str]) -> None:
     sys.exit(outcome.exit_status)
 
 
+def _own_run_of(sweep: Sweep, env: Mapping[str, str]) -> list[str]:
+    runs = sweep.runs()
+    index = _number(env, "SLURM_ARRAY_TASK_ID", len(runs))
+    if index >= len(runs):
+        raise Refusal(
+            f"This sweep has {len(runs)} runs, each of which is a task of an array.",
+            f"Give sbatch --array=0-{len(runs) - 1}, or use `anyrank submit`.",
+        )
+    return runs[index]
+
+
 def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
     first_node = expand_hosts(env["SLURM_JOB_NODELIST"])[0]
     env.setdefault("MASTER_ADDR", network.slurm_node_address(first_node))
@@ -86,6 +101,8 @@ def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
     outcome_file.unlink(missing_ok=True)
     srun_status = _run(srun_command(module, flags, env), env, outcome_file)
     outcome = Outcome.read(outcome_file)
+    if srun_status and (outcome is None or outcome.state == "running"):
+        outcome = _outcome_on_other_nodes(outcome_file, env) or outcome
     if own_file:
         outcome_file.unlink(missing_ok=True)
     # A script goes on after its loop, and may fail or be interrupted there.
@@ -97,7 +114,7 @@ def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
 
 
 def _default_outcome_file(env: Mapping[str, str]) -> Path:
-    # Any rank may report a failure, so the file must be where all nodes see it.
+    # Any rank may report a failure, so the file is best where all nodes see it.
     counts = (env.get(name, "0") for name in ("SLURM_RESTART_COUNT", RELAUNCH_VARIABLE))
     return Path(f".anyrank-{env['SLURM_JOB_ID']}-{'-'.join(counts)}.json").absolute()
 
@@ -125,8 +142,19 @@ def _run(command: list[str], env: Mapping[str, str], outcome_file: Path) -> int:
                 srun.kill()
 
 
+def _outcome_on_other_nodes(file: Path, env: Mapping[str, str]) -> Outcome | None:
+    """The rank that spoke may have written to a disk of its own."""
+    nodes = allocation.working_nodes(env) if int(env.get("SLURM_JOB_NUM_NODES", 1)) > 1 else []
+    as_one_line = ["sh", "-c", 'tr -d "\\n" < "$0"; echo', str(file)]
+    for line in allocation.output_on(nodes, *as_one_line).splitlines() if nodes else ():
+        with suppress(ValueError):
+            if (outcome := Outcome.model_validate_json(line)).state != "running":
+                return outcome
+    return None
+
+
 def _after_all_died(last_word: Outcome, srun_status: int) -> Outcome:
-    folder = RunFolder(Path(str(last_word.run_dir)))
+    folder = open_run(Path(str(last_word.run_dir)))
     saved = max(folder.checkpoints.steps(), default=0)
     reason = f"Every rank ended without a word, and srun with status {srun_status}."
     resumes = f"The same command resumes from step {saved}." if saved else "Nothing was saved."

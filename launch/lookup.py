@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from anyrank.names import objection_to
 from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
+from common.runs.remote.folder import open_run
 from common.settings.layers import suggestion
 from common.training.discovery import trainer_in, trainers_in
 from launch.scripts import RUNNER, script_called
@@ -69,12 +70,12 @@ def require_unhidden(*packages: str) -> None:
         raise Refusal(*objection)
 
 
-def existing_run(path: Path) -> tuple[RunFolder, Status]:
-    folder = RunFolder(path)
+def existing_run(path: Path, with_samples: bool = False) -> tuple[RunFolder, Status]:
+    folder = open_run(path, with_samples)
     status = folder.read_status()
     if status is None:
         raise Refusal(
-            f"{path} is not a run that has begun to train: it has no readable status.json.",
+            f"{folder.name} is not a run that has begun to train: it has no readable status.json.",
             "`anyrank status` lists the runs under runs/.",
         )
     return folder, status

@@ -1,11 +1,14 @@
 """anyrank run"""
 
 import logging
+import math
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +18,13 @@ from typer import Argument, Option
 from common.distributed import network
 from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
 from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
+from common.settings.documents import read_document
+from common.settings.run import RunSettings
+from launch.flag_words import values_of
 from launch.lookup import split_trainer
+from launch.scripts import RUNNER
+from launch.status import status
+from launch.sweep import Sweep, SweepOption
 
 _SAVING_SECONDS = 600
 
@@ -39,6 +48,7 @@ def run(
     ] = None,
     rdzv_id: Annotated[str, Option(help="Tells apart jobs that share an endpoint.")] = "anyrank",
     max_restarts: Annotated[int, Option(min=0, help="After crashes, hangs and lost nodes.")] = 3,
+    sweep: SweepOption = None,
 ) -> None:
     """Train under torchrun, with restarts after crashes and a true exit status."""
     module, flags = split_trainer([trainer, *context.args])
@@ -48,6 +58,11 @@ def run(
             "Several nodes need a place to meet.",
             "Add --rdzv-endpoint HOST:PORT, the same on every node.",
         )
+    if sweep:
+        own = [f"--nnodes={nnodes}", f"--max-restarts={max_restarts}"]
+        own += [f"--nproc={nproc}"] * bool(nproc)
+        own += [f"--rdzv-endpoint={rdzv_endpoint}"] * bool(rdzv_endpoint)
+        raise typer.Exit(_one_after_another(Sweep.of(module, flags, sweep), own, rdzv_id))
     # With the store shared between agent and workers, a node that joins kills the whole job.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVING_SECONDS))
@@ -62,14 +77,45 @@ def run(
     if nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     options = [f"--nproc-per-node={nproc}", f"--max-restarts={max_restarts}", f"--nnodes={nnodes}"]
-    options += _meeting_place(rdzv_endpoint, rdzv_id)
+    options += _meeting_place(rdzv_endpoint, rdzv_id, _rendezvous_timeout(flags))
     with tempfile.TemporaryDirectory(prefix="anyrank-") as scratch:
         outcome_file = Path(os.environ.setdefault(OUTCOME_VARIABLE, f"{scratch}/outcome.json"))
         outcome_file.unlink(missing_ok=True)
-        status = _torchrun(
+        ended = _torchrun(
             [*options, f"--log-dir={scratch}", "-m", module, "--", *flags], outcome_file
         )
-    raise typer.Exit(status)
+    raise typer.Exit(ended)
+
+
+def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str) -> int:
+    """One that fails does not hold up the rest, but a stop ends them all."""
+    sweep.check()
+    runs, statuses = sweep.runs(), []
+    for number, flags in enumerate(runs, 1):
+        print(f"Run {number} of {len(runs)}: {values_of(flags, '--run-dir')[0]}", flush=True)
+        command = [sys.executable, "-m", "launch", "run", *options, f"--rdzv-id={rdzv_id}-{number}"]
+        trainer = [] if sweep.module == RUNNER else [sweep.module]
+        with subprocess.Popen([*command, *trainer, *flags]) as child:
+            for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                signal.signal(stop, lambda *_, child=child: child.terminate())
+            statuses.append(child.wait())
+        if statuses[-1] in (ExitStatus.STOPPED, -signal.SIGTERM, -signal.SIGINT):
+            return ExitStatus.STOPPED
+    with suppress(Refusal):
+        status([Path(sweep.folder)])
+    return next((max(ended, ExitStatus.FAILED) for ended in statuses if ended), ExitStatus.FINISHED)
+
+
+def _rendezvous_timeout(flags: list[str]) -> float | None:
+    """As far as the command line says. The ranks refuse what is wrong with it."""
+    given = None
+    with suppress(Refusal, TypeError, ValueError):
+        for file in values_of(flags, "--config")[-1:]:
+            given = read_document(Path(file)).get("rendezvous_timeout")
+        for key, _, value in (word.partition("=") for word in values_of(flags, "--set")):
+            given = value if key.strip() == "rendezvous_timeout" else given
+        return float(given) if given and 1 <= float(given) < math.inf else None
+    return None
 
 
 def _torchrun(arguments: list[str], outcome_file: Path) -> int:
@@ -130,18 +176,19 @@ def _visible_gpus(flags: list[str]) -> int:
     return torch.cuda.device_count()
 
 
-def _meeting_place(endpoint: str | None, name: str) -> list[str]:
+def _meeting_place(endpoint: str | None, name: str, timeout: float | None) -> list[str]:
     if endpoint is None:
         return ["--standalone", "--local-addr=127.0.0.1"]
     host = endpoint.rpartition(":")[0].strip("[]") or endpoint
     with refusing_os_errors(f"reach {host}", "Check --rdzv-endpoint."):
         address = network.address_towards(host)
     options = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={name}"]
+    # By default an agent waits only 60 s for the endpoint's host, and 600 s for the other nodes.
+    patience = math.ceil(timeout or RunSettings().rendezvous_timeout)
+    conf = [f"read_timeout={patience}", *[f"join_timeout={patience}"] * bool(timeout)]
     # torchrun knows its own host only by name, and would announce a name that peers may not know.
     if network.is_loopback(address) and not host.startswith(("127.", "localhost")):
-        return [*options, f"--local-addr={host}"]
-    is_own_address = address == socket.getaddrinfo(host, None)[0][4][0]
-    hosting = (
-        ["--rdzv-conf=is_host=1"] if is_own_address and not network.is_loopback(address) else []
-    )
-    return [*options, f"--local-addr={address}", *hosting]
+        address = host
+    elif address == socket.getaddrinfo(host, None)[0][4][0] and not network.is_loopback(address):
+        conf.append("is_host=1")
+    return [*options, f"--local-addr={address}", f"--rdzv-conf={','.join(conf)}"]

@@ -36,12 +36,6 @@ def script_called(name: str) -> Path | None:
     return file if found else None
 
 
-def with_flags(words: list[str], *flags: str) -> list[str]:
-    """Further flags for anyrank, which must stand before the script's own."""
-    end = words.index("--") if "--" in words else len(words)
-    return [*words[:end], *flags, *words[end:]]
-
-
 class KeepingOwnFlags(TyperCommand):
     """What follows a script and `--` is the script's, whatever options this command has."""
 

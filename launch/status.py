@@ -8,8 +8,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from common.durations import duration
-from common.runs.lease import current_claim
+from common.errors import refusing_os_errors
+from common.runs.folder import RunFolder, Status
+from common.runs.remote.bucket import Bucket
+from common.runs.remote.folder import remote_address
 from launch.lookup import existing_run
+from launch.ranking import ByOption, Ranking, rank
 
 
 def status(
@@ -17,22 +21,32 @@ def status(
         list[Path] | None, Argument(help="Run folders, or folders of runs. Default: runs/.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a list of objects.")] = False,
+    by: ByOption = None,
 ) -> None:
     """Show progress, speed, restarts and errors, and whether each run is really alive."""
     paths = runs_among(runs) if runs else _runs_in(Path("runs"))
-    reports = [report_on(path) for path in paths]
+    folders = [existing_run(path)[0] for path in paths]
+    reports = [report_on(folder) for folder in folders]
+    ranking = rank(folders, by) if len(folders) > 1 or by else Ranking([], "")
+    table = []
+    for place, number, (name, value, step, *_) in ranking.places:
+        reports[number] |= {"rank": place, "result": {"name": name, "value": value, "step": step}}
+        table.append(f"{place:4}. {value:<11.5g} at step {step:<9,} {folders[number].name}")
     if as_json:
         print(json.dumps(reports, indent=1))
     else:
-        print("\n\n".join(map(_as_text, reports)) or "There are no runs under runs/.")
+        parts = [*map(_as_text, reports), "\n".join([ranking.note, *table])]
+        print("\n\n".join(filter(None, parts)) or "There are no runs under runs/.")
 
 
-def report_on(path: Path) -> dict[str, Any]:
+def report_on(path: Path | RunFolder) -> dict[str, Any]:
     """The status file, corrected by the lease: a killed run cannot say that it was killed."""
-    folder, recorded = existing_run(path)
-    claim = current_claim(folder.lease)
-    alive = claim is not None and claim.is_alive()
-    report = {"run": str(path), **recorded.model_dump(), "alive": alive}
+    folder = existing_run(path)[0] if isinstance(path, Path) else path
+    recorded = folder.read_status() or Status()
+    with refusing_os_errors(f"read {folder.name}", "Try again."):
+        claim = folder.claims.current()
+        alive = claim is not None and claim.is_alive()
+    report = {"run": folder.name, **recorded.model_dump(), "alive": alive}
     report["restarts"] = max(0, recorded.attempt - 1)
     report["saved_step"] = max(folder.checkpoints.steps(), default=None)
     report["stop_requested"] = folder.stop_file.exists()
@@ -49,7 +63,14 @@ def runs_among(paths: list[Path]) -> list[Path]:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    return sorted(file.parent for file in folder.glob("*/status.json"))
+    """With those of a sweep, which lie one level deeper."""
+    if address := remote_address(folder):
+        with (bucket := Bucket(address)).refusing("read"):
+            files = [Path(name) for name in bucket.sizes() if name.endswith("/status.json")]
+    else:
+        patterns = ("*/status.json", "*/*=*/status.json")
+        files = [file.relative_to(folder) for p in patterns for file in folder.glob(p)]
+    return sorted(folder / file.parent for file in files if not str(file).startswith("."))
 
 
 def _as_text(report: dict[str, Any]) -> str:

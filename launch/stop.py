@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from common.errors import Failure, refusing_os_errors
 from common.runs.folder import RunFolder
-from common.runs.lease import current_claim
+from common.runs.remote.folder import open_run
 from launch.lookup import existing_run
 
 
@@ -17,15 +17,17 @@ def stop(
     wait: Annotated[float, Option(min=0, help="Seconds to wait for the save; 0 only asks.")] = 600,
 ) -> None:
     """Have a run finish its step, save and leave, from any node. Its job will not restart it."""
-    folder = RunFolder(run)
+    folder = open_run(run)
     was_alive = _is_alive(folder)
     if not was_alive and existing_run(run)[1].state == "finished":
-        print(f"{run} has already finished.")
+        print(f"{folder.name} has already finished.")
         return
-    with refusing_os_errors(f"write to {run}", "Send the job SIGTERM."):
-        folder.stop_file.touch()
+    with refusing_os_errors(f"write to {folder.name}", "Send the job SIGTERM."):
+        folder.request_stop()
     if not was_alive:
-        print(f"{run} is not running. If its job restarts or is requeued, it will not train.")
+        print(
+            f"{folder.name} is not running. If its job restarts or is requeued, it will not train."
+        )
         return
     print("Asked the run to save and stop.", flush=True)
     if wait == 0:
@@ -34,11 +36,11 @@ def stop(
     while _is_alive(folder):
         if time.monotonic() > deadline:
             raise Failure(
-                f"{run} is still running after {wait:g} s.",
+                f"{folder.name} is still running after {wait:g} s.",
                 "The request stands; see `anyrank status`.",
             )
         time.sleep(0.2)
-    saved = folder.checkpoints.steps()
+    saved = open_run(run).checkpoints.steps()
     print(
         f"Stopped at step {saved[-1]}. Its command continues it."
         if saved
@@ -47,5 +49,6 @@ def stop(
 
 
 def _is_alive(folder: RunFolder) -> bool:
-    claim = current_claim(folder.lease)
+    with refusing_os_errors(f"read {folder.name}", "Try again."):
+        claim = folder.claims.current()
     return claim is not None and claim.is_alive()

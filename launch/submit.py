@@ -1,5 +1,6 @@
 """anyrank submit"""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from typer import Argument, Option
 
 from common.errors import ExitStatus, Refusal, refusing_os_errors
 from launch.batch_script import load_profile, render
+from launch.flag_words import values_of, with_flags
 from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
-from launch.scripts import with_flags
+from launch.sweep import Sweep, SweepOption, refusal_of
 
 Text = str | None
 
@@ -39,25 +41,36 @@ def submit(
     mem_per_gpu: Annotated[Text, Option(help="Default with GPUs: 32G.")] = None,
     output: Annotated[Text, Option(help="The log file; its folder is created.")] = None,
     array: Annotated[Text, Option(help="%a in the trainer's flags is the index.")] = None,
+    sweep: SweepOption = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the script.")] = False,
 ) -> None:
     """Submit a Slurm job that saves and requeues itself. Flags override the profile."""
     resources = {
         key: value
         for key, value in context.params.items()
-        if key not in ("trainer", "profile", "dry_run")
+        if key not in ("trainer", "profile", "sweep", "dry_run")
     }
     cluster = load_profile(profile, resources)
     module, flags = split_trainer([trainer, *context.args])
     require_unhidden("launch", "trainers")
+    runs = Sweep.of(module, flags, sweep) if sweep else None
+    if runs:
+        cluster = cluster.model_copy(update={"array": _array_for(runs, cluster.array)})
+        flags = with_flags(
+            runs.flags, f"--run-dir={runs.folder}", *(f"--sweep={s}" for s in sweep or ())
+        )
     script = render(cluster, sys.executable, [module, *flags])
     if dry_run:
         typer.echo(script.encode(errors="surrogateescape"), nl=False)
         return
     if not shutil.which("sbatch"):
         raise Refusal("sbatch is not on PATH.", "Run this on a login node, or add --dry-run.")
-    if not cluster.array:
-        _check_flags(module, flags)
+    # A typing mistake should cost seconds here, not hours in the queue.
+    if runs:
+        runs.check()
+    elif not cluster.array and (refusal := refusal_of(module, flags)):
+        print(refusal, file=sys.stderr)
+        raise typer.Exit(ExitStatus.REFUSED)
     if cluster.output:
         _make_log_folder(Path(cluster.output).parent)
     submitted = subprocess.run(
@@ -68,14 +81,15 @@ def submit(
             submitted.stderr.strip(), "Correct the resources; --dry-run shows the script."
         )
     print(submitted.stderr, end="", file=sys.stderr)
-    print(f"{submitted.stdout.strip()}. Follow it with `anyrank status`.")
+    *_, folder = ["", *values_of(flags, "--run-dir")]
+    command = shlex.join(["anyrank", "status", *[folder] * bool(folder and "%a" not in folder)])
+    print(f"{submitted.stdout.strip()}. Follow it with `{command}`.")
 
 
-def _check_flags(module: str, flags: list[str]) -> None:
-    """A typing mistake should cost seconds here, not hours in the queue."""
-    command = [sys.executable, "-m", module, *with_flags(flags, "--list-settings")]
-    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode == ExitStatus.REFUSED:
-        raise typer.Exit(ExitStatus.REFUSED)
+def _array_for(sweep: Sweep, given: str | None) -> str:
+    if given and not given.startswith("%"):
+        raise Refusal("A sweep is an array already.", "Leave out --array, or give only %N.")
+    return f"0-{len(sweep.runs()) - 1}{given or ''}"
 
 
 def _make_log_folder(folder: Path) -> None:

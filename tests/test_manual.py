@@ -18,8 +18,8 @@ from anyrank.script import main as start_script
 from common.distributed.signals import stop_request
 from common.settings.flags import parse_flags
 from common.training.command import run
+from launch.flag_words import with_flags
 from launch.lookup import trainer_class
-from launch.scripts import with_flags
 from tests.support.biggan import CONFIGS, write_original
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes

@@ -66,6 +66,10 @@ class Takeover:
     def name(self) -> str:
         return f"Rank {self.rank} on {self.hosts[self.rank]}"
 
+    @property
+    def has_begun(self) -> bool:
+        return self._alarm.is_set() or self.decision.number > 0
+
     def raise_alarm(self, group: str | None = None) -> None:
         """An alarm about an earlier group is stale."""
         with self._deciding:

@@ -19,6 +19,8 @@ _WARM_UP_FACTOR = 5
 _BUSY_FACTOR = 12
 # Launchers kill 30 s after TERM.
 _SECONDS_AFTER_SIGNAL = 20.0
+# A takeover waits for silent ranks and their lease, which must not count as a second hang.
+_REGROUPING_SECONDS = 20.0
 _LAST_RITES_SECONDS = 900.0
 
 
@@ -59,7 +61,7 @@ class Watchdog:
 
     def _act_if_overdue(self, now: activity.Activity) -> None:
         if now.waiting:
-            if self._idle >= self.timeout:
+            if self._idle >= self.timeout + _REGROUPING_SECONDS * self.takeover.has_begun:
                 self.takeover.gave_up_after, self._idle = self.timeout, 0.0
                 self.takeover.raise_alarm()
             return

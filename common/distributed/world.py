@@ -112,6 +112,12 @@ class World:
             group.allreduce([torch.view_as_real(sent) if sent.is_complex() else sent]).wait()
         return tensor if sent is tensor else tensor.copy_(sent)
 
+    def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
+        if self.size > 1 and tensor.numel():
+            with self._collective(tensor) as group:
+                group.broadcast(tensor, source).wait()
+        return tensor
+
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's equally shaped tensor, stacked in rank order."""
         if self.size == 1:
@@ -170,8 +176,8 @@ class World:
         parcel = _attempt(work) if self.is_main else (None, None)
         if self.size > 1:
             sent = _pickled(parcel)
-            length = int(self._broadcast(torch.tensor([len(sent)])))
-            raw = self._broadcast(sent if self.is_main else sent.new_empty(length))
+            length = int(self.broadcast_(torch.tensor([len(sent)])))
+            raw = self.broadcast_(sent if self.is_main else sent.new_empty(length))
             parcel = parcel if self.is_main else pickle.loads(raw.numpy().tobytes())
         result, error = parcel
         if error:
@@ -239,11 +245,6 @@ class World:
             if is_own and not self._is_severed:
                 raise
             raise PeerLost(str(error)) from error
-
-    def _broadcast(self, tensor: Tensor) -> Tensor:
-        with self._collective(tensor) as group:
-            group.broadcast(tensor, 0).wait()
-        return tensor
 
     def _raise_first(self, error: Exception | None) -> None:
         if self.any([error is not None])[0]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,8 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # Gets a checkpoint's missing files from elsewhere; with True, all of them again.
+        self.fetch: Callable[[Path, bool], None] | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -45,7 +47,7 @@ class Checkpoints:
             return self._latest(verify_files)
         if which == "best":
             if best := self.best_steps():
-                return _named(self.path(best[-1]), verify_files)
+                return _named(self.path(best[-1]), verify_files, self._read)
             raise Refusal(
                 "No checkpoint of this run has a score, so none is the best.",
                 f"Train with scores.every, or use --checkpoint latest or a step. {self._listing()}",
@@ -55,7 +57,7 @@ class Checkpoints:
             raise Refusal(f"--checkpoint is '{which}'.", "Use latest, best or a step number.")
         if int(number) not in self.steps():
             raise Refusal(f"{self.folder} holds no step {int(number)}.", self._listing())
-        return _named(self.path(int(number)), verify_files)
+        return _named(self.path(int(number)), verify_files, self._read)
 
     def set_aside_after(self, step: int) -> Path | None:
         """Move later checkpoints to where neither a resume nor pruning will find them."""
@@ -115,9 +117,7 @@ class Checkpoints:
         warnings: list[str] = []
         for path in map(self.path, reversed(self.steps())):
             try:
-                return Checkpoint(
-                    path, Manifest.read(path, verify_files=verify_files), (*warnings,)
-                )
+                return Checkpoint(path, self._read(path, verify_files=verify_files), (*warnings,))
             except Damaged as damage:
                 warnings.append(f"{path} is damaged: {damage}.")
         if warnings:
@@ -126,6 +126,14 @@ class Checkpoints:
                 "Restore one from a backup, or start again in another --run-dir.",
             )
         return None
+
+    def _read(self, path: Path, *, verify_files: bool) -> Manifest:
+        if self.fetch and verify_files:
+            self.fetch(path, False)
+            with suppress(Damaged):
+                return Manifest.read(path, verify_files=True)
+            self.fetch(path, True)
+        return Manifest.read(path, verify_files=verify_files)
 
     def _listing(self) -> str:
         return f"Saved steps: {', '.join(map(str, self.steps())) or 'none'}."
@@ -143,9 +151,11 @@ def find_checkpoint(path: Path, which: str = "latest") -> Checkpoint:
     )
 
 
-def _named(path: Path, verify_files: bool) -> Checkpoint:
+def _named(
+    path: Path, verify_files: bool, read: Callable[..., Manifest] = Manifest.read
+) -> Checkpoint:
     try:
-        return Checkpoint(path, Manifest.read(path, verify_files=verify_files))
+        return Checkpoint(path, read(path, verify_files=verify_files))
     except Damaged as damage:
         raise Refusal(
             f"{path} is damaged: {damage}.", "Choose another, or --checkpoint latest."

@@ -13,6 +13,7 @@ from common.errors import Refusal
 from common.files import write_atomically
 from common.identity import JobId
 from common.runs.checkpoints import Checkpoints
+from common.runs.claims import Claims, FolderClaims
 from common.runs.lines import JsonLines
 from common.runs.scores import ScoreHistory
 
@@ -37,6 +38,8 @@ class Status(BaseModel):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # As the user would write it.
+        self.name = str(path)
         self.config = path / "config.yaml"
         self.status = path / "status.json"
         self.metrics = JsonLines(path / "metrics.jsonl")
@@ -48,6 +51,15 @@ class RunFolder:
         self.logs = path / "logs"
         self.stop_file = path / "stop-requested"
         self.lease = path / ".lease"
+        self.claims: Claims = FolderClaims(self.lease)
+        lines = (self.metrics, self.scores, self.attempts)
+        self.records = (self.config, *(of.path for of in lines), self.status)
+
+    def request_stop(self) -> None:
+        self.stop_file.touch()
+
+    def clear_stop(self) -> None:
+        self.stop_file.unlink(missing_ok=True)
 
     def read_status(self) -> Status | None:
         try:
@@ -74,7 +86,7 @@ class RunFolder:
         resumed = (attempt["step"] for attempt in self.attempts.read()[-1:])
         if not self.checkpoints.steps() and (step := max([status.saved_step or 0, *resumed])):
             raise Refusal(
-                f"The run saved step {step}, but {self.checkpoints.folder} is empty or gone.",
+                f"The run saved step {step}, but {self.name}/checkpoints is empty or gone.",
                 "Restore that folder, or start again in another --run-dir.",
             )
 

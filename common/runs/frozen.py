@@ -23,6 +23,15 @@ def find_frozen(checkpoint: Path, checksum: str) -> Path | None:
     return None
 
 
+def frozen_files_of(checkpoint: Path) -> list[str]:
+    """Their names within the run folder."""
+    with suppress(OSError, ValueError, AttributeError):
+        records = json.loads((checkpoint / STATE_FILE).read_bytes()).values()
+        checksums = {record.get(CHECKSUM) for record in records} - {None}
+        return [f"{FOLDER}/{checksum}.safetensors" for checksum in sorted(checksums)]
+    return []
+
+
 def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> None:
     if not (files := list((run / FOLDER).glob("*.safetensors"))):
         return

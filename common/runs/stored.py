@@ -13,6 +13,7 @@ from common.errors import Refusal
 from common.files import sha256_of
 from common.runs.checkpoints import find_checkpoint
 from common.runs.manifest import parts_in
+from common.runs.remote.fetching import fetch_model
 from common.settings.layers import parse
 from common.settings.schema import Section
 
@@ -114,7 +115,7 @@ PartReader = Callable[[str], dict[str, "Tensor"]]
 
 def find_model(path: str | os.PathLike[str], which: str = "latest") -> StoredModel:
     """From the path of a run, a checkpoint or an export; verified against its checksums."""
-    path = Path(path).expanduser()
+    path = fetch_model(Path(path).expanduser(), which)
     is_run = (path / "checkpoints").exists()
     if which != "latest" and path.exists() and not is_run:
         raise Refusal(

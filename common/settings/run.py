@@ -8,6 +8,14 @@ from typing_extensions import Self
 from common.distributed.environment import DeviceChoice
 from common.settings.schema import FIXED, PATH, Section, Span, parse_span
 
+# Settings that say how long, how often and where. Changing one goes on with the same run.
+OF_THE_SAME_RUN = (
+    *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
+    *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
+    *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
+    "unused_parameters",
+)
+
 
 class DataSettings(Section):
     path: Annotated[str | None, PATH] = None
@@ -84,7 +92,7 @@ class RunSettings(Section):
     save_frozen: bool = True
     """Store weights that never change, once a run. Without it, the program must load them."""
     disk_patience: Annotated[float, Field(ge=0)] = 60
-    """Seconds for which the last save of an attempt is tried again when the disk is full."""
+    """Seconds for which the last save is tried again, if the disk is full or a bucket is away."""
     log_every: Span = 50
     """Interval between lines of metrics.jsonl; 0 writes only the last."""
     preview_every: Span = 1000

@@ -4,7 +4,7 @@ import faulthandler
 import logging
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -20,6 +20,7 @@ from common.distributed.watchdog import Watchdog
 from common.errors import ExplainedError, Failure, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
+from common.runs.remote.bucket import address_of
 from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
 from common.training.banner import introduce
@@ -69,7 +70,10 @@ class Attempt:
             share_gpus=plan.engine.cuda.share,
             board=board,
         )
-        folder, self.writer = plan.folder, RunWriter(plan.folder, world)
+        folder, self.writer = (
+            plan.folder,
+            RunWriter(plan.folder, world, plan.settings.disk_patience),
+        )
         if plan.request.checkpoint != "latest":
             self.writer.same_command = "The same command without --checkpoint"
         activity.current = activity.Activity(warming_up=True)
@@ -87,17 +91,22 @@ class Attempt:
         log_file = self.ending.log_file = world.together(lambda: self.console.log_to(log_path))
         faulthandler.register(signal.SIGUSR2, log_file)
         self._open.callback(faulthandler.unregister, signal.SIGUSR2)
-        self._open.enter_context(stop_request.watching(folder.stop_file if world.is_main else None))
+        stop_file = folder.stop_file if self.writer.holds_lease else None
+        self._open.enter_context(stop_request.watching(stop_file))
+        assert self.writer.copies
         # A restart repeats the command line, but must not go back to the same step again.
-        return prepare(plan, world, "latest" if restarted else plan.request.checkpoint)
+        which = "latest" if restarted else plan.request.checkpoint
+        start = prepare(plan, world, which, self.writer.copies.local)
+        self.watchdog.timeout = start.resolved.settings.hang_timeout
+        return start
 
     def begin(self, session: Session) -> Loop:
-        self.world.on_main(lambda: self.writer.begin(session))
-        introduce(session, self.world, self.plan.folder.path)
+        self.writer.begin(session)
+        introduce(session, self.world, self.plan.folder.name)
         loop = self.loop = Loop(session, self.world, self.writer, self.console)
         loop.start()
         if self.world.is_main:
-            folder = str(self.plan.folder.path.absolute())
+            folder = address_of(name := self.plan.folder.name) or os.path.abspath(name)
             Outcome(state="running", step=loop.first_step, run_dir=folder).publish()
         self.ending.loop, settings = loop, session.engine
         # With sync_batch_norm, fewer ranks would compute something else.
@@ -121,11 +130,24 @@ class Attempt:
                 self.writer.release()
                 self.takeover.leave_together()
             outcome = Outcome(state="failed")
+        elif self.loop and self.writer.copies:
+            self.writer.copies.spread(self._steps_for_copies(self.loop, outcome))
         self.writer.release()
         self._open.close()
         return outcome
 
+    def _steps_for_copies(self, loop: Loop, outcome: Outcome) -> Iterator[int]:
+        """So that any node can continue the run, or restore it after a script's loop."""
+        may_restore = loop.session.trainer.is_script and outcome.state == "finished"
+        checkpoints = self.plan.folder.checkpoints
+        if may_restore or not self.writer.bucket:
+            yield from checkpoints.steps()[-1:]
+            if checkpoints.best_steps() and (best := checkpoints.choose("best")):
+                yield best.manifest.step
+
     def leave_world(self, outcome: Outcome) -> int:
+        if self.writer.bucket and self.loop and self.loop.session.trainer.is_script:
+            self.writer.bucket.send_late_files()
         if self.world.generation:
             return outcome.exit_status  # The rank that spoke has published the outcome.
         if outcome.state != "failed":
@@ -154,7 +176,7 @@ class Attempt:
     def _outcome_before_training(self, error: BaseException) -> Outcome:
         if isinstance(error, Interrupted):
             log.info("Stopped before training (%s). Nothing was changed.", error)
-            folder = str(self.plan.folder.path) if self.takeover else None
+            folder = self.plan.folder.name if self.takeover else None
             retry = str(error) != STOP_COMMAND
             return Outcome(state="stopped", reason=str(error), run_dir=folder, retry=retry)
         if not isinstance(error, ExplainedError):

@@ -1,7 +1,6 @@
 """The few lines with which an attempt introduces itself."""
 
 import logging
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -19,7 +18,7 @@ _UNSEEN_CARD = "This machine has an NVIDIA GPU that torch does not see. Run `any
 log = logging.getLogger("anyrank")
 
 
-def introduce(session: Session, world: World, folder: Path) -> None:
+def introduce(session: Session, world: World, folder: str) -> None:
     settings, progress = session.settings, session.progress
     backend = backend_for(world.device.type, session.engine.cuda.share)
     ranks = f"{world.size} ranks over {backend}" if world.size > 1 else "1 rank"

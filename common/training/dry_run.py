@@ -1,4 +1,4 @@
-"""--dry-run and --list-settings: say what would happen, connect to nothing and write nothing."""
+"""--dry-run and --list-settings: say what would happen, without meeting other ranks or writing."""
 
 import dataclasses
 import json
@@ -13,6 +13,7 @@ from common.distributed.bootstrap import backend_for
 from common.distributed.environment import choose_device, describe_device, read_placement
 from common.distributed.world import World
 from common.errors import ExitStatus, Refusal
+from common.runs.remote.bucket import address_of
 from common.settings.batch_advice import idle_warning, require_usable_layout
 from common.settings.flags import Request
 from common.settings.listing import list_settings
@@ -40,8 +41,9 @@ def describe_plan(make_plan: Callable[[], Plan]) -> int:
 
 def _plan_as_json(plan: Plan) -> str:
     settings, placement = plan.settings, read_placement(os.environ)
-    saved = plan.folder.checkpoints.steps()
-    for path in (settings.data.path, None if saved else settings.init_from):
+    saved = plan.saved.steps()
+    is_read = not (saved or address_of(settings.init_from or ""))
+    for path in (settings.data.path, settings.init_from if is_read else None):
         if path and not Path(path).expanduser().exists():
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
@@ -55,7 +57,7 @@ def _plan_as_json(plan: Plan) -> str:
         "device_mapping": describe_device(device, os.environ),
         "micro_batches": list(World(placement).share(settings.micro_batches)),
         "trainer": plan.trainer.name,
-        "run_dir": str(plan.folder.path),
+        "run_dir": plan.folder.name,
         "saved_steps": saved,
         "warnings": [warning for warning in warnings if warning],
         "config": settings.model_dump(mode="json"),

@@ -48,6 +48,7 @@ class Ending:
         if loop and self.writer.succeed(maybe_alive):
             try:
                 loop.salvage(saves=self.whole_step() is not None)
+                self.writer.publish()
             except (ExplainedError, RuntimeError) as error:
                 log.warning("The last whole step could not be saved: %s", error)
         self.announce(incident)
@@ -68,9 +69,10 @@ class Ending:
             return  # Whoever does says how the run stands.
         if loop:
             ended = {} if finished else {"state": "failed", "reason": incident.headline}
-            self.writer.update_status(
-                step=step, saved_step=saved, last_error=incident.headline, **ended
-            )
+            with suppress(Failure):  # The bucket has gone to another writer.
+                self.writer.update_status(
+                    step=step, saved_step=saved, last_error=incident.headline, **ended
+                )
         # Without progress, a fault that looks transient could restart a job for ever.
         advanced = bool(loop and saved and saved > loop.first_step)
         # Only torchrun signals the survivors of a death. From Slurm it means that time is up.
@@ -79,7 +81,7 @@ class Ending:
             state="stopped" if warned and incident.transient else "failed",
             reason=incident.headline,
             step=step,
-            run_dir=str(folder.path),
+            run_dir=folder.name,
             retry=incident.transient and (advanced or warned),
         ).publish()
 

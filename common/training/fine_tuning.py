@@ -1,6 +1,7 @@
 """--init-from: take the weights that fit from another run, and list the rest."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ import torch
 from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
+from common.runs.manifest import Damaged, Manifest
+from common.runs.remote.bucket import address_of
+from common.runs.remote.fetching import fetch_model
 from common.runs.tensor_files import read_parts
 from common.step.state import State, Tensors
 from common.training.trainer import AnyTrainer
@@ -26,13 +30,32 @@ class Source(NamedTuple):
 
 def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Source:
     """Of a run, a checkpoint or an original's file. Call this on every rank."""
-    original = world.together(lambda: trainer.original_weights(path))
-    if all(world.any([original is None, original is not None])):
-        raise Refusal(f"Not every node can see {path}.", "Put it on a shared file system.")
-    if original is not None:
+    path = world.on_main(lambda: fetch_model(path).absolute() if address_of(path) else path)
+    if world.any([not path.exists()])[0]:
+        return world.on_main(lambda: _weights_at(trainer, path))
+    if (original := world.together(lambda: trainer.original_weights(path))) is not None:
         return Source(original, path)
     checkpoint = world.on_main(lambda: find_checkpoint(path))
+    if world.any([not _is_here(checkpoint)])[0]:
+        return world.on_main(lambda: Source(_read(checkpoint), checkpoint.path))
     return Source(world.together(lambda: _read(checkpoint)), checkpoint.path)
+
+
+def _weights_at(trainer: type[AnyTrainer], path: Path) -> Source:
+    if (original := trainer.original_weights(path)) is not None:
+        return Source(original, path)
+    checkpoint = find_checkpoint(path)
+    return Source(_read(checkpoint), checkpoint.path)
+
+
+def _is_here(checkpoint: Checkpoint) -> bool:
+    """A node with a disk of its own may lack it, or have another at that path."""
+    with suppress(Damaged, Refusal):
+        is_same = Manifest.read(checkpoint.path, verify_files=False) == checkpoint.manifest
+        return is_same and all(
+            (checkpoint.path / n).exists() for n in checkpoint.manifest.checksums
+        )
+    return False
 
 
 def _read(source: Checkpoint) -> Tensors:

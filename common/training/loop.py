@@ -20,9 +20,10 @@ from common.step.phase import StepContext
 from common.step.replicas import require_equal_replicas
 from common.step.step import Step
 from common.training.discovery import module_of
+from common.training.idle_start import LEFT_THE_LOOP
 from common.training.omissions import Omissions
 from common.training.reporter import Reporter
-from common.training.run_writer import LEFT_THE_LOOP, RunWriter
+from common.training.run_writer import RunWriter
 from common.training.saving import Saving
 from common.training.scoring import Scoring
 from common.training.session import Session
@@ -131,6 +132,7 @@ class Loop:
         # Optimisers have no state before their first step.
         if progress.step == self.first_step + 1:
             self.saving.reserve()
+            self.writer.record_settings(self.session)
         self._stopping, self._left, stays, *clocks = self.world.vote(
             lambda: [self._wants_to_stop(), left, not left, *self.saving.clocks()]
         )
@@ -271,7 +273,7 @@ class Loop:
             state="finished" if finished else "stopped",
             reason=reason,
             step=self.progress.step,
-            run_dir=str(self.folder.path),
+            run_dir=self.folder.name,
             retry=not finished and reason != STOP_COMMAND,
         )
         self.world.on_main(lambda: self._finish_on_main(outcome))
@@ -279,12 +281,13 @@ class Loop:
 
     def _finish_on_main(self, outcome: Outcome) -> None:
         self.saving.finish()
+        self.writer.publish()
         # After a takeover, the attempt says what happened.
         if self._has_concluded or (self.world.generation and outcome.state != "finished"):
             return
         self._has_concluded = True
         self.reporter.close(outcome, self.omissions.found)
-        step, folder = self.progress.step, shlex.quote(str(self.folder.path))
+        step, folder = self.progress.step, shlex.quote(self.folder.name)
         if healthy := [t.diverged_after for t in self.progress.trends.values() if t.is_diverged]:
             log.warning(
                 "The loss has diverged. Go back with --checkpoint to one from step %d or before, "

@@ -1,4 +1,4 @@
-"""From a command line to a run folder and its settings. Nothing here writes or connects."""
+"""From a command line to a run folder and its settings. Nothing here changes a run."""
 
 import hashlib
 import json
@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from common.distributed.environment import read_placement
 from common.errors import Refusal
-from common.runs.checkpoints import Checkpoint
+from common.runs.checkpoints import Checkpoint, Checkpoints
 from common.runs.folder import RunFolder
+from common.runs.remote.bucket import address_of
+from common.runs.remote.folder import RemoteFolder, open_run
 from common.settings import layers
 from common.settings.documents import read_document
 from common.settings.flags import Request
@@ -23,6 +26,7 @@ from common.training.trainer import AnyTrainer
 _NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
 # A checkpoint never chooses which code is imported.
 _NAMES_CODE = "trackers"
+_NEEDED_TO_MEET = ("device", "cuda.share", "rendezvous_timeout", "hang_timeout", "disk_patience")
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,18 @@ class Plan:
         self.presets = trainer.presets()
         self.notices: list[str] = []
         self.overrides = self._overrides()
-        self.folder = RunFolder(request.run_dir or self._default_run_dir())
+        path = request.run_dir or self._default_run_dir()
+        address = address_of(path)
+        self.folder = RemoteFolder(address, to_train=True) if address else RunFolder(path)
         self.folder.require_run_or_new()
         # Provisional: the choice is made again, with checksums, once the folder is held.
-        resolved = self.resolve(self._peek())
+        try:
+            resolved = self.resolve(self._peek())
+        except Refusal:
+            if not self._may_be_elsewhere():
+                raise
+            early = {key: self.overrides[key] for key in _NEEDED_TO_MEET if key in self.overrides}
+            resolved = Resolved(layers.validate(RunSettings, early), None)
         self.settings, self.engine = resolved.settings, resolved.engine
 
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
@@ -81,7 +93,7 @@ class Plan:
     def _require_same_program(self, name: str) -> None:
         if name != self.trainer.name:
             raise Refusal(
-                f"{self.folder.path} is a run of {name}, not of {self.trainer.name}.",
+                f"{self.folder.name} is a run of {name}, not of {self.trainer.name}.",
                 "Choose another --run-dir.",
             )
 
@@ -118,8 +130,28 @@ class Plan:
             identity["data.path"] = os.path.relpath(data) if inside else data
         return identity
 
+    @cached_property
+    def saved(self) -> Checkpoints:
+        """As far as is known before the folder is held. Only a dry run asks a bucket."""
+        if isinstance(self.folder, RemoteFolder) and self._only_describes:
+            return open_run(Path(self.folder.name)).checkpoints
+        return self.folder.checkpoints
+
+    @property
+    def _only_describes(self) -> bool:
+        return self.request.dry_run or self.request.list_settings
+
+    def _may_be_elsewhere(self) -> bool:
+        """Whether the run's checkpoints may be in a bucket or on another node, and not here."""
+        placement = read_placement(os.environ)
+        several_nodes = placement.local_world_size < placement.world_size
+        is_remote = isinstance(self.folder, RemoteFolder)
+        return not self._only_describes and (
+            is_remote or (several_nodes and not self.saved.steps())
+        )
+
     def _peek(self) -> Checkpoint | None:
-        which, checkpoints = self.request.checkpoint, self.folder.checkpoints
+        which, checkpoints = self.request.checkpoint, self.saved
         try:
             return checkpoints.choose(which, verify_files=False)
         except Refusal:
@@ -139,7 +171,7 @@ class Plan:
         ]
         if conflicts:
             raise Refusal(
-                "\n".join([f"{self.folder.path} cannot resume with other values of:", *conflicts]),
+                "\n".join([f"{self.folder.name} cannot resume with other values of:", *conflicts]),
                 "Leave them out to resume, or choose another --run-dir; "
                 "--init-from carries over the weights that fit.",
             )

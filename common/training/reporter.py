@@ -34,7 +34,7 @@ class Reporter:
         self.writer = writer
         self.folder = writer.folder
         self.console = console
-        self.trackers = self._start_trackers() if world.is_main else None
+        self.trackers = self._start_trackers() if world.is_main and not writer.is_idle else None
         self._step_ends = deque([time.monotonic()], maxlen=200)
         self._steps_taken = 0
         self._last_status = self._last_line = float("-inf")

@@ -3,33 +3,39 @@
 import logging
 import shutil
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any
 
 import torch
 
-from common.distributed.activity import long_work
+from common.distributed.activity import SAVING, long_work
 from common.distributed.world import World
 from common.errors import Interrupted, Refusal
-from common.files import becomes_visible, remove_partials, write_atomically
+from common.files import remove_partials, write_atomically
 from common.identity import ProcessId
 from common.runs import frozen
+from common.runs.claims import FolderClaims
 from common.runs.folder import RunFolder, Status
-from common.runs.lease import Lease, current_claim, shows_life
+from common.runs.lease import Lease, succeed_to
 from common.runs.lines import JsonLines
+from common.runs.remote.folder import RemoteFolder
+from common.runs.remote.holding import BucketHold
 from common.settings.documents import dump_document
+from common.training import idle_start
+from common.training.node_copies import NodeCopies
 from common.training.session import Session
 
-# How long NFS may go on denying that a new folder exists.
+# How long NFS may go on denying that a new file exists.
 _VISIBILITY_SECONDS = 60.0
-LEFT_THE_LOOP = "the script left its loop"
 
 log = logging.getLogger("anyrank")
 
 
 class RunWriter:
-    def __init__(self, folder: RunFolder, world: World) -> None:
+    def __init__(self, folder: RunFolder, world: World, patience: float = 60) -> None:
+        """`patience` is how long a bucket may be away, at the start and at the end."""
         self.folder = folder
         self.world = world
         # What continues this attempt, in advice.
@@ -37,16 +43,30 @@ class RunWriter:
         self._processes = [member.process for member in world.members]
         self._job = world.job
         self.status = Status()
+        self.copies: NodeCopies | None = None
+        self.bucket = (
+            BucketHold(folder, self._job, patience) if isinstance(folder, RemoteFolder) else None
+        )
         self._lease: Lease | None = None
+        self._leads = world.is_main
         self._created = False
-        # Whether a break has finished the run at this step, with this length.
         self.was_left_here = False
+        # A start that will take no step changes no record.
+        self.is_idle = False
+        self._first_step = 0
         self._writing = threading.Lock()
 
     def take(self, timeout: float) -> bool:
         """Returns whether the launcher, not the user, began this attempt after an earlier one."""
-        restarted, claim = self.world.on_main(self._take_lease)
-        self.world.together(lambda: self._require_shared(claim, min(timeout, _VISIBILITY_SECONDS)))
+        world, self._created = self.world, not self.folder.path.exists()
+        world.on_main(self._take_lease)
+        self.copies = copies = NodeCopies(self.folder, world, min(timeout, _VISIBILITY_SECONDS))
+        if len(copies.keepers) > 1:
+            world.together(lambda: self._take_lease() if copies.keeps_a_copy else None)
+            copies.bring_in_the_newest(only_same_run=bool(self.bucket))
+        restarted = world.on_main(self._open)
+        if copies.keeps_a_copy:
+            self.folder.stop_file.unlink(missing_ok=True)
         return restarted
 
     @property
@@ -55,36 +75,50 @@ class RunWriter:
 
     def succeed(self, maybe_alive: list[ProcessId]) -> bool:
         """Become the writer in place of a rank that is lost. False if another is or was it."""
-        if self._lease:
+        if self._leads:
             return self.holds_lease
-        folder, claim = self.folder, current_claim(self.folder.lease)
-        if not claim or (holder := claim.holder.process) not in self._processes:
-            return False
-        if holder in maybe_alive and shows_life(folder.lease):
-            return False
+        folder, claims = self.folder, FolderClaims(self.folder.lease)
         with suppress(OSError, Refusal, Interrupted):
-            self._lease = Lease(folder.lease, self._job, replaces=holder, once_free=self._tidy)
-            self._lease.announce_leaving()
-            self.status = folder.read_status() or Status()
-            folder.metrics.catch_up()
-            folder.scores.catch_up()
+            self._lease = self._lease or succeed_to(
+                claims, self._job, self._processes, maybe_alive, self._tidy
+            )
+            if self._lease:
+                self._leads, self.status = True, folder.read_status() or Status()
+                folder.metrics.catch_up()
+                folder.scores.catch_up()
+                if self.bucket:
+                    self.bucket.succeed(self._processes, maybe_alive)
         return self.holds_lease
 
     def begin(self, session: Session) -> None:
-        """Nothing can be refused any more: make the folder describe this attempt."""
-        try:
-            self._rewind(session.progress.step)
-            self._record(session)
-        except OSError as error:
-            raise self._unwritable(error) from None
+        """Call this on every rank. Unless it refuses, the folder then describes this attempt."""
+        self._first_step = session.progress.step
+        self.is_idle = self.world.on_main(lambda: self._begin(session))
+        if self.copies and not self.is_idle:
+            self.copies.spread()
+            if self.copies.keeps_a_copy:
+                with suppress(OSError):
+                    self.folder.checkpoints.set_aside_after(self._first_step)
+                    self.folder.checkpoints.prune(session.engine.keep_checkpoints)
+
+    def record_settings(self, session: Session) -> None:
+        """Once a step has used them."""
+        if self._lease:
+            with suppress(OSError):
+                settings = session.settings.model_dump(mode="json")
+                write_atomically(self.folder.config, dump_document(settings))
 
     def check(self) -> None:
         if self._lease:
             self._lease.check()
+        if self.bucket:
+            self.bucket.check()
 
     def add_line(self, lines: JsonLines, record: dict[str, Any]) -> None:
         """Call this on every rank."""
-        if self.world.is_main:
+        if self.is_idle:
+            return
+        if self.world.is_main or (self._lease and record["step"] > self._first_step):
             self.check()
             lines.append(record)
         else:
@@ -92,38 +126,65 @@ class RunWriter:
 
     def update_status(self, **changes: Any) -> None:
         with self._writing:
-            if self._lease:
-                self._lease.check()
+            if self._lease and not self.is_idle:
+                self.check()
                 self.status = self.status.model_copy(update=changes)
                 self.folder.write_status(self.status)
 
+    def publish(self) -> None:
+        """Wait until a bucket has all that has been saved."""
+        if self.bucket:
+            with long_work(SAVING):
+                self.bucket.flush()
+
     def release(self) -> None:
+        if self.bucket:
+            with long_work(SAVING):
+                self.bucket.release()
         if self._lease:
             self._lease.release()
 
     def withdraw(self) -> None:
         """After a refusal, leave no trace of a run that never was."""
+        self.release()
         if self._created and self._lease and not self.folder.attempts.path.exists():
             shutil.rmtree(self.folder.path, ignore_errors=True)
-        self.release()
 
-    def _take_lease(self) -> tuple[bool, int]:
-        try:
-            self._created = not self.folder.path.exists()
-            self.folder.lease.mkdir(parents=True, exist_ok=True)
-            with long_work("waiting for the run folder"):
-                self._lease = Lease(self.folder.lease, self._job, once_free=self._tidy)
-            self.folder.require_checkpoints_not_lost()
-            for needed in (self.folder.logs, self.folder.samples, self.folder.checkpoints.folder):
-                needed.mkdir(exist_ok=True)
-            self.status = self.folder.read_status() or Status()
-            last_job = self.folder.last_job()
+    def _take_lease(self) -> None:
+        folder = self.folder
+        with self._refusing_if_unwritable(), long_work("waiting for the run folder"):
+            folder.lease.mkdir(parents=True, exist_ok=True)
+            self._lease = Lease(folder.lease, self._job, once_free=self._tidy)
+            if self.bucket and self.world.is_main:
+                self.bucket.take()
+            if not self.world.is_main:
+                self._make_folders()
+
+    def _open(self) -> bool:
+        folder = self.folder
+        with self._refusing_if_unwritable():
+            folder.require_checkpoints_not_lost()
+            self._make_folders()
+            self.status = folder.read_status() or Status()
+            last_job = folder.last_job()
             restarted = last_job is not None and self._job.restarts(last_job)
             if not restarted:
-                self.folder.stop_file.unlink(missing_ok=True)
-            return restarted, self._lease.number
-        except OSError as error:
-            raise self._unwritable(error) from None
+                folder.clear_stop()
+            return restarted
+
+    def _make_folders(self) -> None:
+        for needed in (self.folder.logs, self.folder.samples, self.folder.checkpoints.folder):
+            needed.mkdir(exist_ok=True)
+
+    def _begin(self, session: Session) -> bool:
+        self.was_left_here = idle_start.was_left_here(session, self.status)
+        if not (is_idle := idle_start.is_idle(session, self.folder, self.status)):
+            with self._refusing_if_unwritable():
+                self._rewind(session.progress.step)
+                self._record(session)
+        if self.bucket:
+            self.bucket.begin()
+        return is_idle
 
     def _tidy(self) -> None:
         """Before anything is written, since an interrupted save may have filled the disk."""
@@ -133,17 +194,6 @@ class RunWriter:
             log.log(level, "A save was interrupted earlier. Finished checkpoints are unharmed.")
         for littered in (folder.path, folder.samples, folder.path / frozen.FOLDER):
             remove_partials(littered, only_abandoned=False)
-
-    def _require_shared(self, number: int, timeout: float) -> None:
-        with long_work("looking for the run folder"):
-            is_there = becomes_visible(self.folder.lease / str(number), timeout)
-            claim = current_claim(self.folder.lease)
-            if not is_there or not claim or claim.holder.process != self._processes[0]:
-                host = self.world.members[self.world.rank].process.host
-                raise Refusal(
-                    f"Rank {self.world.rank} on {host} cannot see rank 0's {self.folder.path}.",
-                    "Give --run-dir a folder on a file system that all nodes share.",
-                )
 
     def _rewind(self, step: int) -> None:
         folder = self.folder
@@ -170,9 +220,8 @@ class RunWriter:
     def _record(self, session: Session) -> None:
         earlier, step = self.status, session.progress.step
         attempt = max(len(self.folder.attempts.read()), earlier.attempt) + 1
-        write_atomically(
-            self.folder.config, dump_document(session.settings.model_dump(mode="json"))
-        )
+        if step == 0 or not self.folder.config.exists():
+            self.record_settings(session)
         self.folder.attempts.append(
             {
                 "attempt": attempt,
@@ -189,11 +238,6 @@ class RunWriter:
         )
         killed = earlier.attempt and earlier.state == "running"
         total = session.schedule.total_steps(session.progress)
-        self.was_left_here = (earlier.reason, earlier.step, earlier.total_steps) == (
-            LEFT_THE_LOOP,
-            step,
-            total,
-        ) and step > 0
         self.status = Status(
             attempt=attempt,
             trainer=session.trainer.name,
@@ -203,8 +247,12 @@ class RunWriter:
         )
         self.update_status(step=step, saved_step=step or None)
 
-    def _unwritable(self, error: OSError) -> Refusal:
-        return Refusal(
-            f"Cannot write to {self.folder.path}: {error.strerror or error}.",
-            "Free some space or fix the permissions, or choose another --run-dir.",
-        )
+    @contextmanager
+    def _refusing_if_unwritable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Refusal(
+                f"Cannot write to {self.folder.path}: {error.strerror or error}.",
+                "Free some space or fix the permissions, or choose another --run-dir.",
+            ) from None

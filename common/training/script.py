@@ -15,25 +15,11 @@ from common.errors import Refusal
 from common.settings import layers
 from common.settings.flags import Request
 from common.settings.layers import Layer
-from common.settings.run import RunSettings, ScoreSettings
+from common.settings.run import OF_THE_SAME_RUN, RunSettings, ScoreSettings
 from common.step.state import Stateful
 from common.step.step import Step
 from common.training.plan import Plan, folder_for
 from common.training.trainer import Trainer
-
-# Keywords that say how long, how often and where. Changing one goes on with the same run.
-_OF_THE_SAME_RUN = (
-    *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
-    *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
-    *(
-        "trackers",
-        "max_skips",
-        "takeover",
-        "hang_timeout",
-        "rendezvous_timeout",
-        "unused_parameters",
-    ),
-)
 
 
 class ScriptScores(ScoreSettings):
@@ -92,7 +78,7 @@ class ScriptPlan(Plan):
             self.notices = [f"Changed     the script: {name} -> {self.trainer.name}"]
 
     def _default_run_dir(self) -> Path:
-        keywords = {k: v for k, v in self.keywords.items() if not k.startswith(_OF_THE_SAME_RUN)}
+        keywords = {k: v for k, v in self.keywords.items() if not k.startswith(OF_THE_SAME_RUN)}
         return folder_for(
             [self.stem], {"keywords": keywords, "arguments": sys.argv[1:], **self._identity()}
         )

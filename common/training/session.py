@@ -166,9 +166,15 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
     return prepare(plan, world, which_checkpoint).build()
 
 
-def prepare(plan: Plan, world: World, which_checkpoint: str) -> Start:
+def prepare(
+    plan: Plan,
+    world: World,
+    which_checkpoint: str,
+    localise: Callable[[Checkpoint], Checkpoint] = lambda same: same,
+) -> Start:
     with long_work("verifying the checkpoint"):
         checkpoint = world.on_main(lambda: plan.folder.checkpoints.choose(which_checkpoint))
+        checkpoint = checkpoint and localise(checkpoint)
     for warning in checkpoint.warnings if checkpoint else ():
         log.warning("%s Falling back to an earlier one.", warning)
     resolved = world.together(lambda: _validated(plan, checkpoint, world))

@@ -9,6 +9,7 @@ import jinja2
 from PIL import Image
 
 from common.settings.layers import show
+from launch.ranking import Ranking
 from launch.report.charts import bars, chart, short
 from launch.report.record import Curve, Record
 
@@ -20,7 +21,7 @@ _LARGEST_PNG = 300_000
 Records = Sequence[Record]
 
 
-def page(records: Records) -> str:
+def page(records: Records, ranking: Ranking | None = None) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -34,6 +35,7 @@ def page(records: Records) -> str:
         templates.get_template("page.html")
         .render(
             runs=records,
+            ranking=ranking,
             scores=_charts(records, lambda record: record.scores),
             notes=_notes_on_scores(records),
             losses=_charts(records, _losses),

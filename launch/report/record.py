@@ -9,6 +9,7 @@ from typing import Any
 from common.runs.folder import RunFolder
 from common.runs.scores import Evaluation
 from common.settings.documents import read_document
+from launch.lookup import existing_run
 from launch.status import report_on
 
 Curve = list[tuple[int, float]]
@@ -32,8 +33,9 @@ class Record:
         return _curves({"step": e.step, **e.scores} for e in self.evaluations)
 
 
-def read_record(path: Path, name: str, number: int = 0) -> Record:
-    status, folder = report_on(path), RunFolder(path)
+def read_record(path: Path | RunFolder, name: str, number: int = 0) -> Record:
+    folder = existing_run(path, with_samples=True)[0] if isinstance(path, Path) else path
+    status = report_on(folder)
     numbered = ((file.stem.removeprefix("step-"), file) for file in folder.samples.glob("step-*"))
     previews = {int(step): file for step, file in numbered if step.isdecimal()}
     return Record(

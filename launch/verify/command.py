@@ -20,8 +20,9 @@ from common.settings.documents import read_document
 from common.settings.flags import parse_flags
 from common.settings.run import RunSettings
 from common.text import some_of
+from launch.flag_words import with_flags
 from launch.lookup import require_unhidden, split_trainer, trainer_class
-from launch.scripts import RUNNER, with_flags
+from launch.scripts import RUNNER
 from launch.verify.trials import Trial, Trials
 
 if TYPE_CHECKING:

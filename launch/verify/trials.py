@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.runs.folder import RunFolder
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
-from launch.scripts import with_flags
+from launch.flag_words import with_flags
 
 
 @dataclass(frozen=True)

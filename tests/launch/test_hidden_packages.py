@@ -28,4 +28,6 @@ def test_so_do_a_trainer_and_the_api(processes, tmp_path):
         (["-m", "anyrank", "status"], 2),
         (["-c", "from anyrank import bootstrap"], 1),
     ):
-        assert "common.py hides anyrank's" in processes.start(PYTHON, *words, afresh=True).finish(status)
+        assert "common.py hides anyrank's" in processes.start(PYTHON, *words, afresh=True).finish(
+            status
+        )

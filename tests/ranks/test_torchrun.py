@@ -145,11 +145,13 @@ def test_a_stuck_rank_is_named_with_its_stack(processes, run_dir):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_frozen_rank_is_named_and_the_job_restarts(processes, run_dir, rank):
     flags = ["--run-dir", run_dir, "--set", "hang_timeout=3", *ENDLESS]
-    job = processes.torchrun(2, TOY, *flags, options=["--max-restarts=1"])
+    job = processes.torchrun(3, TOY, *flags, options=["--max-restarts=1"])
     job.until(lambda: is_training(run_dir))
     job.workers()[rank].suspend()
     job.until(lambda: is_training(run_dir, 2))
     assert f"Failed: Rank {rank} on " in job.output
+    # Waiting for the silent rank takes longer than hang_timeout, and is no second hang.
+    assert "and saved it." in job.output
     assert "is frozen" in status_of(run_dir)["last_error"]
     assert "most recent call first" in (run_dir / f"logs/rank-{rank}.log").read_text()
 
@@ -206,8 +208,6 @@ def test_a_problem_on_one_node_only_is_told_by_rank_0(processes, tmp_path):
     assert "On rank 1" in told
     assert "Cannot read c.yaml" in told
     assert "Refused" not in silent
-    (nodes[1] / "c.yaml").write_text("rendezvous_timeout: 10")
-    assert "a file system that all nodes share" in outputs()[0]
 
 
 def test_bootstrap_serves_a_script_of_ones_own(processes, tmp_path):

@@ -1,0 +1,1 @@
+"""Runs that live in a bucket, or at any other fsspec address."""

@@ -1,0 +1,136 @@
+"""The files under one fsspec address. Whatever goes wrong with them is an OSError."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from common.errors import Refusal
+from common.files import replacing
+
+_ADDRESS = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+]+):/+(.+)", re.DOTALL)
+_SETTLED = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
+
+
+def address_of(path: str | os.PathLike[str]) -> str | None:
+    """None for a local path. As a Path, an address has lost one of its slashes."""
+    if found := _ADDRESS.fullmatch(os.fspath(path).rstrip("/")):
+        return f"{found[1]}://{'/' * (found[1] in ('file', 'local'))}{found[2]}"
+    return None
+
+
+def shown(path: str | os.PathLike[str]) -> str:
+    return address_of(path) or os.fspath(path)
+
+
+class Bucket:
+    def __init__(self, address: str) -> None:
+        from fsspec.core import url_to_fs
+
+        self.address = address
+        try:
+            self._files, self._root = url_to_fs(address, use_listings_cache=False)
+        except (ImportError, ValueError, OSError) as error:
+            raise Refusal(
+                f"Cannot open {address}: {error}.",
+                "For s3://, run `pip install '.[s3]'` in anyrank's checkout. Other addresses need "
+                "their fsspec package, such as gcsfs.",
+            ) from None
+        # Object stores have no folders, and each write is atomic. Making one would make a bucket.
+        self._has_folders = not self._files.async_impl
+
+    def sizes(self, under: str = "") -> dict[str, int]:
+        """Of all files, by their names below the address."""
+        with self._errors():
+            found = self._files.find(self._path(under), detail=True)
+        top = self._root.strip("/") + "/"
+        named = {path.lstrip("/").removeprefix(top): info for path, info in found.items()}
+        # A name must not lead out of the local folder.
+        return {
+            name: info["size"]
+            for name, info in named.items()
+            if info["type"] == "file" and not {"", ".", ".."} & {*name.split("/")}
+        }
+
+    def is_file(self, name: str = "") -> bool:
+        with suppress(FileNotFoundError), self._errors():
+            return bool(self._files.info(self._path(name))["type"] == "file")
+        return False
+
+    def read(self, name: str) -> bytes:
+        with self._errors():
+            return bytes(self._files.cat_file(self._path(name)))
+
+    def modified(self, name: str) -> float:
+        with self._errors():
+            return float(self._files.modified(self._path(name)).timestamp())
+
+    def download(self, name: str, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as aside, self._errors():
+            self._files.get_file(self._path(name), str(aside))
+
+    def create(self, name: str, content: bytes) -> None:
+        """FileExistsError if it is there."""
+        with self._errors():
+            self._make_folder_for(name)
+            self._files.pipe_file(self._path(name), content, mode="create")
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._writing(name) as path:
+            self._files.pipe_file(path, content)
+
+    def upload(self, file: Path, name: str) -> None:
+        with self._writing(name) as path:
+            self._files.put_file(str(file), path)
+
+    def copy(self, source: str, name: str) -> None:
+        with self._writing(name) as path:
+            self._files.cp_file(self._path(source), path)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._errors():
+            self._files.rm_file(self._path(name))
+        with suppress(OSError):
+            if self._has_folders:
+                self._files.rmdir(self._path(name).rpartition("/")[0])
+
+    @contextmanager
+    def refusing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Refusal(
+                f"Cannot {action} {self.address}: {error}.",
+                "Check that it exists, and the credentials and endpoint, such as AWS_ENDPOINT_URL.",
+            ) from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".removesuffix("/")
+
+    def _make_folder_for(self, name: str) -> None:
+        if self._has_folders:
+            self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[str]:
+        path = self._path(name)
+        aside = f"{path.rpartition('/')[0]}/.partial-{secrets.token_hex(4)}"
+        with self._errors():
+            self._make_folder_for(name)
+            yield aside if self._has_folders else path
+            if self._has_folders:
+                self._files.mv(aside, path)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        """Each client library has exceptions of its own."""
+        try:
+            yield
+        except OSError:
+            raise
+        except Exception as error:
+            kind = PermissionError if type(error).__name__ in _SETTLED else ConnectionError
+            raise kind(str(error) or type(error).__name__) from error

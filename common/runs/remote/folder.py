@@ -1,0 +1,180 @@
+"""The local folder of a run in a bucket.
+
+It has each published checkpoint's manifest, and fetches the tensors only of one that is chosen.
+"""
+
+import re
+import shutil
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from common.data.cache import cache_root, key_of
+from common.files import remove_atomically
+from common.runs import frozen, manifest
+from common.runs.folder import RunFolder
+from common.runs.lines import JsonLines
+from common.runs.remote.bucket import Bucket, address_of
+from common.runs.remote.claims import BucketClaims
+
+_CHECKPOINT = re.compile(r"(checkpoints/(?:set-aside-\d+/)?step-\d+)/[^/]+")
+_SUPERSEDED = ".superseded"
+
+
+class RemoteFolder(RunFolder):
+    """Readers get a local folder apart from that of the attempt which may be writing the run."""
+
+    def __init__(self, address: str, to_train: bool = False) -> None:
+        local = cache_root() / ("runs" if to_train else "views") / key_of(address)[:12]
+        # A run in a local folder that is named like the address, such as s3:/b, moves there.
+        self.was_local = to_train and Path(address, "status.json").is_file()
+        super().__init__(Path(address) if self.was_local else local / Path(address).name)
+        self.name = address
+        self.bucket = Bucket(address)
+        self.claims = BucketClaims(self.bucket)
+        self.checkpoints.fetch = self.fetch
+        # The bucket's files, and each published checkpoint's manifest, as last seen.
+        self.sizes: dict[str, int] = {}
+        self.published: dict[str, bytes] = {}
+
+    def look(self) -> None:
+        self.sizes = self.bucket.sizes()
+        found = (name for name in self.sizes if name.endswith(f"/{manifest.FILE_NAME}"))
+        self.published = {}
+        for name in filter(checkpoint_of, found):
+            with suppress(FileNotFoundError):
+                self.published[str(checkpoint_of(name))] = self.bucket.read(name)
+
+    def refresh(self, with_samples: bool = False) -> None:
+        """For a reader: be as the bucket is."""
+        with self.bucket.refusing("read"):
+            self.look()
+            for name, content in self.manifests().items():
+                if self.published.get(name) != content:
+                    remove_atomically(self.path / name)
+            self._pull_records(also=("samples/",) * with_samples)
+            self.pull_manifests()
+
+    def catch_up(self, is_new: bool) -> None:
+        """For the lease's holder: take the bucket's state, but keep what is still to be uploaded.
+
+        `is_new` says that no attempt has ever held the bucket's lease.
+        """
+        self.look()
+        theirs, ours = self._attempts_in_bucket(), self.attempts.read()
+        is_leftover = is_new and not self.was_local
+        continues = ours[: len(theirs)] == theirs and not is_leftover
+        steps = [int(n.rpartition("-")[2]) for n in self.published if "set-aside" not in n]
+        is_behind = max(steps, default=0) > max(self.checkpoints.steps(), default=0)
+        if not continues:
+            self.supersede()
+        if not continues or not ours or (ours == theirs and is_behind):
+            self._pull_records(also=("logs/", "checkpoints/set-aside-"))
+        self.pull_manifests()
+        self.stop_file.unlink(missing_ok=True)
+        self.look_for_stop()
+
+    def supersede(self) -> None:
+        """Clear away another history than the bucket's. It stays until that happens again."""
+        aside = self.path / _SUPERSEDED
+        kept = {
+            name
+            for name, content in self.manifests().items()
+            if self.published.get(name) == content
+        }
+        entries = [*self.checkpoints.folder.glob("*"), *self.path.iterdir()]
+        stays = (self.lease, aside, self.checkpoints.folder, self.path / frozen.FOLDER)
+        shutil.rmtree(aside, ignore_errors=True)
+        for entry in entries:
+            name = entry.relative_to(self.path).as_posix()
+            if entry not in stays and name not in kept:
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                entry.rename(aside / name)
+
+    def manifests(self) -> dict[str, bytes]:
+        """Of the local checkpoints, with those that are set aside."""
+        found = {}
+        for pattern in ("step-*", "set-aside-*/step-*"):
+            for path in self.checkpoints.folder.glob(pattern):
+                with suppress(FileNotFoundError):
+                    content = (path / manifest.FILE_NAME).read_bytes()
+                    found[path.relative_to(self.path).as_posix()] = content
+        return found
+
+    def pull_manifests(self) -> None:
+        # One that is here under another name has been set aside.
+        local = self.manifests()
+        for name, content in self.published.items():
+            if name not in local and ("set-aside" in name or content not in local.values()):
+                self._download(n for n in self.files_of(name) if not n.endswith(".safetensors"))
+
+    def files_of(self, checkpoint: str) -> list[str]:
+        return [name for name in self.sizes if checkpoint_of(name) == checkpoint]
+
+    def look_for_stop(self) -> None:
+        if self.bucket.is_file(self.stop_file.name):
+            self.stop_file.touch()
+
+    def request_stop(self) -> None:
+        self.bucket.write(self.stop_file.name, b"")
+
+    def clear_stop(self) -> None:
+        self.bucket.remove(self.stop_file.name)
+        super().clear_stop()
+
+    def _attempts_in_bucket(self) -> list[dict[str, object]]:
+        if self.attempts.path.name not in self.sizes:
+            return []
+        self.bucket.download(self.attempts.path.name, copy := self.lease / "attempts")
+        return JsonLines(copy).read()
+
+    def _pull_records(self, also: tuple[str, ...]) -> None:
+        for file in (*self.records, self.stop_file):
+            if file.name not in self.sizes:
+                file.unlink(missing_ok=True)
+        names = {file.name for file in (*self.records, self.stop_file)}
+        self._download(
+            n for n in self.sizes if n in names or (n.startswith(also) and not checkpoint_of(n))
+        )
+
+    def fetch(self, checkpoint: Path, again: bool) -> None:
+        name = checkpoint.relative_to(self.path).as_posix()
+        with self.bucket.refusing("read"):
+            if name not in self.published:
+                return
+            self._download(n for n in self.files_of(name) if again or not (self.path / n).exists())
+            needed = frozen.frozen_files_of(checkpoint)
+            self._download(
+                n
+                for n in needed
+                if n in self.sizes and not frozen.find_frozen(checkpoint, Path(n).stem)
+            )
+
+    def _download(self, names: Iterable[str]) -> None:
+        def download(name: str) -> None:
+            # A live run may have pruned it.
+            with suppress(FileNotFoundError):
+                self.bucket.download(name, self.path / name)
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(download, names))
+
+
+def checkpoint_of(name: str) -> str | None:
+    found = _CHECKPOINT.fullmatch(name)
+    return found[1] if found else None
+
+
+def open_run(path: Path, with_samples: bool = False) -> RunFolder:
+    """To read, from a path or an address."""
+    if not (address := remote_address(path)):
+        return RunFolder(path)
+    folder = RemoteFolder(address)
+    folder.refresh(with_samples)
+    return folder
+
+
+def remote_address(path: Path) -> str | None:
+    """Unless there is a local file or folder of that name."""
+    return None if path.exists() else address_of(path)

@@ -1,0 +1,231 @@
+"""Keeps a bucket up with its local folder, in the background.
+
+A checkpoint is published by its manifest, which goes last and is removed first.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from common.errors import ExplainedError, Failure
+from common.runs import frozen
+from common.runs.lease import Lease
+from common.runs.manifest import FILE_NAME as MANIFEST
+from common.runs.remote.folder import RemoteFolder, checkpoint_of
+from common.runs.scores import FILE_NAME as SCORES
+
+_RECORDS_SECONDS = 15.0
+_READ_WHOLE_BYTES = 32 << 20
+
+log = logging.getLogger("anyrank")
+
+
+class Uploader:
+    """`take_lease` may fail while the bucket is away, and gives None if another writes there."""
+
+    def __init__(self, folder: RemoteFolder, take_lease: Callable[[], Lease | None]) -> None:
+        self.folder = folder
+        self.bucket = folder.bucket
+        # Once this is set, nothing more is written.
+        self.lost: ExplainedError | None = None
+        self._take_lease = take_lease
+        self._lease: Lease | None = None
+        self._sent: dict[str, tuple[int, int]] = {}
+        self._is_away = False
+        self._working = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="uploader", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def flush(self, patience: float) -> None:
+        """Returns once the bucket has everything. It may be away for `patience` seconds."""
+        deadline = None
+        while trouble := self._try():
+            deadline = deadline or time.monotonic() + patience
+            if time.monotonic() >= deadline:
+                raise Failure(
+                    f"The run is saved in {self.folder.path}, but {self.folder.name} lacks its "
+                    f"last steps: {trouble}.",
+                    "The same command on this node uploads them. What was published is unharmed.",
+                )
+            time.sleep(1)
+        if self.lost:
+            raise self.lost
+
+    def close(self) -> None:
+        """With the last status and lines of the log, unless the bucket is known to be away."""
+        if not (self._closed.is_set() or self._is_away):
+            self._try()
+        self._closed.set()
+        if self._lease and not self._is_away:
+            self._lease.release()
+
+    def send_late_files(self) -> None:
+        """What a script has written into the folder after its loop."""
+        if not self.lost:
+            self._send_files()
+
+    def _keep_up(self) -> None:
+        seen, last = None, 0.0
+        while not self._closed.wait(0.5):
+            steps = self.folder.checkpoints.steps()
+            if steps != seen or self._is_away or time.monotonic() - last > _RECORDS_SECONDS:
+                seen, last = steps, time.monotonic()
+                if self._try():
+                    self._closed.wait(2)
+
+    def _try(self) -> OSError | None:
+        with self._working:
+            try:
+                if not (self.lost or self._closed.is_set()):
+                    self._catch_up()
+            except ExplainedError as error:
+                self.lost = error
+            except OSError as error:
+                if not self._is_away:
+                    log.warning("Cannot upload to %s: %s. Trying on.", self.folder.name, error)
+                self._is_away = True
+                return error
+            if self._is_away and not self.lost:
+                log.info("%s has caught up.", self.folder.name)
+            self._is_away = False
+        return None
+
+    def _catch_up(self) -> None:
+        folder = self.folder
+        self._lease = self._lease or self._take_lease()
+        self._check()
+        local = folder.manifests()
+        aside = sorted(name for name in local if "set-aside" in name)
+        # Before the metrics that no longer have those steps.
+        for name in aside:
+            self._publish(name, local[name])
+        for name in [*folder.published.keys() - local.keys()]:
+            if folder.published[name] in map(local.get, aside):
+                self._withdraw(name)
+        # A checkpoint's metrics must be there before it is.
+        self._send_files(only_records=True)
+        current = sorted(local.keys() - {*aside}, reverse=True)
+        best = [
+            f"checkpoints/{folder.checkpoints.path(s).name}"
+            for s in folder.checkpoints.best_steps()
+        ]
+        needed = [name for name in (*current[:1], *best) if name in local]
+        arrived = [self._publish(name, local[name]) for name in needed]
+        for name in current:
+            # On a slow link, a newer one matters more.
+            if max(folder.manifests(), key=lambda n: ("set-aside" not in n, n)) == current[0]:
+                self._publish(name, local[name])
+        # Also what an interrupted upload has left.
+        there = {*filter(None, map(checkpoint_of, folder.sizes))}
+        for name in there - local.keys() if arrived and all(arrived) else ():
+            self._withdraw(name)
+        self._send_files()
+        self._send_status()
+
+    def _check(self) -> None:
+        if not self._lease:
+            raise Failure(f"Other ranks hold {self.folder.name}.", "See `anyrank status`.")
+        self._lease.check()
+
+    def _publish(self, name: str, content: bytes) -> bool:
+        """False if it has been pruned meanwhile."""
+        folder = self.folder
+        if folder.published.get(name) == content:
+            return True
+        self._withdraw(name)
+        if source := next((n for n, c in folder.published.items() if c == content), None):
+            for file in folder.files_of(source):
+                if Path(file).name != MANIFEST:
+                    self.bucket.copy(file, copy := f"{name}/{Path(file).name}")
+                    folder.sizes[copy] = folder.sizes[file]
+        elif not self._upload(name):
+            return False
+        self._check()
+        # If the answer is lost, it is still removed first.
+        folder.sizes[f"{name}/{MANIFEST}"] = len(content)
+        self.bucket.write(f"{name}/{MANIFEST}", content)
+        folder.published[name] = content
+        return True
+
+    def _upload(self, name: str) -> bool:
+        folder, links = self.folder, self.folder.path / f".partial-{secrets.token_hex(8)}"
+        try:
+            # Through links, so that pruning cannot take the files away.
+            try:
+                shutil.copytree(folder.path / name, links, copy_function=_link)
+            except (FileNotFoundError, shutil.Error):
+                if (folder.path / name).exists():
+                    raise
+            if not (folder.path / name).exists():
+                return False
+            files = {
+                n: folder.path / n for n in frozen.frozen_files_of(links) if n not in folder.sizes
+            }
+            files |= {f"{name}/{f.name}": f for f in links.iterdir() if f.name != MANIFEST}
+            for target, file in files.items():
+                self._check()
+                self.bucket.upload(file, target)
+                folder.sizes[target] = file.stat().st_size
+            return True
+        finally:
+            shutil.rmtree(links, ignore_errors=True)
+
+    def _withdraw(self, name: str) -> None:
+        folder = self.folder
+        if files := sorted(folder.files_of(name), key=lambda file: not file.endswith(MANIFEST)):
+            self._check()
+        for file in files:
+            self.bucket.remove(file)
+            folder.published.pop(name, None)
+            del folder.sizes[file]
+
+    def _send_files(self, only_records: bool = False) -> None:
+        folder = self.folder
+        for file in folder.records if only_records else self._own_files():
+            name = file.relative_to(folder.path).as_posix()
+            if file == folder.status or not file.is_file():
+                continue
+            facts = file.stat()
+            stamp = facts.st_size, facts.st_mtime_ns
+            is_old = name.startswith("samples/") and folder.sizes.get(name) == facts.st_size
+            if self._sent.get(name, stamp if is_old else None) != stamp:
+                if facts.st_size > _READ_WHOLE_BYTES and file not in folder.records:
+                    self.bucket.upload(file, name)
+                else:
+                    self.bucket.write(name, file.read_bytes())  # It may be growing.
+                folder.sizes[name] = facts.st_size
+            self._sent[name] = stamp
+
+    def _own_files(self) -> list[Path]:
+        """All but the checkpoints' tensors, and hidden files."""
+        found = []
+        for parent, folders, files in os.walk(self.folder.path):
+            folders[:] = [name for name in folders if name[0] != "." and name != frozen.FOLDER]
+            for file in (Path(parent, name) for name in files if name[0] != "."):
+                checkpoint = checkpoint_of(file.relative_to(self.folder.path).as_posix())
+                is_score = checkpoint in self.folder.published and file.name == SCORES
+                if (is_score or not checkpoint) and file != self.folder.stop_file:
+                    found.append(file)
+        return found
+
+    def _send_status(self) -> None:
+        if status := self.folder.read_status():
+            names = (name for name in self.folder.published if "set-aside" not in name)
+            status.saved_step = max((int(name.rpartition("-")[2]) for name in names), default=None)
+            self._check()
+            self.bucket.write("status.json", f"{status.model_dump_json(indent=1)}\n".encode())
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except PermissionError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,55 @@
+"""A start on a run that has nothing left to do."""
+
+from common.errors import Refusal
+from common.runs.folder import RunFolder, Status
+from common.settings.layers import show
+from common.settings.run import OF_THE_SAME_RUN, ScoreSettings
+from common.training.session import Session
+
+LEFT_THE_LOOP = "the script left its loop"
+_RULES = {f"scores.{name}" for name in ScoreSettings.model_fields}
+
+
+def was_left_here(session: Session, status: Status) -> bool:
+    """Whether a break has finished the run at this step, with this length."""
+    step, total = session.progress.step, session.schedule.total_steps(session.progress)
+    return step > 0 and (status.reason, status.step, status.total_steps) == (
+        LEFT_THE_LOOP,
+        step,
+        total,
+    )
+
+
+def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:
+    """Whether it must leave the run's records alone. A refusal, if it would ignore its settings."""
+    progress, rules = session.progress, session.settings.scores
+    is_last = progress.step == max(folder.checkpoints.steps(), default=None)
+    scores_now = progress.step > 0 and session.schedule.is_due(rules.every, progress)
+    rescores = scores_now and (
+        not folder.scores.at(progress.step)
+        or any(key.startswith("scores.") for key in session.changes.keys() - _RULES)
+    )
+    is_ruled_out = (
+        is_last
+        and (scores_now or session.trainer.is_script)
+        and not rescores
+        and folder.scores.reason_to_stop(rules.patience, rules.stop_on_divergence)
+    )
+    if not (
+        session.schedule.is_finished(progress) or was_left_here(session, status) or is_ruled_out
+    ):
+        return False
+    if ignored := [
+        f"  {key}: {show(old)} in the run, {show(new)} now"
+        for key, (old, new) in session.changes.items()
+        if not key.startswith((*OF_THE_SAME_RUN, "data.path"))
+    ]:
+        cause = f"{folder.name} has finished at step {progress.step}, so no step would use:"
+        onward = "relax the stop rule" if is_ruled_out else "raise --steps"
+        raise Refusal(
+            "\n".join([cause, *ignored]),
+            f"Give this run its own --run-dir, as --sweep does; or {onward} to go on with them.",
+        )
+    # One that was killed after its last save has still to say that it has finished.
+    has_said_so = (status.state, status.step) == ("finished", progress.step)
+    return not rescores and (has_said_so or not is_last)
