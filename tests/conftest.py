@@ -19,6 +19,13 @@ def own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
             patch.delenv(name)
         patch.setenv("ANYRANK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # No test may find credentials, or ask any server but its own.
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patch.setenv(name, os.devnull)
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield

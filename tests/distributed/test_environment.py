@@ -1,3 +1,6 @@
+import subprocess
+from dataclasses import astuple
+
 import pytest
 
 from common.distributed.bootstrap import refuse_together
@@ -122,3 +125,49 @@ def test_slurms_notations():
     assert expand_hosts("gpu[08-10,12],cpu7") == ["gpu08", "gpu09", "gpu10", "gpu12", "cpu7"]
     assert expand_hosts("r[1-2]n[01-02]") == ["r1n01", "r1n02", "r2n01", "r2n02"]
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]
+
+
+def test_the_tasks_of_an_srun_from_an_interactive_shell_join():
+    task = subprocess.Popen(["sleep", "60"], start_new_session=True)
+    try:
+        for rank in range(2):
+            assert read_placement(srun(rank, PTY_PORT=1, TASK_PID=task.pid)).world_size == 4
+    finally:
+        task.kill()
+        task.wait()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+        ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    ],
+)
+def test_mpirun_wins_over_the_srun_that_started_its_daemons(names):
+    env = srun(tasks=2) | dict(zip(names, "5814", strict=True))
+    with pytest.raises(Refusal, match="MASTER_ADDR=HOST"):
+        read_placement(env)
+    placement = read_placement(env | {"MASTER_ADDR": "n1"})
+    assert astuple(placement)[:6] == ("mpirun", 5, 8, 1, 4, "n1")
+    assert read_placement(srun(1) | {"PMI_RANK": "1", "PMI_SIZE": "4"}).launcher == "srun"
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"WORLD_SIZE": "4"},
+        {"PMIX_RANK": "1"},
+        {"FLUX_JOB_SIZE": "2"},
+        srun(2) | torchrun(0, 1),
+        srun(tasks=2) | torchrun(0, 8) | {"TORCHELASTIC_RUN_ID": "x", "GROUP_WORLD_SIZE": "1"},
+    ],
+)
+def test_processes_that_would_each_train_alone_say_so(env):
+    assert read_placement(env).warning
+
+
+def test_a_rank_that_was_exported_for_all_tasks_is_refused():
+    with pytest.raises(Refusal, match="set once for all tasks"):
+        read_placement(srun(2) | torchrun(0, 4))
+    assert read_placement(srun(2) | torchrun(2, 4)).warning is None

@@ -1,5 +1,6 @@
 """slurm/train.sh and `anyrank submit` against real Slurm daemons."""
 
+import json
 import os
 import re
 
@@ -22,6 +23,7 @@ pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
 WATCHED = "tests.support.watched"
 OWN_LOOP = REPOSITORY / "tests" / "support" / "own_loop.py"
+FIRST_TASK_TYPES = "[ $SLURM_PROCID = 1 ] || . ./typed.sh"
 FROM_CHECKOUT = {"PYTHONPATH": python_path()}
 
 
@@ -72,6 +74,7 @@ def test_uneven_tasks_and_torchrun_under_srun_equal_one_process(cluster, tmp_pat
     nested = cluster.sbatch("-N2", TRAIN_SH, *flags("nested"), env={"ANYRANK_NPROC": "2"})
     assert uneven.end() == ("COMPLETED", 0, 0)
     assert nested.end() == ("COMPLETED", 0, 0)
+    assert "2 ranks and their loaders share 1 CPU(s) on node1" in nested.output
     assert "2 x cpu on node1, 1 x cpu on node2" in uneven.output
     forgetful = cluster.sbatch(
         "-N2", "-n3", "--wrap", f"{PYTHON} -m {' '.join(flags('alone'))}", env=FROM_CHECKOUT
@@ -242,3 +245,49 @@ def test_submit_keeps_awkward_names_as_text(cluster, tmp_path):
     assert attempts(tmp_path / name) == [("srun", 2)]
     assert "Finished at step 8" in (tmp_path / "log files" / f"{job.number}.out").read_text()
     assert not (tmp_path / "hacked").exists()
+
+
+def test_srun_and_sbatch_work_from_an_interactive_shell(cluster, tmp_path):
+    train = f"{PYTHON} -m {TOY} --run-dir"
+    # Slurm exports such a binding where its affinity plugin is on.
+    binding = "SLURM_CPU_BIND=mask_cpu:0x100 SLURM_CPU_BIND_LIST=0x100"
+    (tmp_path / "typed.sh").write_text(f"""
+{PYTHON} -m {TOY} --dry-run > shell.json
+srun --overlap -n2 {train} inner
+{binding} sbatch --parsable -N2 {TRAIN_SH} {TOY} --run-dir submitted > job
+""")
+    cluster.call_on_terminal("srun", "-N1", "-n2", "--pty", "bash", "-c", FIRST_TASK_TYPES)
+    assert '"world_size": 1' in (tmp_path / "shell.json").read_text()
+    assert attempts(tmp_path / "inner") == [("srun", 2)]
+    job = Job(cluster, (tmp_path / "job").read_text().strip())
+    assert job.end()[0] == "COMPLETED", job.output
+    assert "1 x cpu on node1, 1 x cpu on node2" in job.output
+
+
+def test_ranks_start_behind_a_prefix_and_with_cpus_for_each_gpu(cluster, tmp_path):
+    wrapper = tmp_path / "my container"
+    wrapper.write_text('#!/bin/sh\necho "In $1 as $SLURM_JOB_NAME"\nshift\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    profile = {"prefix": [str(wrapper), "$(touch hacked)"], "srun": "--job-name 'a b'", "nodes": 2}
+    (tmp_path / "site.yaml").write_text(json.dumps(profile))
+    words = [TOY, "--profile=site.yaml", "--gpus-per-node=2", "--device=cpu", "--run-dir=run"]
+    job = cluster.submit(*words, env=FROM_CHECKOUT | {"ANYRANK_NPROC": "1"})
+    assert job.end()[0] == "COMPLETED", job.output
+    assert job.field("NumCPUs") == "16"
+    assert job.output.count("In $(touch hacked) as ") == 2
+    assert attempts(tmp_path / "run") == [("torchrun", 2)]
+
+
+def test_a_sweep_of_four_comes_through_a_preemption(cluster, tmp_path, train):
+    sweep = ["--sweep=lr=0.01,0.02", "--sweep=seed=1,2", "--run-dir=all", "--set=pause=0.3"]
+    array = cluster.submit(TOY, "--deterministic", "--steps=40", *sweep, env=FROM_CHECKOUT)
+    runs = [tmp_path / f"all/lr={lr},seed={seed}" for lr in (0.01, 0.02) for seed in (1, 2)]
+    jobs = [Job(cluster, f"{array.number}_{index}") for index in range(4)]
+    jobs[0].until(lambda: any(map(is_training, runs)))
+    cluster.sbatch("-p", "urgent", "-N2", "--exclusive", "--wrap", "true")
+    assert [job.end() for job in jobs] == [("COMPLETED", 0, 1)] * 4
+    for run in runs:
+        flags = [f"--set={pair}" for pair in run.name.split(",")]
+        train("--deterministic", "--steps=40", *flags, run_dir=tmp_path / run.name)
+        assert_identical(run, tmp_path / run.name)
+    assert "   4. " in cluster.call(*ANYRANK, "status", "all", "--by=main/error", env=FROM_CHECKOUT)

@@ -120,6 +120,9 @@ class Processes:
         return self
 
     def __exit__(self, *_):
+        self.kill_all()
+
+    def kill_all(self):
         while strays := self.alive():
             for process in strays:
                 with suppress(psutil.Error):

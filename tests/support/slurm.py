@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.processes import PYTHON, REPOSITORY, wait_for
+from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, python_path, wait_for
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
 TRAIN_SH = REPOSITORY / "slurm" / "train.sh"
@@ -58,6 +58,14 @@ class Cluster:
 
     def sbatch(self, *words, env=None):
         return Job(self, self.call("sbatch", "--parsable", *words, env=env).strip())
+
+    def submit(self, *words, env=None):
+        said = self.call(*ANYRANK, "submit", *words, env=env)
+        return Job(self, re.search(r"job (\d+)", said)[1])
+
+    def call_on_terminal(self, *command):
+        code = "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+        return self.call(PYTHON, "-c", code, *command, env={"PYTHONPATH": python_path()})
 
     def kill_node(self, name):
         """As in a power cut: its daemon and all its processes vanish without a word."""

@@ -70,7 +70,7 @@ class Bucket:
     def download(self, name: str, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as aside, self._errors():
-            self._files.get_file(self._path(name), str(aside))
+            self._files.get_file(self._path(name), str(aside.absolute()))
 
     def create(self, name: str, content: bytes) -> None:
         """FileExistsError if it is there."""

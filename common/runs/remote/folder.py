@@ -29,7 +29,7 @@ class RemoteFolder(RunFolder):
         local = cache_root() / ("runs" if to_train else "views") / key_of(address)[:12]
         # A run in a local folder that is named like the address, such as s3:/b, moves there.
         self.was_local = to_train and Path(address, "status.json").is_file()
-        super().__init__(Path(address) if self.was_local else local / Path(address).name)
+        super().__init__(Path(address).absolute() if self.was_local else local / Path(address).name)
         self.name = address
         self.bucket = Bucket(address)
         self.claims = BucketClaims(self.bucket)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common.errors import ExplainedError, Failure
+from common.errors import ExplainedError, Failure, Setback
 from common.runs import frozen
 from common.runs.lease import Lease
 from common.runs.manifest import FILE_NAME as MANIFEST
@@ -36,7 +36,7 @@ class Uploader:
         self._take_lease = take_lease
         self._lease: Lease | None = None
         self._sent: dict[str, tuple[int, int]] = {}
-        self._is_away = False
+        self._is_away = self._has_given_up = False
         self._working = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="uploader", daemon=True)
@@ -47,10 +47,11 @@ class Uploader:
     def flush(self, patience: float) -> None:
         """Returns once the bucket has everything. It may be away for `patience` seconds."""
         deadline = None
-        while trouble := self._try():
+        while not self._has_given_up and (trouble := self._try()):
             deadline = deadline or time.monotonic() + patience
             if time.monotonic() >= deadline:
-                raise Failure(
+                self._has_given_up = True
+                raise Setback(
                     f"The run is saved in {self.folder.path}, but {self.folder.name} lacks its "
                     f"last steps: {trouble}.",
                     "The same command on this node uploads them. What was published is unharmed.",
@@ -64,7 +65,7 @@ class Uploader:
         if not (self._closed.is_set() or self._is_away):
             self._try()
         self._closed.set()
-        if self._lease and not self._is_away:
+        if self._lease:
             self._lease.release()
 
     def send_late_files(self) -> None:

@@ -1,0 +1,122 @@
+"""Resources, containers, inherited variables and the Kubernetes example."""
+
+import errno
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from torch.distributed.run import parse_args
+
+import launch.run
+from launch.inherited import misleading
+from launch.rank_command import srun_command
+from tests.support.commands import anyrank
+from tests.support.processes import REPOSITORY
+
+
+@pytest.fixture
+def script_for(tmp_path):
+    def script_for(profile):
+        (tmp_path / "site.yaml").write_text(profile)
+        return anyrank("submit", "--dry-run", "--profile", tmp_path / "site.yaml").output
+
+    return script_for
+
+
+@pytest.mark.parametrize(
+    ("profile", "asked"),
+    [
+        ("gpus_per_node: 4", ["cpus-per-gpu=4", "mem-per-gpu=32G"]),
+        ("gres: gpu:a100:2\nmem: 9G", ["cpus-per-gpu=4"]),
+        ("sbatch: {gpus: 2, mem-per-gpu: false}\ncpus_per_gpu: 8", ["cpus-per-gpu=8"]),
+        ("gpus_per_node: 4\ncpus_per_task: 9\nsbatch: {mem-per-cpu: 1G}", []),
+        ("gpus_per_node: 4\nsbatch: {exclusive: true}", []),
+        ("nodes: 2", []),
+    ],
+)
+def test_submit_asks_for_cpus_and_memory_for_each_gpu(profile, asked, script_for):
+    assert [line[10:] for line in script_for(profile).splitlines() if "per-gpu" in line] == asked
+
+
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [
+        (
+            "python: apptainer exec --nv 'my $(x).sif' python",
+            ["apptainer", "exec", "--nv", "my $(x).sif", "python"],
+        ),
+        ("prefix: [wrap, a;b c]", ["wrap", "a;b c", sys.executable]),
+        (
+            "srun: --container-image=a#b:1\nrank_python: python",
+            ["--container-image=a#b:1", "python"],
+        ),
+    ],
+)
+def test_a_containers_words_reach_srun_as_they_were_written(profile, words, script_for):
+    *setup, last = script_for(profile).splitlines()
+    assert sys.executable in last
+    shown = subprocess.check_output(["bash", "-c", "\n".join([*setup, "env -0"])], text=True)
+    command = srun_command("m", [], dict(pair.split("=", 1) for pair in shown.split("\0")[:-1]))
+    assert command[-len(words) - 3 :] == [*words, "-u", "-m", "m"]
+
+
+def test_an_interpreters_path_may_have_a_space(script_for):
+    assert "exec '/my env/bin/python' -m" in script_for("python: /my env/bin/python")
+
+
+def test_what_a_job_inherits_from_an_interactive_step_is_dropped():
+    job = {"NumTasks": "2", "CPUs/Task": "1", "NtasksPerN:B:S:C": "0:0:*:*", "TresPerNode": "gpu:2"}
+    own = {"SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_PER_NODE": "2", "MASTER_PORT": "5", "HOME": "/"}
+    names = (
+        "CPU_BIND CPU_BIND_LIST STEP_ID PTY_PORT NTASKS CPUS_PER_TASK GPUS MEM_PER_CPU MEM_PER_GPU"
+    )
+    stale = {f"SLURM_{name}": "7" for name in names.split()} | {"WORLD_SIZE": "7"}
+    assert misleading(own | stale, job) == stale.keys()
+    assert not misleading(own | {"SLURM_NTASKS": "2", "SLURM_CPU_BIND": "cores"}, job)
+
+
+@pytest.mark.parametrize(
+    ("flags", "conf"),
+    [
+        ([], "read_timeout=300"),
+        (["--set", "rendezvous_timeout=900"], "read_timeout=900,join_timeout=900"),
+    ],
+)
+def test_torchruns_agents_get_the_rendezvous_timeout(flags, conf, monkeypatch):
+    calls = []
+    monkeypatch.setattr(launch.run, "_torchrun", lambda words, _: calls.append(words))
+    monkeypatch.setattr(launch.run.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launch.run.os, "environ", dict(launch.run.os.environ))
+    anyrank("run", "biggan", "--nnodes=2", "--rdzv-endpoint=127.0.0.1:1", *flags)
+    assert parse_args(calls[0]).rdzv_conf == conf
+
+
+def test_doctor_finds_a_folder_that_cannot_be_renamed(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(Path, "rename", refuse)
+    assert "cannot write and rename" in anyrank("doctor", "--run-dir", tmp_path, status=1).output
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_kubernetes_example_is_consistent():
+    service, job = yaml.safe_load_all((REPOSITORY / "examples/kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    torchrun, *words = (
+        w.replace("$(JOB_COMPLETION_INDEX)", "1") for w in pod["containers"][0]["command"]
+    )
+    options = parse_args(words)
+    assert (torchrun, options.node_rank, job["spec"]["completionMode"]) == (
+        "torchrun",
+        1,
+        "Indexed",
+    )
+    assert int(options.nnodes) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert options.master_addr == f"{job['metadata']['name']}-0.{pod['subdomain']}"
+    assert (
+        int(options.nproc_per_node) == pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    )

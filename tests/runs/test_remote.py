@@ -1,0 +1,171 @@
+"""Runs at an fsspec address, here file://. tests/ranks/test_bucket.py has a real S3 server."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import anyrank as api
+from common.runs.remote.bucket import Bucket, address_of
+from tests.support import scripts
+from tests.support.commands import anyrank
+from tests.support.runs import (
+    assert_each_step_logged_once,
+    assert_identical,
+    checkpoint,
+    flip_bit,
+    saved_steps,
+    status_of,
+)
+from trainers.biggan.trainer import BigGAN
+
+ERRORS = ["--set=scores.every=1", "--set=errors=[5,1,4,4,4,4,4,4]", "--set=keep_checkpoints=2"]
+
+
+@pytest.fixture
+def address(run_dir):
+    return f"file://{run_dir}"
+
+
+@pytest.fixture
+def new_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return lambda: shutil.rmtree(tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("s3://b/run/", "s3://b/run"),
+        ("file:///x/run", "file:///x/run"),
+        ("simplecache::gs://b/a b", "simplecache::gs://b/a b"),
+        ("runs/s3://b", None),
+        ("run:1", None),
+    ],
+)
+def test_an_address_survives_being_a_path(typed, meant):
+    assert address_of(typed) == address_of(Path(typed)) == meant
+
+
+def test_an_empty_machine_fetches_one_checkpoint_and_keeps_the_best(
+    train, address, run_dir, new_machine, tmp_path
+):
+    train("--steps=5", *ERRORS, run_dir=address)
+    assert saved_steps(run_dir) == [2, 4, 5]
+    new_machine()
+    assert f"{address} (resuming from step 5)" in train("--steps=6", run_dir=address)
+    assert saved_steps(run_dir) == [2, 5, 6]
+    assert not list(tmp_path.glob("cache/**/step-00000002/*.safetensors"))
+    assert (status_of(run_dir)["state"], status_of(run_dir)["saved_step"]) == ("finished", 6)
+    assert_each_step_logged_once(run_dir)
+    assert api.find_model(address, "best").read("head")
+    train("--steps=6", *ERRORS, run_dir=tmp_path / "calm")
+    assert_identical(run_dir, tmp_path / "calm")
+
+
+def test_going_back_sets_aside_in_the_bucket_too(train, address, run_dir, new_machine):
+    train("--save-every=2", run_dir=address)
+    later = (checkpoint(run_dir) / "head.safetensors").read_bytes()
+    new_machine()
+    train("--checkpoint=4", "--steps=6", "--set=lr=0.5", run_dir=address)
+    new_machine()
+    assert "resuming from step 6" in train("--steps=7", run_dir=address)
+    assert saved_steps(run_dir) == [2, 4, 6, 7]
+    assert (
+        run_dir / "checkpoints/set-aside-1/step-00000008/head.safetensors"
+    ).read_bytes() == later
+    assert_each_step_logged_once(run_dir)
+
+
+def test_damage_falls_back_in_the_bucket_and_is_mended_on_the_disk(
+    train, address, run_dir, new_machine, tmp_path
+):
+    train("--steps=4", "--save-every=2", run_dir=address)
+    flip_bit(next(tmp_path.glob("cache/runs/**/step-00000004/head.safetensors")))
+    assert "resuming from step 4" in train("--steps=6", run_dir=address)
+    flip_bit(checkpoint(run_dir) / "head.safetensors")
+    new_machine()
+    assert "resuming from step 4" in train("--steps=8", run_dir=address)
+
+
+def test_what_could_not_be_uploaded_is_sent_by_the_same_command(
+    train, address, run_dir, new_machine, monkeypatch
+):
+    def refuse(*_):
+        raise ConnectionError("away")
+
+    train("--steps=2", run_dir=address)
+    with monkeypatch.context() as patch:
+        patch.setattr(Bucket, "upload", refuse)
+        output = train("--steps=4", "--set=disk_patience=0", run_dir=address, status=1)
+    assert "lacks its last steps: away" in output
+    assert saved_steps(run_dir) == [2]
+    assert "Already finished at step 4" in train("--steps=4", run_dir=address)
+    assert (saved_steps(run_dir), status_of(run_dir)["state"]) == ([2, 4], "finished")
+
+
+def test_a_local_folder_never_overrules_what_happened_in_the_bucket(
+    train, address, run_dir, new_machine, tmp_path, monkeypatch
+):
+    train("--steps=6", "--save-every=2", run_dir=address)
+    with monkeypatch.context() as patch:
+        patch.setenv("ANYRANK_CACHE", str(tmp_path / "elsewhere"))
+        train("--checkpoint=2", "--steps=3", run_dir=address)
+    assert "resuming from step 3" in train("--steps=4", run_dir=address)
+    assert_each_step_logged_once(run_dir)
+    shutil.rmtree(run_dir)
+    assert "(new)" in train("--seed=1", run_dir=address)
+
+
+def test_a_run_in_a_folder_named_like_the_address_moves_there(train, address, run_dir, new_machine):
+    train("--steps=2", run_dir=Path(address).absolute())
+    assert "resuming from step 2" in train("--steps=3", run_dir=address)
+    assert saved_steps(run_dir) == [2, 3]
+
+
+def test_frozen_weights_and_a_scripts_late_files_are_uploaded(address, run_dir, new_machine):
+    def train(steps):
+        with scripts.start(address, steps) as run:
+            base, model = torch.nn.Linear(200, 200).requires_grad_(False), scripts.network()
+            run.track(base=base, model=model, adam=(adam := torch.optim.Adam(model.parameters())))
+            for step in run.steps(scripts.X):
+                scripts.fit(step, model)
+                adam.step()
+            (run.folder / "result.txt").write_text(str(steps))
+        return base.weight
+
+    train(2)
+    new_machine()
+    weight = train(3)
+    assert len(list(run_dir.glob("frozen/*"))) == 1
+    assert (run_dir / "result.txt").read_text() == "3"
+    assert api.find_model(address).read("base")["weight"].equal(weight)
+
+
+def test_commands_read_such_a_run(train, address, run_dir, new_machine, tmp_path):
+    train("--preset=smoke", "--steps=2", trainer=BigGAN, run_dir=address)
+    new_machine()
+    assert '"saved_steps": [2]' in train("--dry-run", trainer=BigGAN, run_dir=address)
+    for place in (address, f"file://{tmp_path}"):
+        assert f"{address}: finished" in anyrank("status", place).output
+    anyrank("report", address)
+    assert "data:image/png" in Path("report.html").read_text()
+    anyrank("sample", address, "--count=2", "--out=out")
+    assert len(list(Path("out").rglob("*.png"))) >= 2
+    anyrank("export", address, "--out=model")
+    assert api.find_model(f"file://{tmp_path}/model").step == 2
+    for number, source in enumerate((address, f"{address}/checkpoints/step-00000002")):
+        flags = ["--preset=smoke", "--steps=1", "--init-from", source]
+        assert "Took " in train(*flags, trainer=BigGAN, run_dir=f"tuned-{number}")
+    assert not Path("file:").exists()
+
+
+def test_what_is_no_run_is_refused(train, address, run_dir, new_machine):
+    assert "Cannot open nosuch://b/run" in train(run_dir="nosuch://b/run", status=2)
+    assert "is not a run" in anyrank("status", address, status=2).output
+    assert "There is nothing at" in anyrank("sample", address, status=2).output
+    run_dir.mkdir()
+    (run_dir / "config.yaml").write_text("mine")
+    assert "would overwrite its config.yaml" in train(run_dir=address, status=2)
