@@ -18,8 +18,9 @@ from anyrank.script import main as start_script
 from common.distributed.signals import stop_request
 from common.settings.flags import parse_flags
 from common.training.command import run
-from launch.flag_words import with_flags
+from launch.flag_words import values_of, with_flags, without
 from launch.lookup import trainer_class
+from launch.sweep import Sweep
 from tests.support.biggan import CONFIGS, write_original
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes
@@ -85,12 +86,13 @@ class Reader:
     def follow(self, words):
         if "--out" in words and "DIR" in words:
             words[words.index("DIR")] = "pictures"
+        words = [word.replace("s3://BUCKET", f"file://{Path.cwd()}/bucket") for word in words]
         match [PLACEHOLDERS.get(word, word) for word in words]:
             case ["make", *targets]:
                 subprocess.run(["make", "-n", *targets], cwd=REPOSITORY, check=True)
             case ["source", path]:
                 assert path == ".venv/bin/activate"
-            case ["srun", *command]:
+            case ["srun", *command] | ["mpirun", "-n", _, *command]:
                 self.follow(command)
             case ["torchrun", *rest]:
                 parsed = parse_args(rest)
@@ -117,7 +119,9 @@ class Reader:
             self.train("biggan", ["--data", "photos"])
         words = [self.last_run if word == "RUN" else word for word in words]
         words = [match for word in words for match in (glob.glob(word) if "*" in word else [word])]
-        if name == "run":
+        if name == "run" and "--sweep" in words:
+            self.train(words[0], words[1:])
+        elif name == "run":
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(
                     launch.run, "_torchrun", lambda words, _: self.follow(["torchrun", *words])
@@ -153,6 +157,10 @@ class Reader:
     def train(self, module, flags):
         if module.endswith(".py"):
             self.script(module, flags)
+            return
+        if swept := values_of(flags, "--sweep"):
+            for each in Sweep.of(module, without(flags, "--sweep"), swept).runs():
+                self.train(module, each)
             return
         trainer, flags = trainer_class(module), [flag for flag in flags if flag != "--"]
         assert run(trainer, [*flags, "--dry-run"]) == 0, self.capsys.readouterr()

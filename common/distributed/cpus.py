@@ -44,5 +44,5 @@ def shortage(ranks: Sequence[tuple[str, Cpus]]) -> str | None:
     short = [(host, of) for host, of in by_host.items() if 0 < usable_by(of) < len(of)]
     if not short:
         return None
-    (host, of), more = short[0], f" (and on {len(short) - 1} more)" * (len(short) > 1)
+    (host, of), more = min(short), f" (and on {len(short) - 1} more)" * (len(short) > 1)
     return f"{len(of)} ranks and their loaders share {usable_by(of)} CPU(s) on {host}{more}."

@@ -121,8 +121,8 @@ class StyleNeRFSettings(StyleSettings):
     camera: Annotated[CameraSettings, FIXED] = CameraSettings()
     rendering: RenderingSettings = RenderingSettings()
     growth: GrowthSettings = GrowthSettings()
-    # Growth brings these in late, and leaves some behind.
     unused_parameters: tuple[str, ...] = ("G.synthesis.*", "D.b*")
+    """Growth brings these in late, and leaves some behind."""
     nerf_path: NerfPathSettings = NerfPathSettings()
     mesh: MeshSettings = MeshSettings()
 

@@ -34,8 +34,8 @@ class GuideSettings(MotionRunSettings):
     """Of the cross-entropy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.94
     """Sampling draws from the fewest codes that together are this probable."""
-    # It waits for the codebook.
     unused_parameters: tuple[str, ...] = ("guide.*",)
+    """The guide gets no gradient until the codebook is trained."""
 
     @property
     def first_guide_step(self) -> int:
