@@ -1,6 +1,7 @@
 """An attempt's hold on its run folder. Rank 0 has the lease, and does nearly all the writing."""
 
 import logging
+import secrets
 import shutil
 import threading
 from collections.abc import Iterator
@@ -225,6 +226,8 @@ class RunWriter:
         self.folder.attempts.append(
             {
                 "attempt": attempt,
+                # Time, host and pid can all be equal, as in containers that start together.
+                "id": secrets.token_hex(8),
                 "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "step": step,
                 "host": self.world.members[0].process.host,

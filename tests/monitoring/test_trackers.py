@@ -51,6 +51,13 @@ def test_a_tracker_gets_every_line_under_one_id(train, run_dir):
     assert (first.id, first.step, second.step, second.settings["steps"]) == (second.id, 0, 2, 4)
 
 
+def test_runs_that_start_in_one_second_differ_in_their_ids(train, tmp_path):
+    calls.clear()
+    for name in "abc":
+        train("--steps", 1, *tracked_by("Recording"), run_dir=tmp_path / name)
+    assert len({run.id for kind, run in calls if kind == "start"}) == 3
+
+
 def test_a_checkpoint_never_chooses_what_is_imported(train):
     train("--steps", 2, *tracked_by("Recording"))
     calls.clear()

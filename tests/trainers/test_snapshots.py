@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from common.errors import Refusal
 from common.training.fine_tuning import weights_to_start_from
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
@@ -166,15 +165,15 @@ def test_a_file_converted_from_tensorflow_is_imported(tmp_path):
     assert "as a stylegan2 run" in imported(tmp_path, contents | {"augment_pipe": None})
 
 
-def test_a_snapshot_that_only_some_nodes_see_is_refused(tmp_path):
+def test_a_snapshot_that_only_rank_0_sees_reaches_the_others(tmp_path):
     path, trainer = (
         write_snapshot(tmp_path / "0.pkl", plain()),
         pkgutil.resolve_name(TRAINERS["stylegan2"]),
     )
 
     def start(world):
-        with pytest.raises(Refusal, match="Not every node"):
-            weights_to_start_from(trainer, path.with_stem(str(world.rank)), world)
+        source = weights_to_start_from(trainer, path.with_stem(str(world.rank)), world)
+        torch.testing.assert_close(source.tensors, trainer.original_weights(path), rtol=0, atol=0)
 
     on_ranks(2, start)
 
