@@ -222,12 +222,20 @@ class Phase:
         self.sum.add(micro.index, gradients)
 
     def _take_gradients(self) -> Gradients:
-        gradients = {}
+        """Each in memory of its own, so that it can be changed in place."""
+        gradients, storages = {}, set()
         for leaves in (self.parameters, self.effects.leaves):
             for name, leaf in leaves.items():
-                if (gradient := leaf.grad) is not None:
-                    is_half = gradient.element_size() < 4
-                    gradients[name], leaf.grad = gradient.float() if is_half else gradient, None
+                if (gradient := leaf.grad) is None:
+                    continue
+                if gradient.element_size() < 4:
+                    gradient = gradient.float()
+                # Leaves whose views were added get views of one gradient.
+                elif (storage := gradient.untyped_storage()) in storages:
+                    gradient = gradient.clone()
+                else:
+                    storages.add(storage)
+                gradients[name], leaf.grad = gradient, None
         return gradients
 
     def _require_only_scaled_gradients(self) -> None:

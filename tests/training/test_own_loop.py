@@ -70,6 +70,19 @@ def test_one_micro_batch_follows_plain_torch(plain_backward, run_dir):
     torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict())
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_parameters_that_autograd_gives_one_gradient_are_weighted_once(deterministic, run_dir):
+    with start(run_dir, 1, deterministic=deterministic) as run:
+        pair = torch.nn.ParameterList([torch.ones(4), torch.ones(4)])
+        run.track(pair=pair, optimizer=(optimizer := torch.optim.SGD(pair.parameters())))
+        for step in run.steps(api.TorchData(X, shuffle=False)):
+            for x in step.micro_batches():
+                both = pair[0].view(1, 4) + pair[1].view(1, 4)
+                step.backward((both * x).sum(1).mean(), weight=3)
+            torch.testing.assert_close([p.grad for p in pair], [X[:8].mean(0)] * 2)
+            optimizer.step()
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_token_weights_give_the_whole_batchs_gradient(precision, run_dir):
     lengths = [4, 3, 0, 0, 1, 0, 2, 4]
