@@ -14,6 +14,9 @@ import numpy as np
 from common.errors import Refusal, refusing_os_errors
 from common.files import building, remove_partials, sha256_of, write_atomically
 
+# A fault maps neighbouring pages too, but only those of one page table.
+_PAGE_TABLE = mmap.PAGESIZE**2 // 8
+
 
 def cache_root() -> Path:
     if chosen := os.environ.get("ANYRANK_CACHE"):
@@ -110,8 +113,29 @@ def take_rows(array: Any, rows: np.ndarray | slice) -> np.ndarray:
     """A copy of some rows, after which a memory map counts for nothing in this process's size."""
     taken = np.array(array[rows])
     if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-        array.base.madvise(mmap.MADV_DONTNEED)
+        for start, stop in _mapped_for(array, rows):
+            array.base.madvise(mmap.MADV_DONTNEED, start, stop - start)
     return taken
+
+
+def _mapped_for(array: Any, rows: np.ndarray | slice) -> list[tuple[int, int]]:
+    """The bytes of the map that reading these rows may bring in. All would take 0.15 ms a GiB."""
+    length, origin = len(array.base), np.frombuffer(array.base, np.uint8).ctypes.data
+    if not array.flags.c_contiguous:
+        return [(0, length)]
+    if isinstance(rows, slice):
+        chosen = range(len(array))[rows]
+        runs = [sorted((chosen[0], chosen[-1]))] if chosen else []
+    else:
+        runs = [[row, row] for row in sorted((rows % len(array)).ravel().tolist())]
+    spans: list[tuple[int, int]] = []
+    address, stride = array.ctypes.data, array.strides[0]
+    for first, last in runs:
+        start = (address + first * stride) // _PAGE_TABLE * _PAGE_TABLE - origin
+        stop = -(-(address + (last + 1) * stride) // _PAGE_TABLE) * _PAGE_TABLE - origin
+        start = spans.pop()[0] if spans and spans[-1][1] >= start else max(start, 0)
+        spans.append((start, min(stop, length)))
+    return [(start, stop) for start, stop in spans if start < stop]
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """Which sample stands at each position of an endless stream of shuffled epochs."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from common.step.seeds import seed_for
 
 _ROUNDS = 8
+# Permuting this many costs hardly more than permuting one.
+_BLOCK = 2048
 
 
 class SampleOrder:
@@ -25,12 +29,19 @@ def uniform_at(key: int, positions: range) -> np.ndarray:
 
 def sample_indices(seed: int, count: int, positions: range) -> np.ndarray:
     """Every `count` positions hold each sample once. Time and memory do not depend on `count`."""
-    epochs, offsets = np.divmod(np.arange(positions.start, positions.stop, dtype=np.int64), count)
-    indices = np.empty_like(offsets)
-    for epoch in np.unique(epochs).tolist():
-        chosen = epochs == epoch
-        indices[chosen] = _permute(offsets[chosen], count, seed_for(seed, "order", epoch))
-    return indices
+    parts, position = [np.empty(0, np.int64)], positions.start
+    while position < positions.stop:
+        epoch, offset = divmod(position, count)
+        block, skipped = divmod(offset, _BLOCK)
+        parts.append(_block_of(seed, count, epoch, block)[skipped:][: positions.stop - position])
+        position += len(parts[-1])
+    return np.concatenate(parts)
+
+
+@lru_cache(maxsize=4)
+def _block_of(seed: int, count: int, epoch: int, block: int) -> np.ndarray:
+    offsets = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, count))
+    return _permute(offsets, count, seed_for(seed, "order", epoch))
 
 
 def _permute(offsets: np.ndarray, count: int, key: int) -> np.ndarray:

@@ -1,6 +1,9 @@
 """Thread counts and kernel choices, which must be equal on all ranks for their state to be."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -26,6 +29,21 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
         torch.use_deterministic_algorithms(settings.deterministic)
         # That mode would also fill every new tensor with NaN, at the cost of a pass over it.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Through `fp32_precision`, since `allow_tf32` cannot be read once a user has set that."""
+    backends: Any = torch.backends
+    kinds = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    rounding = [kind for kind in kinds if kind.fp32_precision == "tf32"]
+    for kind in rounding:
+        kind.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for kind in rounding:
+            kind.fp32_precision = "tf32"
 
 
 def _fair_threads(world: World) -> int:

@@ -75,6 +75,10 @@ class Phase:
         )
         make_sum = TreeSum if settings.deterministic else AllReduceSum
         self.sum: GradientSum = make_sum(world, settings.micro_batches)
+        # One type for all of the tree, or it would change where the ranks' shares meet.
+        doubles = (p.dtype == torch.float64 for p in self.parameters.values())
+        is_double = settings.deterministic and any(doubles)
+        self.least_dtype = torch.float64 if is_double else torch.float32
         self.touched: set[str] = set()
         # The mean loss of the global batch, if `backward` was told of it.
         self.loss: float | None = None
@@ -140,7 +144,7 @@ class Phase:
     def sum_up(self, weight: float = 1.0) -> None:
         context, pooled = self.context, self._pooled
         leaves = {**self.parameters, **self.effects.leaves}
-        layout = FlatLayout({name: leaves[name] for name in pooled.touched})
+        layout = FlatLayout({name: leaves[name] for name in pooled.touched}, self.least_dtype)
         device, count = context.world.device, context.settings.micro_batches
         flat = self.sum.total(layout) if pooled.touched else torch.zeros(1, device=device)
         weights = pooled.rows.pop(WEIGHT, None)
@@ -228,8 +232,8 @@ class Phase:
             for name, leaf in leaves.items():
                 if (gradient := leaf.grad) is None:
                     continue
-                if gradient.element_size() < 4:
-                    gradient = gradient.float()
+                if gradient.element_size() < self.least_dtype.itemsize:
+                    gradient = gradient.to(self.least_dtype)
                 # Leaves whose views were added get views of one gradient.
                 elif (storage := gradient.untyped_storage()) in storages:
                     gradient = gradient.clone()

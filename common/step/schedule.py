@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from common.settings.schema import Span, parse_span, samples_in
 from common.step.progress import Progress
@@ -15,7 +16,7 @@ class Schedule:
 
     def total_steps(self, progress: Progress) -> int:
         """The step at which the budget is spent, if the batch stays as it is."""
-        amount, in_steps = self._measure(self.budget)
+        amount, in_steps = _measure(self.budget, self.dataset_size)
         if in_steps:
             return amount
         return progress.step + math.ceil((amount - progress.samples) / self.samples_per_step)
@@ -25,10 +26,12 @@ class Schedule:
 
     def is_due(self, interval: Span, progress: Progress) -> bool:
         """Whether the step just taken reached a multiple of `interval`."""
-        amount, in_steps = self._measure(interval)
+        amount, in_steps = _measure(interval, self.dataset_size)
         now, stride = (progress.step, 1) if in_steps else (progress.samples, self.samples_per_step)
         return amount > 0 and now // amount > (now - stride) // amount
 
-    def _measure(self, span: Span) -> tuple[int, bool]:
-        amount = samples_in(span, per_step=1, per_epoch=self.dataset_size)
-        return math.ceil(round(amount, 6)), parse_span(span)[1] == "steps"
+
+@lru_cache(typed=True)
+def _measure(span: Span, dataset_size: int) -> tuple[int, bool]:
+    amount = samples_in(span, per_step=1, per_epoch=dataset_size)
+    return math.ceil(round(amount, 6)), parse_span(span)[1] == "steps"

@@ -13,12 +13,16 @@ from common.distributed.world import World
 Gradients = dict[str, Tensor]
 T = TypeVar("T")
 
+_MOST_PIECES = 16
+_SMALLEST_PIECE = 1 << 20
+
 
 class FlatLayout:
     """Places named tensors in one buffer, each with the strides of the tensor it stands for."""
 
-    def __init__(self, like: Mapping[str, Tensor]) -> None:
+    def __init__(self, like: Mapping[str, Tensor], least: torch.dtype = torch.float32) -> None:
         self.like = like
+        self.least = least
         self.size = sum(tensor.numel() for tensor in like.values())
 
     def views(self, flat: Tensor) -> Gradients:
@@ -30,22 +34,25 @@ class FlatLayout:
 
     def empty(self, *shape: int) -> Tensor:
         tensors = list(self.like.values())
-        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, torch.float32)
+        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, self.least)
         return torch.empty(shape, dtype=dtype, device=tensors[0].device)
 
-    def fill(self, flat: Tensor, gradients: Gradients) -> None:
+    def filled(self, gradients: Gradients, length: int | None = None) -> Tensor:
+        flat = self.empty(length or self.size)
         views = self.views(flat)
         if gradients:
             torch._foreach_copy_([views[name] for name in gradients], list(gradients.values()))
         # Adding -0.0 changes no bits, whereas adding 0.0 would turn a -0.0 into 0.0.
         for name in views.keys() - gradients.keys():
             views[name].fill_(-0.0)
-        flat[self.size :] = 0
+        if len(flat) > self.size:
+            flat[self.size :] = 0
+        return flat
 
 
 class GradientSum(Protocol):
     def add(self, index: int, gradients: Gradients) -> None:
-        """Take the gradients of this rank's next micro-batch."""
+        """Take the gradients of this rank's next micro-batch, which it may overwrite."""
 
     def total(self, layout: FlatLayout) -> Tensor:
         """The flat sum over the micro-batches of all ranks."""
@@ -62,9 +69,7 @@ class AllReduceSum:
         self.gradients = added(self.gradients, gradients)
 
     def total(self, layout: FlatLayout) -> Tensor:
-        flat = layout.empty(layout.size)
-        layout.fill(flat, self.gradients)
-        self.gradients = {}
+        flat, self.gradients = layout.filled(self.gradients), {}
         return self.world.sum_(flat)
 
 
@@ -72,7 +77,8 @@ class TreeSum:
     """The same additions in the same order, however micro-batches are shared between ranks.
 
     Each rank folds its share into aligned subtrees. The ranks exchange slices of those, each
-    finishes the tree on its own slice, and the slices are gathered.
+    finishes the tree on its own slice, and the slices are gathered. That goes piece by piece,
+    so that what is in transit takes little memory.
     """
 
     def __init__(self, world: World, count: int) -> None:
@@ -85,14 +91,21 @@ class TreeSum:
 
     def total(self, layout: FlatLayout) -> Tensor:
         ranks = self.world.size
-        width = -(-layout.size // ranks)
-        own = layout.empty(len(self.tree.nodes), ranks * width)
-        for row in own:
-            layout.fill(row, self.tree.nodes.pop(0)[1])
+        if ranks == 1:
+            return layout.filled(self.tree.take_root())
+        padded = -(-layout.size // ranks) * ranks
+        # One at a time, so that a subtree's tensors go before the next is copied.
+        nodes = self.tree.nodes
+        rows = [layout.filled(nodes.pop(0)[1], padded) for _ in range(len(nodes))]
+        total = rows[0] if rows else layout.empty(padded)
         spans, counts = _subtrees_of_ranks(self.count, ranks)
-        outgoing = own.view(len(own), ranks, width).transpose(0, 1).contiguous()
-        slices = self.world.exchange(outgoing, counts)
-        return self.world.gather(_root_of(spans, slices)).flatten()[: layout.size]
+        length = -(-max(_SMALLEST_PIECE, padded // _MOST_PIECES) // ranks) * ranks
+        for start in range(0, padded, length):
+            piece = total[start : start + length].view(ranks, -1)
+            parts = [row[start : start + length].view_as(piece) for row in rows]
+            outgoing = torch.stack(parts, 1) if parts else piece[:, None][:, :0]
+            piece.copy_(self.world.gather(_root_of(spans, self.world.exchange(outgoing, counts))))
+        return total[: layout.size]
 
 
 class Tree(Generic[T]):
@@ -108,8 +121,8 @@ class Tree(Generic[T]):
             span, value = range(left_span.start, span.stop), self.combine(left, value)
         self.nodes.append((span, value))
 
-    def root(self) -> T:
-        values = [value for _, value in reversed(self.nodes)]
+    def take_root(self) -> T:
+        values, self.nodes = [value for _, value in reversed(self.nodes)], []
         return reduce(lambda right, left: self.combine(left, right), values)
 
 
@@ -139,7 +152,7 @@ def _root_of(spans: list[range], rows: Tensor) -> Tensor:
     whole: Tree[Tensor] = Tree(torch.Tensor.add_)
     for span, row in zip(spans, rows, strict=True):
         whole.push(span, row)
-    return whole.root()
+    return whole.take_root()
 
 
 def _are_siblings(left: range, right: range) -> bool:
@@ -147,7 +160,7 @@ def _are_siblings(left: range, right: range) -> bool:
 
 
 def added(left: Gradients, right: Gradients) -> Gradients:
-    both = [name for name in left if name in right]
-    # Out of place, because autograd may return one tensor as the gradient of several leaves.
-    sums = torch._foreach_add([left[n] for n in both], [right[n] for n in both]) if both else ()
-    return {**left, **right, **dict(zip(both, sums, strict=True))}
+    """In `left`'s memory."""
+    if both := [name for name in left if name in right]:
+        torch._foreach_add_([left[name] for name in both], [right[name] for name in both])
+    return right | left

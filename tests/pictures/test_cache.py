@@ -3,6 +3,7 @@
 import errno
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -90,3 +91,14 @@ def test_a_full_cache_stops_all_ranks_together(tmp_path, monkeypatch, jointly):
     monkeypatch.setattr(cache.RowWriter, "append", fill_up)
     assert on_ranks(2, attempt) == [[0, 1]] * 2
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("rows", [np.array([3000, 7, -1, 8]), slice(1000, 1100), slice(5, 5)])
+def test_reading_rows_releases_their_pages_and_walks_few_others(rows, tmp_path):
+    whole = np.arange(4096, dtype=np.int32).repeat(4096).reshape(4096, -1)
+    np.save(tmp_path / "rows.npy", whole)
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    assert np.array_equal(cache.take_rows(mapped, rows), whole[rows])
+    (region,) = (m for m in psutil.Process().memory_maps() if m.path == str(tmp_path / "rows.npy"))
+    assert region.rss == 0
+    assert sum(stop - start for start, stop in cache._mapped_for(mapped, rows)) < whole.nbytes / 4

@@ -187,3 +187,16 @@ def test_transformers_extractors_match_the_librarys_own_model(name, sets, tmp_pa
     assert f"fd_{name}" in evaluate(*flags, name, "--set=scores.size=32")["scores"]
     other = {"dinov2": "resnet50", "resnet50": "dinov2"}[name]
     assert "does not hold the weights" in anyrank("evaluate", *flags, other, status=2).output
+
+
+def test_scores_are_computed_without_tf32(smoke, monkeypatch):
+    convolutions, thumbnails, seen = torch.backends.cudnn.conv, extractors._thumbnails, set()
+
+    def watched(*arguments):
+        seen.add(convolutions.fp32_precision)
+        return thumbnails(*arguments)
+
+    monkeypatch.setattr(extractors, "_thumbnails", watched)
+    smoke("--set=scores.every=2")
+    assert seen == {"ieee"}
+    assert torch.backends.cudnn.allow_tf32

@@ -189,3 +189,15 @@ def test_moments_are_restored_into_the_strides_of_their_parameter():
     )
     assert new.tensors()["adam"]["net.weight/exp_avg"].stride() == new.parts["net"].weight.stride()
     torch.testing.assert_close(new.tensors(), old.tensors(), rtol=0, atol=0)
+
+
+def test_one_float64_parameter_does_not_make_the_bits_depend_on_the_ranks():
+    def gradients(world):
+        network = nn.ParameterList([X[0].clone(), torch.tensor(0.3, dtype=torch.float64)])
+        settings = RunSettings(batch=8, micro_batch=1, deterministic=True)
+        return Stepper(settings, {"net": network}, world).gradients(
+            lambda m: (part(m) * network[0] * network[1]).sin().mean(), network
+        )
+
+    for ranks in (2, 3):
+        torch.testing.assert_close(on_ranks(ranks, gradients)[0], gradients(None), rtol=0, atol=0)

@@ -5,6 +5,7 @@ import torch
 
 from common.distributed.environment import Placement
 from common.distributed.world import World
+from common.step import sums
 from common.step.report_pool import ReportPool
 from common.step.sums import AllReduceSum, FlatLayout, TreeSum
 from tests.support.threads import on_ranks
@@ -36,14 +37,15 @@ def totals(kind, gradients, ranks):
     def total(world):
         adder = kind(world, len(gradients))
         for index in world.share(len(gradients)):
-            adder.add(index, gradients[index])
+            adder.add(index, {name: g.clone() for name, g in gradients[index].items()})
         return adder.total(FlatLayout(LIKE))
 
     return on_ranks(ranks, total)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 6, 7, 8, 13, 21])
-def test_the_tree_sum_has_the_same_bits_on_any_number_of_ranks(count):
+def test_the_tree_sum_has_the_same_bits_on_any_number_of_ranks(count, monkeypatch):
+    monkeypatch.setattr(sums, "_SMALLEST_PIECE", 1 + 4 * count)
     gradients = random_gradients(count, seed=count)
     (reference,) = totals(TreeSum, gradients, 1)
     for ranks in range(2, 10):

@@ -17,6 +17,7 @@ from common.training.fine_tuning import take_from, weights_to_start_from
 from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in
 from tests.support.runs import lines_of, tensors_of
+from trainers.stylegan2.ada import geometry
 from trainers.stylegan2.ada.draws import draw, steps_of
 from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
@@ -249,3 +250,19 @@ def test_large_pictures_are_augmented_under_autocast_too():
     with torch.autocast("cpu", torch.bfloat16):
         augmented = augment(images, "geom", 1.0)
     assert torch.autograd.grad(augmented.float().sum(), images)[0].abs().sum() > 0
+
+
+@pytest.mark.parametrize("size", [(256, 256), (160, 512)])
+def test_large_pictures_get_few_shapes_that_cover_what_is_read(size, monkeypatch):
+    chance = np.random.default_rng(0)
+    transforms = [
+        geometry._rotation(chance.normal(0, spread, 2))
+        @ geometry._shift(*chance.normal(0, 80 * spread, (2, 2)))
+        for spread in chance.uniform(0, 1, 300)
+    ]
+    wide = np.array([geometry._margins(t, *size) for t in transforms])
+    monkeypatch.setattr(geometry, "LONGEST_FOR_MATRIX", 512)
+    exact = np.array([geometry._margins(t, *size) for t in transforms])
+    assert (exact <= wide).all()
+    assert (wide < np.tile(size[::-1], 2)).all()
+    assert len(np.unique(wide[:, :2] + wide[:, 2:], axis=0)) <= 8

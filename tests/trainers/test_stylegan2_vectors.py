@@ -125,7 +125,8 @@ def ada(request, monkeypatch):
     vector = Vector("stylegan2/ada_percentiles")
     monkeypatch.setattr(torch, "randn_like", lambda _: vector["in.noise"])
     if request.param == "by convolutions":
-        monkeypatch.setattr(interpolation, "_LONGEST_FOR_MATRIX", 0)
+        monkeypatch.setattr(interpolation, "LONGEST_FOR_MATRIX", 0)
+        monkeypatch.setattr("trainers.stylegan2.ada.geometry.LONGEST_FOR_MATRIX", 0)
     if request.param == "by gathering":
         gathering = interpolation.bilinear_by_gathering
         monkeypatch.setattr("trainers.stylegan2.ada.geometry.bilinear", gathering)

@@ -26,6 +26,7 @@ from common.pictures.scores.reference import (
 )
 from common.pictures.scores.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
+from common.step.kernels import without_tf32
 
 _SHOTS = {"many": (100, np.inf), "medium": (21, 99), "few": (1, 20)}
 
@@ -116,6 +117,7 @@ class PictureScorer:
             return self.real.labels[order], "as in the reference"
         return np.arange(count) % classes, "evenly" if classes > 1 else "none"
 
+    @without_tf32()  # As published scores are computed.
     def _score(
         self, pictures: Callable[[range], Tensor], labels: np.ndarray, source: dict[str, Any]
     ) -> Evaluation:

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from trainers.stylegan2.ada.draws import Draws
-from trainers.stylegan2.ada.interpolation import REACH, beside, bilinear, doubled, halved
+from trainers.stylegan2.ada.interpolation import (
+    LONGEST_FOR_MATRIX,
+    REACH,
+    beside,
+    bilinear,
+    doubled,
+    halved,
+)
 
 Numbers = np.ndarray | float
+
+_SIZES = 8
 
 
 def transform_of(draws: Draws, height: int, width: int) -> np.ndarray | None:
@@ -57,7 +66,17 @@ def _margins(transform: np.ndarray, height: int, width: int) -> list[int]:
     extremes = np.stack([(reach - centres).max(0), (reach + centres).max(0)])
     # Rounding first keeps the error of cos(90 degrees) from adding a pixel.
     margins = np.ceil((extremes + REACH - half).round(6).clip(0, 2 * half))
+    if max(height, width) > LONGEST_FOR_MATRIX:
+        margins = _widened(margins, 2 * half)
     return margins.astype(int).flatten().tolist()
+
+
+def _widened(margins: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """To one of a few sizes, since cuDNN makes a plan for each new shape."""
+    share = np.ceil((margins.mean(0) / most).max() * _SIZES) / _SIZES
+    total = np.ceil(share * 2 * most)
+    after = np.minimum(total - margins[0], most)
+    return np.stack([total - after, after])
 
 
 def _scaling(x: Numbers, y: Numbers) -> np.ndarray:

@@ -21,7 +21,7 @@ _SYM6 = np.array(
 LOW_PASS = _SYM6 / _SYM6.sum()
 REACH = len(LOW_PASS) // 2
 # Up to this length, one product with a filter's whole matrix is quicker than the convolution.
-_LONGEST_FOR_MATRIX = 128
+LONGEST_FOR_MATRIX = 128
 
 
 def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
@@ -40,7 +40,7 @@ def reflected(x: Tensor, before: int, after: int) -> Tensor:
 def doubled(images: Tensor, rows: tuple[int, int], columns: tuple[int, int]) -> Tensor:
     """Reflected by these margins, then interpolated to twice the resolution."""
     (height, width), like = images.shape[2:], (images.dtype, images.device)
-    if max(height, width) > _LONGEST_FOR_MATRIX:
+    if max(height, width) > LONGEST_FOR_MATRIX:
         return _double(reflected(_double(reflected(images, *columns)).mT, *rows)).mT
     across, down = (
         _mirroring(size, *margins, *like) @ _matrix(_double, size + sum(margins), *like)
@@ -51,7 +51,7 @@ def doubled(images: Tensor, rows: tuple[int, int], columns: tuple[int, int]) -> 
 
 def halved(images: Tensor) -> Tensor:
     """Low-passed without padding, and at half the resolution."""
-    if max(images.shape[2:]) > 3 * _LONGEST_FOR_MATRIX:
+    if max(images.shape[2:]) > 3 * LONGEST_FOR_MATRIX:
         return _halve(_halve(images).mT).mT
     down, across = (_matrix(_halve, n, images.dtype, images.device) for n in images.shape[2:])
     return down.T @ (images @ across)
