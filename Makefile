@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
-.PHONY: bench bench-gpu bench-scale bench-recovery bench-data docs format
+.PHONY: bench bench-gpu bench-counts bench-scale bench-recovery bench-data docs format
 
 install: $(INSTALLED)
 
@@ -59,6 +59,9 @@ chaos: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+bench-counts: install
+	$(BIN)/python -m benchmarks.counts $(BENCH)
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale

@@ -4,7 +4,6 @@ The step is the real one, on torch's fake process group. The rendezvous is real,
 """
 
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.meter import Memory
 from benchmarks.speed.live import live_run
+from common.data import order
 from common.distributed.environment import Placement
 from common.distributed.rendezvous import Meeting, Rendezvous
 from common.distributed.world import Member, World
@@ -25,35 +25,22 @@ from common.distributed.world import Member, World
 SIZES = (2, 8, 32, 256)
 
 
-class Meter(TorchDispatchMode):
-    """Counts operations, messages, and the most bytes that a step's new tensors hold at once."""
+class Meter(Memory):
+    """Counts operations and messages."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.counts: Counter[str] = Counter()
-        self._live: dict[int, int] = {}
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = operation(*args, **(kwargs or {}))
+    def run(self, operation: Any, args: Any, kwargs: Any) -> Any:
         if operation.namespace != "c10d":
             self.counts["operations"] += 1
-            self._hold(result, besides=args)
         elif "send" in operation.__name__:
             self.counts["votes sent"] += 1
         elif "recv" not in operation.__name__:
             self.counts["collectives"] += 1
             self.counts["bytes received"] += sum(tensor.nbytes for tensor in tree_leaves(args[0]))
-        return result
-
-    def _hold(self, result: Any, besides: Any) -> None:
-        old = {id(t.untyped_storage()) for t in tree_leaves(besides) if torch.is_tensor(t)}
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
-            if id(storage) not in old:
-                self._live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self._live.pop, id(storage), None)
-        self.counts["peak bytes"] = max(self.counts["peak bytes"], sum(self._live.values()))
+        return operation(*args, **kwargs)
 
 
 class Echo(World):
@@ -64,27 +51,29 @@ class Echo(World):
 
 
 @contextmanager
-def first_of(ranks: int) -> Iterator[World]:
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+def one_of(ranks: int, rank: int = 0) -> Iterator[World]:
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
-        yield Echo(Placement(world_size=ranks), members=[Member()] * ranks)
+        yield Echo(Placement(rank=rank, world_size=ranks), members=[Member()] * ranks)
     finally:
         dist.destroy_process_group()
 
 
 def one_step(ranks: int, deterministic: bool) -> Counter[str]:
     changes = [f"batch={2 * ranks}", "micro_batch=2", f"deterministic={deterministic}"]
-    with first_of(ranks) as world, live_run("biggan", "smoke", changes, world) as loop:
+    with one_of(ranks) as world, live_run("biggan", "smoke", changes, world) as loop:
         loop.advance()
         with Meter() as meter:
             loop.advance()
         calls: Counter[str] = Counter()
+        # The worst case, which a larger batch only meets more often.
+        order._block_of.cache_clear()
         sys.setprofile(lambda frame, event, _: calls.update([event]))
         loop.advance()
         sys.setprofile(None)
         if loop.progress.skipped_updates:
             raise RuntimeError("An update was skipped, so these are not a whole step's counts")
-    return meter.counts + Counter({"Python calls": calls["call"]})
+    return meter.counts + Counter({"Python calls": calls["call"], "peak bytes": meter.peak})
 
 
 class CountingStore(dist.Store):

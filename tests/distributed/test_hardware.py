@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 
+from benchmarks.pretend_gpu import pretend_gpu
 from common.distributed import bootstrap, network
 from common.distributed.cpus import Cpus, shortage
 from common.distributed.world import Member
 from tests.support.commands import anyrank
-from tests.support.pretend_gpu import pretend_gpu
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 OLD = "The NVIDIA driver on your system is too old (found version {}). Please update"

@@ -8,6 +8,7 @@ import pkgutil
 import pytest
 import torch
 
+from benchmarks.pretend_gpu import pretend_gpu
 from common.data.dataset import Dataset
 from common.data.loader import Loader
 from common.distributed.bootstrap import refuse_together
@@ -18,7 +19,6 @@ from common.step.phase import Phase
 from common.training.loop import Loop
 from common.training.scoring import Scoring
 from tests.support.commands import anyrank
-from tests.support.pretend_gpu import pretend_gpu
 from tests.support.runs import losses_of
 from trainers import TRAINERS
 

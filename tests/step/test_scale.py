@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchmarks.counts import STEP, copies_held, count
 from benchmarks.scale import one_step, store_traffic
+from benchmarks.speed.cases import Case
 
 
 @pytest.mark.slow
@@ -19,3 +21,18 @@ def test_a_ranks_work_does_not_grow_with_the_job(deterministic):
 
 def test_a_rank_asks_the_store_equally_often_in_any_job():
     assert store_traffic(64)["store requests"] == store_traffic(2)["store requests"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("deterministic", "most"), [(False, 5.01), (True, 8)])
+def test_a_rank_holds_few_copies_of_the_parameters(deterministic, most):
+    assert 4 < copies_held(deterministic, rank=1) < most
+
+
+@pytest.mark.slow
+def test_a_step_is_counted_with_its_phases():
+    counts = count(Case("biggan", "smoke"))
+    step = counts.pop(STEP)
+    assert [phase["host waits"] for phase in counts.values()] == [1, 1]
+    for column in ("launches", "GB moved"):
+        assert 0 < sum(phase[column] for phase in counts.values()) < step[column]

@@ -6,7 +6,9 @@ and notes what would make the host wait. It shows nothing about kernels, streams
 
 import contextlib
 import traceback
+from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -29,24 +31,26 @@ _NEVER_DETERMINISTIC = (
 )
 
 
-def place_of(tensor):
+def place_of(tensor: Tensor) -> torch.device:
     return getattr(tensor.untyped_storage(), "place", HOST)
 
 
-def tensors_in(values):
+def tensors_in(values: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 class PretendGPU(TorchFunctionMode):
     """`waits` names the function behind each wait, and `used` holds the cards that were touched."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.current = torch.device("cuda", 0)
-        self.waits = []
-        self.used = set()
+        self.waits: list[str] = []
+        self.used: set[int] = set()
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, name = dict(kwargs or {}), function.__name__
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cuda"):
             place = place_of(args[0])
@@ -67,7 +71,7 @@ class PretendGPU(TorchFunctionMode):
         result = function(*args, **kwargs)
         return result if name == "copy_" else self._marked(result, place)
 
-    def _moved(self, tensor, *args, copy=False, **kwargs):
+    def _moved(self, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
         device, dtype, queued, layout = torch._C._nn._parse_to(*args, **kwargs)
         if args and isinstance(args[0], Tensor):
             device = place_of(args[0])
@@ -81,7 +85,7 @@ class PretendGPU(TorchFunctionMode):
         )
         return self._marked(moved, target)
 
-    def _check(self, name, args, kwargs, tensors):
+    def _check(self, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> None:
         if name in ("numpy", "__array__"):
             raise TypeError("A tensor on the card cannot become an array")
         if name in ("__getitem__", "__setitem__") and place_of(args[0]) != HOST:
@@ -101,18 +105,18 @@ class PretendGPU(TorchFunctionMode):
         if name in _READS_VALUES:
             self._wait()
 
-    def _resolved(self, device):
+    def _resolved(self, device: torch.device | str) -> torch.device:
         return (
             self.current if torch.device(device) == torch.device("cuda") else torch.device(device)
         )
 
-    def _marked(self, result, place):
+    def _marked(self, result: Any, place: torch.device) -> Any:
         for tensor in tensors_in(result) if place.type == "cuda" else ():
-            tensor.untyped_storage().place = place
+            vars(tensor.untyped_storage())["place"] = place
             self.used.add(place.index)
         return result
 
-    def _wait(self):
+    def _wait(self) -> None:
         for frame, _ in traceback.walk_stack(None):
             module = frame.f_globals["__name__"]
             if module == "torch.nn.utils.clip_grad":
@@ -123,7 +127,9 @@ class PretendGPU(TorchFunctionMode):
 
 
 class _DeterministicKernels(TorchDispatchMode):
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = operation.overloadpacket.__name__
         lacking = name in _NEVER_DETERMINISTIC or (name == "cumsum" and args[0].is_floating_point())
         on_card = any(place_of(tensor) != HOST for tensor in tensors_in(args))
@@ -134,7 +140,7 @@ class _DeterministicKernels(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def pretend_gpu(cards=2):
+def pretend_gpu(cards: int = 2) -> Iterator[PretendGPU]:
     gpu = PretendGPU()
     runtime = mock.patch.multiple(
         torch.cuda,
@@ -152,7 +158,7 @@ def pretend_gpu(cards=2):
         mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor),
         torch.backends.cudnn.flags(enabled=True),
         gpu,
-        _DeterministicKernels(),
+        _DeterministicKernels(),  # type: ignore[no-untyped-call]
     ):
         try:
             yield gpu
