@@ -45,8 +45,6 @@ def count(case: Case) -> dict[str, dict[str, float]]:
         live_run(*case, World(device=torch.device("cuda", 0))) as loop,
     ):
         meter.counts = total
-        # As in a long run, where the state is compared ever more rarely.
-        loop.wholeness.first_step = -(10**9)
         loop.advance()
         total.clear()
         gpu.waits.clear()

@@ -38,6 +38,8 @@ def live_run(trainer: str, preset: str, changes: Sequence[str], world: World) ->
         session = set_up(plan, world, "latest")
         world.on_main(lambda: writer.begin(session))
         loop = Loop(session, world, writer, Console(speaks=False))
+        # As in a long run, where the state is compared ever more rarely.
+        loop.wholeness.first_step = -(10**9)
         try:
             yield loop
         finally:
