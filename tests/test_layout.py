@@ -10,7 +10,8 @@ from tests.support.processes import PYTHON, REPOSITORY
 # Each row may import only from the rows above it. "common" is the files at its top.
 ROWS = [
     ["common"],
-    ["common.distributed", "common.foreign"],
+    ["common.foreign"],
+    ["common.distributed"],
     ["common.settings"],
     ["common.step", "common.monitoring"],
     ["common.nn", "common.data"],

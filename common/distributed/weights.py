@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from common.errors import Refusal
+from common.foreign.plain_tensors import load_unzipped
 
 _REMEDY = "Name a .safetensors file, or a state dict of plain tensors written by torch.save."
 
@@ -19,8 +20,11 @@ def load_plain(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path, device="cpu")
+        with path.open("rb") as file:
+            if file.peek(1).startswith(pickle.PROTO):
+                return load_unzipped(file, path.stat().st_size)
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, LookupError, UnicodeError):
+    except (pickle.UnpicklingError, LookupError, ValueError, TypeError, AttributeError):
         raise Refusal(f"{path} is damaged, or holds more than plain tensors.", _REMEDY) from None
     except (OSError, EOFError, RuntimeError, SafetensorError) as error:
         raise Refusal(f"Cannot read weights from {path}: {error}", _REMEDY) from None

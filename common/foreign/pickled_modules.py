@@ -5,7 +5,6 @@ StyleGAN2-ADA's hold the source of their classes, which the original runs. Here 
 
 import io
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from common.foreign.pickles import Inert, read_pickle, read_zipped_pickle
+from common.foreign.plain_tensors import REBUILDERS, STORAGES, load_unzipped
 
 _INERT = re.compile(
     r"torch\.device"
@@ -24,15 +24,6 @@ _INERT = re.compile(
     r"|omegaconf\.nodes\.\w+Node|typing\.Any|builtins\.(dict|list|int|str|float|bool|object)"
     r"|training\.(diffusion\.Identity|augment\.Identity|diffaug\.DiffAugment)"
 )
-_STORAGES = {
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Bool": torch.bool,
-}
 
 
 class _Persistent(Inert):
@@ -48,20 +39,11 @@ class _AttributeDict(dict[str, Any]):
 
 
 def _storage(raw: bytes) -> Tensor:
-    storage = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
-    return torch.empty(0, dtype=storage.dtype).set_(storage.untyped())
+    return load_unzipped(io.BytesIO(raw), len(raw))
 
 
 def _flat(raw: bytes, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(bytearray(raw), dtype=dtype) if raw else torch.empty(0, dtype=dtype)
-
-
-def _tensor(flat: Tensor, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
-    return flat.as_strided(size, stride, offset)
-
-
-def _parameter(tensor: Tensor, *_: Any) -> Tensor:
-    return tensor
 
 
 def _dictionary(*_: Any) -> dict[Any, Any]:
@@ -72,8 +54,7 @@ _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "torch_utils.persistence._reconstruct_persistent_obj": _Persistent,
     "dnnlib.util.EasyDict": _AttributeDict,
     "torch.storage._load_from_bytes": _storage,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_parameter": _parameter,
+    **REBUILDERS,
     "collections.defaultdict": _dictionary,
     "collections.Counter": _dictionary,
 }
@@ -87,16 +68,14 @@ def _substitute(name: str) -> Callable[..., Any] | None:
 
 def read_modules(path: Path) -> Any:
     """The file's contents, in which `PickledModule` makes sense of each module."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
-        return read_pickle(path, _substitute)
+    return read_pickle(path, _substitute)
 
 
 def read_torch_archive(path: Path) -> Any:
     """What torch.save wrote, with optimisers and their schedulers left inert."""
 
     def substitute(name: str) -> Callable[..., Any] | None:
-        if dtype := _STORAGES.get(name.removeprefix("torch.").removesuffix("Storage")):
+        if dtype := STORAGES.get(name):
             return lambda raw: _flat(raw, dtype)
         return Inert if name.startswith(("torch.optim.", "__builtin__.dict")) else _substitute(name)
 

@@ -71,7 +71,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     def __init__(
         self,
         file: IO[bytes],
@@ -128,7 +128,7 @@ def read_zipped_pickle(path: Path, substitutes: Substitutes) -> Any:
             _, make, key, *_ = identity
             return make(archive.read(f"{name.removesuffix('.pkl')}/{key}"))
 
-        return _Unpickler(archive.open(name), substitutes, storage).load()
+        return Unpickler(archive.open(name), substitutes, storage).load()
 
 
 def read_pickle(path: Path, substitutes: Substitutes) -> Any:
@@ -138,7 +138,7 @@ def read_pickle(path: Path, substitutes: Substitutes) -> Any:
 
 
 def _load(file: IO[bytes], substitutes: Substitutes = lambda _: None) -> Any:
-    return _Unpickler(file, substitutes).load()
+    return Unpickler(file, substitutes).load()
 
 
 @contextmanager
