@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,6 +81,7 @@ _FOR_EACH_GPU = {
     "cpus-per-gpu": (4, {"cpus-per-task", "exclusive"}),
     "mem-per-gpu": ("32G", {"mem", "mem-per-cpu", "exclusive"}),
 }
+_EXCLUDE_EACH_OTHER = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"cpus-per-task", "cpus-per-gpu"})
 _HINT = "docs/slurm.md lists a profile's keys; other sbatch options go under `sbatch:`."
 
 
@@ -94,10 +95,37 @@ def load_profile(name: str | None, overrides: dict[str, Any]) -> Profile:
             values = layers.flatten(Profile, read_document(path), str(path))
         values = {key: value for key, value in values.items() if value is not None}
         given = {key: value for key, value in overrides.items() if value is not None}
-        return layers.validate(Profile, values | given)
+        profile = layers.validate(Profile, values)
+        return layers.validate(Profile, _without_rivals(profile, given) | given)
     except Refusal as refusal:
         remedy = refusal.remedy.replace(layers.LISTING_HINT, _HINT)
         raise Refusal(refusal.cause, remedy) from None
+
+
+def _without_rivals(profile: Profile, flags: Iterable[str]) -> dict[str, Any]:
+    """Less what the flags replace, under whichever key the profile has it."""
+    names = set(map(_option_name, flags))
+    names = names.union(*(rivals for rivals in _EXCLUDE_EACH_OTHER if rivals & names))
+
+    def others(options: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in options.items() if _option_name(key) not in names}
+
+    values = others(profile.model_dump(exclude_unset=True))
+    return values | {"sbatch": others(profile.sbatch)}
+
+
+def with_array_of(count: int, profile: Profile) -> Profile:
+    """Of a given array, only a limit such as %4 can stay."""
+    given = {_option_name(key): value for key, value in profile.sbatch.items()}.get("array")
+    limit = str(given or profile.array or "")
+    if limit[:1] not in "%":
+        raise Refusal("A sweep is an array already.", "Leave out --array, or give only %N.")
+    values = _without_rivals(profile, ["array"]) | {"array": f"0-{count - 1}{limit}"}
+    return layers.validate(Profile, values)
+
+
+def _option_name(key: str) -> str:
+    return key.removeprefix("--").replace("_", "-")
 
 
 def render(profile: Profile, python: str, command: Sequence[str]) -> str:
@@ -109,13 +137,13 @@ def render(profile: Profile, python: str, command: Sequence[str]) -> str:
         "no_kill": True,
         "open_mode": "append",
     }
-    options = {
-        key.removeprefix("--").replace("_", "-"): v for key, v in (options | profile.sbatch).items()
-    }
+    options = {_option_name(key): value for key, value in (options | profile.sbatch).items()}
     options |= _defaults_for_gpus(options)
     if profile.python and _is_command(profile.python):
         # The job's own script needs srun and scontrol, which a container lacks.
         profile = profile.model_copy(update={"rank_python": profile.python, "python": None})
+    elif profile.rank_python and not _is_command(profile.rank_python):
+        profile = profile.model_copy(update={"rank_python": shlex.quote(profile.rank_python)})
     variables = dict(profile.env)
     for key, name in _OF_THE_RANKS.items():
         if given := getattr(profile, key):
@@ -146,8 +174,9 @@ def _defaults_for_gpus(options: dict[str, Any]) -> dict[str, object]:
 
 def _is_command(python: str) -> bool:
     """Rather than a path with a space in it."""
-    first, _, rest = python.strip().partition(" ")
-    return bool(rest) and ("/" not in first or Path(first).is_file())
+    is_path = re.fullmatch(r"[\w~.-]*/\S*( [^\s/.-]\S*)* [^\s/.-]\S*/[^\s/]+", python.strip())
+    first, *rest = python.split() or [""]
+    return bool(rest) and not Path(python).is_file() and (not is_path or Path(first).is_file())
 
 
 def _directive(name: str, value: object) -> str:

@@ -53,7 +53,7 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
 def words_of(text: str, origin: str) -> list[str]:
     """Split as a shell would, but with nothing expanded or run."""
     try:
-        return shlex.split(text)
+        return shlex.split(text.replace("\\\n", ""))
     except ValueError as error:
         raise Refusal(
             f"{origin} cannot be split into words: {error}.", "Check its quotes."

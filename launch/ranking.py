@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -90,6 +90,14 @@ def _named(folder: RunFolder, by: str) -> Result | None:
         (e.scores.get(name), e.step) for series in folder.scores.series()[-1:] for e in series
     ]
     if not any(value is not None for value, _ in values):
-        values = [(line[name], line["step"]) for line in folder.metrics.read() if name in line][-1:]
+        lines = [line for line in folder.metrics.read() if name in line][-2:]
+        values = [(line[name], line["step"]) for line in lines[-1:] if not _is_stuck(lines)]
     finite = [(v, s or 0) for v, s in values if isinstance(v, int | float) and math.isfinite(v)]
     return Result(name, *(max if is_higher else min)(finite), is_higher) if finite else None
+
+
+def _is_stuck(lines: list[dict[str, Any]]) -> bool:
+    """Where most updates were skipped, a metric is that of the few before it diverged."""
+    before, last = [{}, *lines][-2:]
+    steps, skipped = (last.get(key, 0) - before.get(key, 0) for key in ("step", "skipped_updates"))
+    return 2 * skipped > steps

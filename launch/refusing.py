@@ -3,12 +3,21 @@
 import functools
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import ParamSpec
 
 from common.errors import ExitStatus, ExplainedError, Refusal
+from common.urls import require_local
 
 P = ParamSpec("P")
+
+
+def require_local_paths(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, Path) and name not in ("run", "runs", "run_dir"):
+                require_local(path, f"'{name}'")
 
 
 def refusing(command: Callable[P, None]) -> Callable[P, None]:
@@ -18,6 +27,7 @@ def refusing(command: Callable[P, None]) -> Callable[P, None]:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
+            require_local_paths(options)
             command(*arguments, **options)
         except ExplainedError as error:
             print(error.message, file=sys.stderr)

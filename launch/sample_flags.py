@@ -12,6 +12,7 @@ from common.errors import Refusal
 from common.settings.schema import Section
 from common.training.sample_request import OutputFile, flag_of, meaningless, parse_declared
 from launch.lookup import trainer_classes
+from launch.refusing import require_local_paths
 from trainers.audio2motion.flags import MotionFlags
 from trainers.stylenerf.flags import ViewFlags
 
@@ -35,6 +36,7 @@ def call_with_declared(command: Callable[..., None], words: Sequence[str]) -> No
         )
 
     def call(**values: Any) -> None:
+        require_local_paths(values)
         command(**{k: v for k, v in values.items() if k not in declared or v is not None})
 
     parameters = list(general)
@@ -76,4 +78,7 @@ def _parsed(own: type[Section], given: Mapping[str, Any]) -> list[Section]:
     """A trainer may give a bundled flag's name another meaning."""
     others = {name: value for name, value in given.items() if name not in own.model_fields}
     bundled = (parse_declared(s, given if issubclass(own, s) else others) for s in _BUNDLED)
-    return [parse_declared(own, given), *bundled]
+    sections = [parse_declared(own, given), *bundled]
+    for section in sections:
+        require_local_paths(dict(section))
+    return sections

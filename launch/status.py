@@ -66,9 +66,9 @@ def _runs_in(folder: Path) -> list[Path]:
     """With those of a sweep, which lie one level deeper."""
     if address := remote_address(folder):
         with (bucket := Bucket(address)).refusing("read"):
-            files = [Path(name) for name in bucket.sizes() if name.endswith("/status.json")]
+            files = [Path(name) for name in bucket.sizes() if Path(name).name == "status.json"]
     else:
-        patterns = ("*/status.json", "*/*=*/status.json")
+        patterns = ("status.json", "*/status.json", "*/*=*/status.json")
         files = [file.relative_to(folder) for p in patterns for file in folder.glob(p)]
     return sorted(folder / file.parent for file in files if not str(file).startswith("."))
 

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.errors import Failure, refusing_os_errors
+from common.errors import Failure, Refusal, refusing_os_errors
 from common.runs.folder import RunFolder
 from common.runs.remote.folder import open_run
 from launch.lookup import existing_run
+from launch.status import runs_among
 
 
 def stop(
@@ -19,6 +20,11 @@ def stop(
     """Have a run finish its step, save and leave, from any node. Its job will not restart it."""
     folder = open_run(run)
     was_alive = _is_alive(folder)
+    if not (was_alive or folder.read_status()) and (inner := runs_among([run])) != [run]:
+        raise Refusal(
+            f"{folder.name} is not one run, but holds {len(inner)}.",
+            "Name the one that is running, which also ends `anyrank run --sweep`; or use scancel.",
+        )
     if not was_alive and existing_run(run)[1].state == "finished":
         print(f"{folder.name} has already finished.")
         return

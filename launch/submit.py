@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from common.errors import ExitStatus, Refusal, refusing_os_errors
-from launch.batch_script import load_profile, render
+from launch.batch_script import load_profile, render, with_array_of
 from launch.flag_words import values_of, with_flags
 from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
 from launch.sweep import Sweep, SweepOption, refusal_of
@@ -55,7 +55,7 @@ def submit(
     require_unhidden("launch", "trainers")
     runs = Sweep.of(module, flags, sweep) if sweep else None
     if runs:
-        cluster = cluster.model_copy(update={"array": _array_for(runs, cluster.array)})
+        cluster = with_array_of(len(runs.runs()), cluster)
         flags = with_flags(
             runs.flags, f"--run-dir={runs.folder}", *(f"--sweep={s}" for s in sweep or ())
         )
@@ -84,12 +84,6 @@ def submit(
     *_, folder = ["", *values_of(flags, "--run-dir")]
     command = shlex.join(["anyrank", "status", *[folder] * bool(folder and "%a" not in folder)])
     print(f"{submitted.stdout.strip()}. Follow it with `{command}`.")
-
-
-def _array_for(sweep: Sweep, given: str | None) -> str:
-    if given and not given.startswith("%"):
-        raise Refusal("A sweep is an array already.", "Leave out --array, or give only %N.")
-    return f"0-{len(sweep.runs()) - 1}{given or ''}"
 
 
 def _make_log_folder(folder: Path) -> None:

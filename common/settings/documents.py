@@ -12,6 +12,7 @@ import yaml
 
 from common.errors import Refusal
 from common.text import decode_text
+from common.urls import require_local
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -58,6 +59,7 @@ def parse_value(text: str) -> Any:
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    require_local(path, "A file of settings")
     try:
         text = decode_text(path.read_bytes())
         # JSON may be indented with tabs, which YAML forbids.

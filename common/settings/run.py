@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from typing_extensions import Self
 
 from common.distributed.environment import DeviceChoice
@@ -15,6 +22,11 @@ OF_THE_SAME_RUN = (
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
     "unused_parameters",
 )
+
+
+def _without_last_slash(path: str | None) -> str | None:
+    """A shell adds it when it completes a folder's name."""
+    return path and (path.rstrip("/") or path)
 
 
 class DataSettings(Section):
@@ -78,7 +90,7 @@ class RunSettings(Section):
     compile: bool = False
     """Run the networks through torch.compile, except in phases that differentiate twice."""
     profile: ProfileSettings = ProfileSettings()
-    init_from: Annotated[str | None, FIXED] = None
+    init_from: Annotated[str | None, FIXED, AfterValidator(_without_last_slash)] = None
     """A run, checkpoint or snapshot to take the weights that fit from. Counters start afresh."""
     data: DataSettings = DataSettings()
     save_every: Span = 5000

@@ -20,7 +20,6 @@ from common.distributed.watchdog import Watchdog
 from common.errors import ExplainedError, Failure, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
-from common.runs.remote.bucket import address_of
 from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
 from common.training.banner import introduce
@@ -30,6 +29,7 @@ from common.training.plan import Plan
 from common.training.run_writer import RunWriter
 from common.training.session import Session, Start, prepare
 from common.training.trainer import AnyTrainer
+from common.urls import address_of
 
 log = logging.getLogger("anyrank")
 

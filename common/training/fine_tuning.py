@@ -11,11 +11,11 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.manifest import Damaged, Manifest
-from common.runs.remote.bucket import address_of
 from common.runs.remote.fetching import fetch_model
 from common.runs.tensor_files import read_parts
 from common.step.state import State, Tensors
 from common.training.trainer import AnyTrainer
+from common.urls import address_of
 
 _MOST_LISTED = 12
 _LEAST_SHARE = 0.5

@@ -4,6 +4,7 @@ from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.settings.layers import show
 from common.settings.run import OF_THE_SAME_RUN, ScoreSettings
+from common.training.arguments import digest_of_arguments
 from common.training.session import Session
 
 LEFT_THE_LOOP = "the script left its loop"
@@ -39,11 +40,16 @@ def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:
         session.schedule.is_finished(progress) or was_left_here(session, status) or is_ruled_out
     ):
         return False
-    if ignored := [
+    ignored = [
         f"  {key}: {show(old)} in the run, {show(new)} now"
         for key, (old, new) in session.changes.items()
         if not key.startswith((*OF_THE_SAME_RUN, "data.path"))
-    ]:
+    ]
+    *_, last_start = [{}, *folder.attempts.read()]
+    then, now = last_start.get("arguments"), digest_of_arguments()
+    if then and now and then != now:
+        ignored.append("  the script's arguments, which are not those that it trained with")
+    if ignored:
         cause = f"{folder.name} has finished at step {progress.step}, so no step would use:"
         onward = "relax the stop rule" if is_ruled_out else "raise --steps"
         raise Refusal(

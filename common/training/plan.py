@@ -12,7 +12,6 @@ from common.distributed.environment import read_placement
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, Checkpoints
 from common.runs.folder import RunFolder
-from common.runs.remote.bucket import address_of
 from common.runs.remote.folder import RemoteFolder, open_run
 from common.settings import layers
 from common.settings.documents import read_document
@@ -21,6 +20,7 @@ from common.settings.layers import Layer, show
 from common.settings.run import RunSettings, namesakes, without_namesakes
 from common.settings.schema import settings_of
 from common.training.trainer import AnyTrainer
+from common.urls import address_of
 
 # These describe where the run is now, not what it is.
 _NOT_INHERITED = ("device", "data.stage_to", "cuda.share")

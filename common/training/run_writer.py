@@ -25,6 +25,7 @@ from common.runs.remote.folder import RemoteFolder
 from common.runs.remote.holding import BucketHold
 from common.settings.documents import dump_document
 from common.training import idle_start
+from common.training.arguments import digest_of_arguments
 from common.training.node_copies import NodeCopies
 from common.training.session import Session
 
@@ -236,6 +237,7 @@ class RunWriter:
                 "world_size": self.world.size,
                 "torch": str(torch.__version__),
                 "changes": session.changes,
+                **({"arguments": digest_of_arguments()} if session.trainer.is_script else {}),
                 "job": self.world.job.model_dump(),
             }
         )

@@ -18,6 +18,7 @@ from common.settings.layers import Layer
 from common.settings.run import OF_THE_SAME_RUN, RunSettings, ScoreSettings
 from common.step.state import Stateful
 from common.step.step import Step
+from common.training.arguments import own_arguments
 from common.training.plan import Plan, folder_for
 from common.training.trainer import Trainer
 
@@ -80,7 +81,7 @@ class ScriptPlan(Plan):
     def _default_run_dir(self) -> Path:
         keywords = {k: v for k, v in self.keywords.items() if not k.startswith(OF_THE_SAME_RUN)}
         return folder_for(
-            [self.stem], {"keywords": keywords, "arguments": sys.argv[1:], **self._identity()}
+            [self.stem], {"keywords": keywords, "arguments": own_arguments(), **self._identity()}
         )
 
 

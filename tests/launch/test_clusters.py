@@ -18,9 +18,9 @@ from tests.support.processes import REPOSITORY
 
 @pytest.fixture
 def script_for(tmp_path):
-    def script_for(profile):
+    def script_for(profile, *flags):
         (tmp_path / "site.yaml").write_text(profile)
-        return anyrank("submit", "--dry-run", "--profile", tmp_path / "site.yaml").output
+        return anyrank("submit", "--dry-run", "--profile", tmp_path / "site.yaml", *flags).output
 
     return script_for
 
@@ -47,6 +47,13 @@ def test_submit_asks_for_cpus_and_memory_for_each_gpu(profile, asked, script_for
             "python: apptainer exec --nv 'my $(x).sif' python",
             ["apptainer", "exec", "--nv", "my $(x).sif", "python"],
         ),
+        (
+            "python: /absent/apptainer exec t.sif python3",
+            ["/absent/apptainer", "exec", "t.sif", "python3"],
+        ),
+        ("python: /absent/box /env/bin/python", ["/absent/box", "/env/bin/python"]),
+        ("rank_python: /my env/bin/python", ["/my env/bin/python"]),
+        ("prefix: |\n  wrap \\\n  --nv\n", ["wrap", "--nv", sys.executable]),
         ("prefix: [wrap, a;b c]", ["wrap", "a;b c", sys.executable]),
         (
             "srun: --container-image=a#b:1\nrank_python: python",
@@ -60,6 +67,14 @@ def test_a_containers_words_reach_srun_as_they_were_written(profile, words, scri
     shown = subprocess.check_output(["bash", "-c", "\n".join([*setup, "env -0"])], text=True)
     command = srun_command("m", [], dict(pair.split("=", 1) for pair in shown.split("\0")[:-1]))
     assert command[-len(words) - 3 :] == [*words, "-u", "-m", "m"]
+
+
+def test_flags_and_sweeps_replace_whatever_the_profile_says_on_the_matter(script_for):
+    profile = "mem_per_gpu: 1G\nsbatch: {array: '%2', --time: 9, cpus_per_gpu: 2, mail-type: END}"
+    script = script_for(profile, "--time=5", "--mem=9G", "--cpus-per-task=3", "--sweep=seed=1,2,3")
+    for option in ("array=0-2%2", "time=5", "mem=9G", "cpus-per-task=3", "mail-type=END"):
+        assert f"#SBATCH --{option}\n" in script
+    assert "per-gpu" not in script
 
 
 def test_an_interpreters_path_may_have_a_space(script_for):

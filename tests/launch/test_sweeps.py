@@ -5,6 +5,7 @@ import pytest
 
 from launch.flag_words import values_of
 from launch.sweep import Sweep
+from launch.template import MyTrainer
 from tests.support.commands import anyrank
 from trainers.biggan.trainer import BigGAN
 
@@ -82,3 +83,18 @@ def test_a_gans_losses_rank_nothing(train, tmp_path):
             "--preset=smoke", "--steps=1", "--seed", seed, trainer=BigGAN, run_dir=tmp_path / seed
         )
     assert "Not ranked: they have no score" in anyrank("status", tmp_path).output
+
+
+def test_a_run_that_has_diverged_does_not_win_by_its_last_finite_loss(train, tmp_path):
+    for rate in ("0.01", "1e30"):
+        flags = ["--steps=6", "--set=log_every=6", f"--set=lr={rate}"]
+        train(*flags, trainer=MyTrainer, run_dir=tmp_path / rate)
+    reports = json.loads(anyrank("status", tmp_path, "--json").output)
+    assert [report.get("rank") for report in reports] == [1, None]
+    assert "holds 2" in anyrank("stop", tmp_path, status=2).output
+
+
+def test_a_run_is_not_hidden_by_those_inside_it(train, run_dir):
+    for folder in (run_dir, run_dir / "seed=1"):
+        train("--steps=1", run_dir=folder)
+    assert len(json.loads(anyrank("status", run_dir, "--json").output)) == 2

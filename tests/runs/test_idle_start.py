@@ -49,6 +49,17 @@ def test_so_is_a_rate_that_a_script_has_changed(run_dir, capsys):
     assert "0.1 in the run, 0.2 now" in "".join(capsys.readouterr())
 
 
+def test_so_are_a_scripts_other_arguments(run_dir, capsys, monkeypatch):
+    for words in (["--noise=0"], ["--local-rank=0", "--noise=0"]):
+        monkeypatch.setattr("sys.argv", ["own.py", *words])
+        scripts.loop(run_dir)
+    monkeypatch.setattr("sys.argv", ["own.py", "--noise=5"])
+    with pytest.raises(SystemExit, match="2"):
+        scripts.loop(run_dir)
+    assert "the script's arguments" in "".join(capsys.readouterr())
+    assert "noise" not in (run_dir / "attempts.jsonl").read_text()
+
+
 def test_a_changed_rate_is_recorded_once_a_step_has_used_it(train, run_dir):
     train("--steps=2")
     train("--steps=4", "--set=lr=0.5", "--set=fault=raises", "--set=fault_rank=0", status=1)

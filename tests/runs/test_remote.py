@@ -7,7 +7,11 @@ import pytest
 import torch
 
 import anyrank as api
-from common.runs.remote.bucket import Bucket, address_of
+from common.identity import JobId
+from common.runs.folder import RunFolder
+from common.runs.lease import Lease
+from common.runs.remote.bucket import Bucket
+from common.urls import address_of
 from tests.support import scripts
 from tests.support.commands import anyrank
 from tests.support.runs import (
@@ -41,6 +45,8 @@ def new_machine(tmp_path, monkeypatch):
         ("s3://b/run/", "s3://b/run"),
         ("file:///x/run", "file:///x/run"),
         ("simplecache::gs://b/a b", "simplecache::gs://b/a b"),
+        ("S3://b", "s3://b"),
+        ("s3://", "s3://"),
         ("runs/s3://b", None),
         ("run:1", None),
     ],
@@ -133,14 +139,15 @@ def test_frozen_weights_and_a_scripts_late_files_are_uploaded(address, run_dir, 
             for step in run.steps(scripts.X):
                 scripts.fit(step, model)
                 adam.step()
-            (run.folder / "result.txt").write_text(str(steps))
+            with (run.folder / "result.txt").open("a") as file:
+                file.write(str(steps))
         return base.weight
 
     train(2)
     new_machine()
     weight = train(3)
     assert len(list(run_dir.glob("frozen/*"))) == 1
-    assert (run_dir / "result.txt").read_text() == "3"
+    assert (run_dir / "result.txt").read_text() == "23"
     assert api.find_model(address).read("base")["weight"].equal(weight)
 
 
@@ -159,11 +166,47 @@ def test_commands_read_such_a_run(train, address, run_dir, new_machine, tmp_path
     for number, source in enumerate((address, f"{address}/checkpoints/step-00000002")):
         flags = ["--preset=smoke", "--steps=1", "--init-from", source]
         assert "Took " in train(*flags, trainer=BigGAN, run_dir=f"tuned-{number}")
+    train("--steps=2", f"--init-from={source}/", trainer=BigGAN, run_dir="tuned-1")
     assert not Path("file:").exists()
+
+
+def test_only_runs_can_be_at_an_address(train, address, run_dir, new_machine):
+    train("--preset=smoke", "--steps=1", trainer=BigGAN, run_dir=address)
+    said = [
+        *(anyrank(c, address, f"--out={address}/x", status=2).output for c in ("report", "export")),
+        *(
+            anyrank("sample", address, f"--{o}={address}/x", status=2).output
+            for o in ("out", "grid")
+        ),
+        *(train(f"--{flag}={address}/x", run_dir="other", status=2) for flag in ("data", "config")),
+    ]
+    assert all("only a run can be at an address" in message for message in said)
+    assert not Path("file:").exists()
+    Path(address).mkdir(parents=True)
+    assert f"{address}: finished" in anyrank("status", address).output
+
+
+def test_a_report_forgets_the_previews_of_a_deleted_run(train, address, run_dir, new_machine):
+    for steps in (1, 2):
+        shutil.rmtree(run_dir, ignore_errors=True)
+        train("--preset=smoke", "--steps", steps, trainer=BigGAN, run_dir=address)
+        anyrank("report", address)
+    assert Path("report.html").read_text().count("data:image/png") == 1
+
+
+def test_a_folder_has_one_lease_under_either_name(train, address, run_dir, new_machine):
+    train("--steps=1")
+    lease = Lease(RunFolder(run_dir).claims, JobId.of_this_process())
+    try:
+        assert "in use" in train(run_dir=address, status=2)
+    finally:
+        lease.release()
 
 
 def test_what_is_no_run_is_refused(train, address, run_dir, new_machine):
     assert "Cannot open nosuch://b/run" in train(run_dir="nosuch://b/run", status=2)
+    for nowhere in ("s3://", "memory://run"):
+        assert "Nothing can be kept" in train(run_dir=nowhere, status=2)
     assert "is not a run" in anyrank("status", address, status=2).output
     assert "There is nothing at" in anyrank("sample", address, status=2).output
     run_dir.mkdir()

@@ -1,7 +1,5 @@
 """The files under one fsspec address. Whatever goes wrong with them is an OSError."""
 
-import os
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,19 +8,7 @@ from pathlib import Path
 from common.errors import Refusal
 from common.files import replacing
 
-_ADDRESS = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+]+):/+(.+)", re.DOTALL)
 _SETTLED = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
-
-
-def address_of(path: str | os.PathLike[str]) -> str | None:
-    """None for a local path. As a Path, an address has lost one of its slashes."""
-    if found := _ADDRESS.fullmatch(os.fspath(path).rstrip("/")):
-        return f"{found[1]}://{'/' * (found[1] in ('file', 'local'))}{found[2]}"
-    return None
-
-
-def shown(path: str | os.PathLike[str]) -> str:
-    return address_of(path) or os.fspath(path)
 
 
 class Bucket:
@@ -30,6 +16,8 @@ class Bucket:
         from fsspec.core import url_to_fs
 
         self.address = address
+        if address.endswith("://") or address.startswith("memory:"):
+            raise Refusal(f"Nothing can be kept at {address}.", "Name a bucket and a folder in it.")
         try:
             self._files, self._root = url_to_fs(address, use_listings_cache=False)
         except (ImportError, ValueError, OSError) as error:
@@ -40,6 +28,7 @@ class Bucket:
             ) from None
         # Object stores have no folders, and each write is atomic. Making one would make a bucket.
         self._has_folders = not self._files.async_impl
+        self.local_path = Path(self._root) if address.startswith(("file:", "local:")) else None
 
     def sizes(self, under: str = "") -> dict[str, int]:
         """Of all files, by their names below the address."""

@@ -4,10 +4,11 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from pydantic import ValidationError
 
-from common.runs.claims import Claim, Claims, Holder, State
+from common.runs.claims import Claim, Claims, FolderClaims, Holder, State
 from common.runs.remote.bucket import Bucket
 
 FOLDER = ".lease"
@@ -17,10 +18,31 @@ class _Record(Holder):
     state: State
 
 
+def claims_in(bucket: Bucket, on_beat: Callable[[], object] = lambda: None) -> Claims:
+    """A folder has one lease, whether it is named by its path or by a file:// address."""
+    if bucket.local_path:
+        return _LocalClaims(bucket.local_path / FOLDER, on_beat)
+    return BucketClaims(bucket, on_beat)
+
+
+class _LocalClaims(FolderClaims):
+    def __init__(self, folder: Path, on_beat: Callable[[], object]) -> None:
+        super().__init__(folder)
+        self.on_beat = on_beat
+
+    def publish(self, number: int, holder: Holder) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        super().publish(number, holder)
+
+    def beat(self, number: int, holder: Holder, state: State) -> None:
+        super().beat(number, holder, state)
+        self.on_beat()
+
+
 class BucketClaims(Claims):
     beat_seconds = 3.0
 
-    def __init__(self, bucket: Bucket, on_beat: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, bucket: Bucket, on_beat: Callable[[], object]) -> None:
         self.bucket = bucket
         self.name = bucket.address
         self.on_beat = on_beat

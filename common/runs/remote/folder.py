@@ -5,7 +5,7 @@ It has each published checkpoint's manifest, and fetches the tensors only of one
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +15,12 @@ from common.files import remove_atomically
 from common.runs import frozen, manifest
 from common.runs.folder import RunFolder
 from common.runs.lines import JsonLines
-from common.runs.remote.bucket import Bucket, address_of
-from common.runs.remote.claims import BucketClaims
+from common.runs.remote.bucket import Bucket
+from common.runs.remote.claims import claims_in
+from common.urls import address_of
 
 _CHECKPOINT = re.compile(r"(checkpoints/(?:set-aside-\d+/)?step-\d+)/[^/]+")
+_NEVER_READ = re.compile(r"^(samples|profiles|tensorboard|frozen)/|(^|/)\.")
 _SUPERSEDED = ".superseded"
 
 
@@ -32,7 +34,7 @@ class RemoteFolder(RunFolder):
         super().__init__(Path(address).absolute() if self.was_local else local / Path(address).name)
         self.name = address
         self.bucket = Bucket(address)
-        self.claims = BucketClaims(self.bucket)
+        self.claims = claims_in(self.bucket)
         self.checkpoints.fetch = self.fetch
         # The bucket's files, and each published checkpoint's manifest, as last seen.
         self.sizes: dict[str, int] = {}
@@ -53,7 +55,10 @@ class RemoteFolder(RunFolder):
             for name, content in self.manifests().items():
                 if self.published.get(name) != content:
                     remove_atomically(self.path / name)
-            self._pull_records(also=("samples/",) * with_samples)
+            for file in self.path.glob("samples/*"):
+                if file.is_file() and f"samples/{file.name}" not in self.sizes:
+                    file.unlink(missing_ok=True)
+            self._pull_records(also=lambda name: with_samples and name.startswith("samples/"))
             self.pull_manifests()
 
     def catch_up(self, is_new: bool) -> None:
@@ -70,7 +75,8 @@ class RemoteFolder(RunFolder):
         if not continues:
             self.supersede()
         if not continues or not ours or (ours == theirs and is_behind):
-            self._pull_records(also=("logs/", "checkpoints/set-aside-"))
+            # With a script's own files, which it may append to.
+            self._pull_records(also=lambda name: not _NEVER_READ.search(name))
         self.pull_manifests()
         self.stop_file.unlink(missing_ok=True)
         self.look_for_stop()
@@ -129,14 +135,12 @@ class RemoteFolder(RunFolder):
         self.bucket.download(self.attempts.path.name, copy := self.lease / "attempts")
         return JsonLines(copy).read()
 
-    def _pull_records(self, also: tuple[str, ...]) -> None:
+    def _pull_records(self, also: Callable[[str], bool]) -> None:
         for file in (*self.records, self.stop_file):
             if file.name not in self.sizes:
                 file.unlink(missing_ok=True)
         names = {file.name for file in (*self.records, self.stop_file)}
-        self._download(
-            n for n in self.sizes if n in names or (n.startswith(also) and not checkpoint_of(n))
-        )
+        self._download(n for n in self.sizes if n in names or (also(n) and not checkpoint_of(n)))
 
     def fetch(self, checkpoint: Path, again: bool) -> None:
         name = checkpoint.relative_to(self.path).as_posix()
@@ -176,5 +180,6 @@ def open_run(path: Path, with_samples: bool = False) -> RunFolder:
 
 
 def remote_address(path: Path) -> str | None:
-    """Unless there is a local file or folder of that name."""
-    return None if path.exists() else address_of(path)
+    """Unless a local file or model has that name."""
+    address = address_of(path)
+    return None if address and (path.is_file() or any(path.rglob("*.safetensors"))) else address

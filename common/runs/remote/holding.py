@@ -20,7 +20,7 @@ class BucketHold:
         self.folder = folder
         self.job = job
         self.patience = patience
-        self._claims = claims.BucketClaims(folder.bucket, on_beat=folder.look_for_stop)
+        self._claims = claims.claims_in(folder.bucket, on_beat=folder.look_for_stop)
         self._lease: Lease | None = None
         self._uploader: Uploader | None = None
 

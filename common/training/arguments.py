@@ -1,0 +1,18 @@
+"""The command line of a user's script, which anyrank compares but cannot understand."""
+
+import hashlib
+import sys
+
+
+def own_arguments() -> list[str]:
+    """Without what torch.distributed.launch adds for each rank."""
+    return [
+        word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))
+    ]
+
+
+def digest_of_arguments() -> str | None:
+    """Not the words, which may hold a password. A notebook's are those of its kernel."""
+    if "ipykernel" in sys.argv[0]:
+        return None
+    return hashlib.sha256(ascii(own_arguments()).encode()).hexdigest()[:16]
