@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -68,12 +69,17 @@ def one_step(ranks: int, deterministic: bool) -> Counter[str]:
         calls: Counter[str] = Counter()
         # The worst case, which a larger batch only meets more often.
         order._block_of.cache_clear()
-        sys.setprofile(lambda frame, event, _: calls.update([event]))
+        sys.setprofile(lambda frame, event, _: calls.update([event] * _is_real(frame)))
         loop.advance()
         sys.setprofile(None)
         if loop.progress.skipped_updates:
             raise RuntimeError("An update was skipped, so these are not a whole step's counts")
     return meter.counts + Counter({"Python calls": calls["call"], "peak bytes": meter.peak})
+
+
+def _is_real(frame: FrameType) -> bool:
+    """Newer releases of torch have the fake group in Python."""
+    return not frame.f_code.co_filename.endswith("/fake.py")
 
 
 class CountingStore(dist.Store):

@@ -10,6 +10,7 @@ X = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
 
 def start(run_dir, steps=4, **settings):
     usual = {"batch": 8, "micro_batch": 2, "log_every": 1, "data": {"workers": 0}}
+    usual["save_share"] = 0  # Or a machine that stalls would add a checkpoint.
     return anyrank.Run(run_dir=run_dir, steps=steps, **usual | settings)
 
 
