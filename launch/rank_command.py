@@ -53,7 +53,8 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
 def words_of(text: str, origin: str) -> list[str]:
     """Split as a shell would, but with nothing expanded or run."""
     try:
-        return shlex.split(text.replace("\\\n", ""))
+        # A command that is copied from a web page may have no-break spaces.
+        return shlex.split(text.replace("\\\n", "").replace("\xa0", " "))
     except ValueError as error:
         raise Refusal(
             f"{origin} cannot be split into words: {error}.", "Check its quotes."

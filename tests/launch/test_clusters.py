@@ -54,6 +54,7 @@ def test_submit_asks_for_cpus_and_memory_for_each_gpu(profile, asked, script_for
         ("python: /absent/box /env/bin/python", ["/absent/box", "/env/bin/python"]),
         ("rank_python: /my env/bin/python", ["/my env/bin/python"]),
         ("prefix: |\n  wrap \\\n  --nv\n", ["wrap", "--nv", sys.executable]),
+        ("prefix: wrap\xa0--nv", ["wrap", "--nv", sys.executable]),
         ("prefix: [wrap, a;b c]", ["wrap", "a;b c", sys.executable]),
         (
             "srun: --container-image=a#b:1\nrank_python: python",

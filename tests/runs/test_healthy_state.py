@@ -256,7 +256,7 @@ def test_interim_checkpoints_crowd_out_nothing(share, seen, train, run_dir, monk
 
 @pytest.mark.parametrize(("cost", "waited", "due"), [(1, 99, False), (1, 101, True), (0, 4, False)])
 def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_dir):
-    with start(run_dir) as run:
+    with start(run_dir, save_share=0.01) as run:
         run.track(model=network())
         steps = run.steps(X)
         policy = run._loop.saving
