@@ -50,7 +50,8 @@ class Checkpoints:
                 return _named(self.path(best[-1]), verify_files, self._read)
             raise Refusal(
                 "No checkpoint of this run has a score, so none is the best.",
-                f"Train with scores.every, or use --checkpoint latest or a step. {self._listing()}",
+                "Train with scores.every or run.evaluate(best=...), or choose latest or a step. "
+                + self._listing(),
             )
         number = which.removeprefix("step-")
         if not number.isdecimal():

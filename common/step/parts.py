@@ -7,11 +7,14 @@ from typing import Any, Protocol, TypeGuard
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from common.errors import Refusal
 from common.step.addresses import Addresses
 from common.step.merging import Changes, merged
-from common.step.values import Encoder, Tree, decode, without_tensors
+from common.step.rates import change_schedule, rescale_rates
+from common.step.refilling import Originals, refilled
+from common.step.values import Encoder, Tree, alike, decode, without_tensors
 
 # What state.json says of one part. Empty in format 1.
 Record = dict[str, Any]
@@ -85,19 +88,25 @@ class HelperPart(Part):
         encoder = Encoder(name, device)
         self._constructed = encoder.encode(self._tunable(self._state()), _NEW)
         self._constructed_tensors = encoder.tensors
+        self._originals = None if has_state_dict(held) else Originals(held)
 
     def capture(self) -> tuple[dict[str, Tensor], Record]:
         encoder = Encoder(self.name, self.device)
         record = {"constructed": without_tensors(self._constructed)}
+        if self._originals and (replaced := self._originals.replaced_in(self.held)):
+            record["replaced"] = replaced
         return encoder.tensors, record | self._encoded(self._state(), encoder)
 
     def restore(self, tensors: Mapping[str, Tensor], record: Record, changes: Changes) -> None:
         state = self._merged(record["state"], tensors, record, changes)
-        if has_state_dict(self.held):
-            self.held.load_state_dict(state)
+        if self._originals:
+            refilled(self.held, state, set(record.get("replaced", ())))
+        elif isinstance(self.held, LRScheduler) and not alike(
+            record["constructed"], self._constructed
+        ):
+            change_schedule(self.held, decode(record["state"], tensors, self.device), state)
         else:
-            self.held.clear()
-            self.held.update(state)
+            self.held.load_state_dict(state)
 
     def settle(self) -> None:
         self._constructed_tensors = {}
@@ -126,7 +135,7 @@ class OptimizerPart(HelperPart):
             self._require_same_kind(record)
             state = decode(record["state"], tensors, self.device)
             rest = self._merged(record["rest"], tensors, record, changes)
-            _rescale_rates(rest, decode(record["rest"], tensors, self.device))
+            rescale_rates(rest, decode(record["rest"], tensors, self.device), self.name, changes)
         else:
             state, rest = _flat_state(tensors), self._tunable(self._state())
         self._load(state, rest, exactly=bool(record))
@@ -224,13 +233,6 @@ def _placed(state: Any, parameter: Tensor, group: Mapping[str, Any]) -> Any:
         return value
 
     return {k: place(k, v) for k, v in state.items()} if type(state) is dict else state
-
-
-def _rescale_rates(new: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-    """Under a scheduler, a new base rate goes on from the same point of the schedule."""
-    for ours, theirs in zip(new["param_groups"], stored["param_groups"], strict=False):
-        if (then := theirs.get("initial_lr")) and (now := ours.get("initial_lr", then)) != then:
-            ours["lr"] = theirs["lr"] * (now / then)
 
 
 def _flat_state(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

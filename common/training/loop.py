@@ -121,6 +121,8 @@ class Loop:
                 "is not that of the step's checkpoint.",
                 "Call it at the end of the step.",
             )
+        if self._ranking:
+            self.wholeness.warn_unless_as_scored()
         # A break before any phase leaves the run where it was.
         is_taken = bool(step.phases_begun) or not left
         progress.step += is_taken
@@ -158,6 +160,7 @@ class Loop:
         self._scores |= scores
         if ranking:
             self._ranking = ranking, (self.step.phases_begun, self.omissions.updates)
+            self.wholeness.note_scored()
 
     def unsaved_whole_step(self) -> int | None:
         """After a failure: the step whose state this rank still holds, if it is worth saving."""
@@ -189,9 +192,9 @@ class Loop:
             except Exception as error:
                 if isinstance(error, PeerLost) or not self.wholeness.has_same_weights():
                     raise
-                for module, training in modes.items():
-                    module.training = training
                 self.omissions.note_failed_preview(error)
+        for module, training in modes.items():
+            module.training = training
 
     def abandon(self) -> None:
         self.loader.close()

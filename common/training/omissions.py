@@ -12,6 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from common.errors import Failure
 from common.nn.averaging import is_half
+from common.step.digests import digest_of
 from common.step.model_checks import unsaved_state
 from common.step.step import Step
 from common.text import some_of
@@ -20,6 +21,7 @@ from common.training.untracked import Untracked
 
 # Some parameters rightly wait a while for their first gradient.
 _PATIENCE_STEPS = 100
+_FEWEST_STEPS = 4
 _SECONDS_BETWEEN_LOOKS = 60.0
 _FAILED_PREVIEW = "A preview failed"
 
@@ -38,6 +40,8 @@ class Omissions:
         self._idle = {id(o): o for o in state.addresses.optimizers if isinstance(o, Optimizer)}
         self._untracked = Untracked(state) if session.trainer.is_script else None
         self._last_look = float("-inf")
+        self._skipped_before = progress.skipped_updates
+        self._weights_before = self._optimized_weights() if self._untracked else {}
         self._hook = register_optimizer_step_pre_hook(self._before_update)
         if progress.without_gradient is None:
             progress.without_gradient = self._optimized()
@@ -67,6 +71,8 @@ class Omissions:
         )
         if is_last or step == max(_PATIENCE_STEPS, self.first_step + 1) or nothing_moves:
             self.note(*self._untrained())
+        if self._weights_before and (is_last or step == self.first_step + _PATIENCE_STEPS):
+            self.note(*self._futile_updates())
 
     def check_state(self, thoroughly: bool = False) -> None:
         trainer = self.session.trainer
@@ -84,6 +90,11 @@ class Omissions:
                     for name in self._untracked.found.values()
                 )
             )
+            for name in sorted(self._untracked.rebound):
+                self.note(
+                    f"{name} is now another tensor than the one that is tracked, so a resume would "
+                    f"lose it. Change it in place, as with {name}.copy_()."
+                )
 
     def close(self) -> None:
         self._hook.remove()
@@ -123,6 +134,34 @@ class Omissions:
         for key, optimizer in self._idle.items() if self.first_step == 0 else ():
             if any(counts(name) and name not in waiting for name in addresses.names_in(optimizer)):
                 yield f"{addresses.part_names[key]}.step() was never called, so it trains nothing."
+
+    def _optimized_weights(self) -> dict[int, list[str]]:
+        return {
+            id(o): [
+                digest_of(p) for group in o.param_groups for p in group["params"] if p.requires_grad
+            ]
+            for o in self.state.addresses.optimizers
+        }
+
+    def _futile_updates(self) -> Iterator[str]:
+        before, self._weights_before = self._weights_before, {}
+        skipped = self.progress.skipped_updates - self._skipped_before
+        if (steps := self.progress.step - self.first_step - skipped) < _FEWEST_STEPS:
+            return
+        if 0 < 2 * self.updates <= steps:
+            yield (
+                "Many steps have no optimizer.step(), and the next step clears their gradient. "
+                "To accumulate, raise `batch`, and call it in every step."
+            )
+        addresses, waiting = self.state.addresses, set(self.progress.without_gradient or ())
+        for key, digests in self._optimized_weights().items():
+            optimizer: Any = self.state.parts[name := addresses.part_names[key]]
+            has_gradients = set(addresses.optimized_by(optimizer)) - waiting
+            if digests and digests == before.get(key) and has_gradients and key not in self._idle:
+                yield (
+                    f"{name}.step() has changed no weight. Its learning rate may be 0, as under a "
+                    "scheduler that is never stepped, or a zero_grad() comes just before it."
+                )
 
     def _averages_in_half_precision(self) -> Iterator[str]:
         for name, part in self.state.parts.items():

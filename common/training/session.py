@@ -3,12 +3,14 @@
 import importlib.util
 import json
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from common.data.agreement import compare_datasets
 from common.data.data_loaders import training_data
@@ -102,9 +104,9 @@ class Start:
     def fill(self, state: State, names: list[str]) -> None:
         """Give the parts of these names, which are new in `state`, what they start from."""
         require_usable_layers(state.addresses.modules, self.resolved.settings, self.world)
-        # Building a scheduler changes an optimiser that has been restored already.
-        optimizers = [name for name, part in state.parts.items() if isinstance(part, Optimizer)]
-        self.load(state, self.checkpoint, list(dict.fromkeys([*names, *optimizers])))
+        # Building a scheduler changes a restored optimiser, and restoring a scheduler may too.
+        again = [n for n, part in state.parts.items() if isinstance(part, Optimizer | LRScheduler)]
+        self.load(state, self.checkpoint, list(dict.fromkeys([*names, *again])))
         if self.source and self.plan.trainer.is_script and any(n in state.weights() for n in names):
             take_from(state, self.source.tensors, self.source.origin, names)
 
@@ -126,7 +128,8 @@ class Start:
         epoch = data.sample_order.epoch_size(len(data))
         schedule = Schedule(settings.steps, epoch, settings.batch * trainer.batches_per_step)
         # What a helper keeps privately only follows from what the user changed.
-        changes = self.resolved.changes | {k: v for k, v in state.changes.items() if "._" not in k}
+        public = {k: v for k, v in state.changes.items() if not re.search(r"\._\w+[.\d]*$", k)}
+        changes = self.resolved.changes | public
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
         with watched_work("comparing the ranks' data"):

@@ -25,12 +25,16 @@ class Untracked:
     def __init__(self, state: State) -> None:
         self.state = state
         self.found: dict[int, str] = {}
+        # The script's variables for tracked tensors, and those that it has bound to others since.
+        self._aliases: dict[str, Tensor] | None = None
+        self.rebound: set[str] = set()
         self._before: dict[int, tuple[Callable[[], object], object]] = {}
 
     def look(self) -> None:
         tensors = (t for of_part in self.state.tensors().values() for t in of_part.values())
         saved = {tensor.data_ptr() for tensor in tensors}
         variables, before, self._before = _variables_of_the_script(), self._before, {}
+        self._follow_aliases(variables)
         names = {id(held): path for path, held in reachable(variables, 2)}
         for held, reference, contents in (*self._stateful(), *self._copies_of_weights(variables)):
             # It is the user's object, in whatever condition, and only being looked at.
@@ -44,6 +48,13 @@ class Untracked:
                         f"{names[id(held)]} ({kind})" if id(held) in names else f"A {kind}"
                     )
                 self._before[id(held)] = (reference, summary)
+
+    def _follow_aliases(self, variables: Mapping[str, object]) -> None:
+        tensors = {name: held for name, held in variables.items() if isinstance(held, Tensor)}
+        if self._aliases is None:
+            parts = self.state.parts
+            self._aliases = {n: t for n, t in tensors.items() if id(t) in map(id, parts.values())}
+        self.rebound |= {n for n, then in self._aliases.items() if tensors.get(n, then) is not then}
 
     def _schedules_a_tracked_optimizer(self, held: object) -> bool:
         """It may step only once an epoch, long after `anyrank verify` has ended."""

@@ -1,5 +1,6 @@
 """Telling whether the state is still that of the last whole step, so that a failure can save it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from common.step.digests import summary_of
 from common.step.parts import has_state_dict
 from common.step.stock_layers import written_by
 from common.training.session import Session
+
+log = logging.getLogger("anyrank")
 
 
 class Wholeness:
@@ -31,6 +34,7 @@ class Wholeness:
         self._marks: object = None
         self._counts: list[int] | None = None
         self._summaries: list[Tensor] | None = None
+        self._scored: list[Tensor] | None = []
         self._changes_early = False
         # The same, as tensors that are read only after a failure: no step waits for them.
         self._early_differences: list[Tensor] = []
@@ -64,6 +68,19 @@ class Wholeness:
         self._summaries = outer or self._read_summaries()
         yield
         self._summaries = outer
+
+    def note_scored(self) -> None:
+        if self._scored is not None:
+            self._scored = self._read_summaries()
+
+    def warn_unless_as_scored(self) -> None:
+        """Once. Swapping in an average for the evaluation is usual, but easily forgotten later."""
+        if self._scored and not all(map(torch.equal, self._scored, self._read_summaries())):
+            self._scored = None
+            log.warning(
+                "The weights changed after run.evaluate(best=...), and checkpoints hold those of "
+                "the step's end. After run.restore(), repeat any swap such as optimizer.eval()."
+            )
 
     def has_same_weights(self) -> bool:
         return not any(self._differences())

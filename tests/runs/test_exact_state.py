@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from diffusers.training_utils import EMAModel
@@ -165,6 +166,77 @@ def test_a_changed_hyperparameter_takes_effect_once_and_is_announced(scheduled, 
     assert "optimizer.param_groups.0.lr: 0.1 -> 0.2" in output
     rate, output = rate_after(4, 0.2, (0.5, 0.9))
     assert (rate, "optimizer" in output) == (0.2, False)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        schedules.CosineAnnealingLR,
+        schedules.PolynomialLR,
+        lambda o, n: schedules.LinearLR(o, 1, 0, n),
+        lambda o, n: schedules.SequentialLR(
+            o, [schedules.LinearLR(o, 0.1, 1, 2), schedules.CosineAnnealingLR(o, n - 2)], [2]
+        ),
+    ],
+)
+def test_a_longer_run_follows_its_new_schedule(make, apart, tmp_path, capsys):
+    def rates(folder, steps):
+        with start(tmp_path / folder, steps) as run:
+            model = network()
+            schedule = make(optimizer := torch.optim.SGD(model.parameters(), 0.01), steps)
+            run.track(model=model, optimizer=optimizer, **{} if apart else {"schedule": schedule})
+            run.track(**{"schedule": schedule} if apart else {})
+            for step in run.steps(X):
+                fit(step, model)
+                yield optimizer.param_groups[0]["lr"]
+                optimizer.step()
+                schedule.step()
+
+    list(rates("extended", 4))
+    assert list(rates("extended", 8)) == pytest.approx(list(rates("straight", 8))[4:])
+    assert "schedule." in capsys.readouterr().out
+
+
+def test_a_changed_rate_keeps_the_reductions_on_a_plateau(run_dir):
+    def rate_after(steps, lr):
+        def build(model):
+            optimizer = torch.optim.SGD(model.parameters(), lr)
+            plateau = schedules.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "plateau": plateau}
+
+        parts = loop(run_dir, steps, build, lambda _, parts: parts["plateau"].step(1.0))
+        return parts["optimizer"].param_groups[0]["lr"]
+
+    assert [rate_after(3, 0.4), rate_after(4, 0.2), rate_after(5, 0.2)] == [0.1, 0.025, 0.0125]
+
+
+def test_a_dictionarys_contents_return_in_place_unless_they_were_replaced(resumes_exactly):
+    def train(folder, steps):
+        total, losses, counts, zero = torch.zeros(2), [], np.zeros(2), torch.zeros(())
+        notes = {"in": ({"total": total}, losses), "counts": counts, "last": zero}
+
+        def each(step, _):
+            total.add_(step.loss)
+            losses.append(step.loss)
+            counts[step.index % 2] += 1
+            notes["last"] = zero + step.loss
+
+        loop(folder, steps, lambda _: {"notes": notes}, each)
+        return total, losses, counts, zero
+
+    total, losses, counts, zero = resumes_exactly(train)
+    assert (len(losses), counts.tolist(), zero.item()) == (6, [3, 3], 0)
+    assert total[0].item() == pytest.approx(sum(losses))
+
+
+def test_a_preview_leaves_the_modules_in_their_modes(run_dir):
+    with start(run_dir, 1) as run:
+        run.track(model=(model := network()))
+        for _ in run.steps(X):
+            with run.previewing():
+                model.eval()
+            assert model[0].training
 
 
 def test_another_kind_of_optimiser_is_refused(run_dir, capsys):

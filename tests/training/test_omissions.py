@@ -100,3 +100,44 @@ def test_a_scheduler_is_named_before_its_first_step(run_dir):
 
     loop(run_dir, build=build)
     assert "(StepLR) changes in training but is not tracked" in omissions(run_dir)
+
+
+def test_a_tracked_tensor_that_is_bound_anew_is_named(run_dir):
+    with start(run_dir) as run:
+        model, center, total = network(), torch.zeros(4), torch.zeros(4)
+        run.track(model=model, center=center, total=total)
+        for step in run.steps(X):
+            fit(step, model)
+            center = 0.9 * center + step.loss
+            total += step.loss
+    assert [line.split()[0] for line in status_of(run_dir)["omissions"]] == ["center"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "update", "message"),
+    [
+        (0, lambda step, o: o.step(), "optimizer.step() has changed no weight"),
+        (0.1, lambda step, o: (o.zero_grad(), o.step()), "optimizer.step() has changed no weight"),
+        (0.1, lambda step, o: step.every(2) and o.step(), "Many steps have no optimizer.step()"),
+        (0.1, lambda step, o: step.index == 1 or o.step(), ""),
+    ],
+)
+def test_updates_that_come_to_nothing_are_named(rate, update, message, run_dir):
+    with start(run_dir) as run:
+        model = network()
+        run.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), rate)))
+        for step in run.steps(X):
+            fit(step, model)
+            update(step, optimizer)
+    assert omissions(run_dir)[: len(message) or None] == message
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_weights_that_change_after_they_were_scored_get_one_warning(swaps, run_dir, capsys):
+    with start(run_dir) as run:
+        run.track(model=(model := network()))
+        for step in run.steps(X):
+            fit(step, model)
+            run.evaluate(X, lambda x: {"error": (model(x) - x).square()}, best="error")
+            model[0].bias.data += swaps
+    assert "".join(capsys.readouterr()).count("changed after run.evaluate") == swaps
