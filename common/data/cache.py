@@ -127,7 +127,7 @@ def _mapped_for(array: Any, rows: np.ndarray | slice) -> list[tuple[int, int]]:
         chosen = range(len(array))[rows]
         runs = [sorted((chosen[0], chosen[-1]))] if chosen else []
     else:
-        runs = [[row, row] for row in sorted((rows % len(array)).ravel().tolist())]
+        runs = [[row, row] for row in np.unique(np.mod(rows, len(array))).tolist()]
     spans: list[tuple[int, int]] = []
     address, stride = array.ctypes.data, array.strides[0]
     for first, last in runs:

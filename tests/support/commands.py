@@ -1,8 +1,6 @@
 from typer.testing import CliRunner
 
-from launch.commands import make_app
-
-app = make_app()
+from launch.cli import app
 
 
 def anyrank(*words, status=0):
