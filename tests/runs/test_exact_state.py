@@ -91,7 +91,7 @@ def test_sparse_adam_is_refused_through_its_layer(run_dir, capsys):
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_every_scheduler_resumes_exactly(name, resumes_exactly):
+def test_every_scheduler_resumes_exactly(name, resumes_exactly, run_dir, capsys):
     def build(model):
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
         arguments = optimizer, *ARGUMENTS.get(name, ())
@@ -103,7 +103,13 @@ def test_every_scheduler_resumes_exactly(name, resumes_exactly):
     def each(step, parts):
         parts["schedule"].step(*[step.loss] * (name == "ReduceLROnPlateau"))
 
-    resumes_exactly(lambda folder, steps: loop(folder, steps, build, each))
+    # In torch 2.9, the state of SWALR holds a function.
+    if "anneal_func" in build(network())["schedule"].state_dict():
+        with pytest.raises(SystemExit, match="2"):
+            loop(run_dir, 1, build, each)
+        assert "schedule/anneal_func is a function" in capsys.readouterr().err
+    else:
+        resumes_exactly(lambda folder, steps: loop(folder, steps, build, each))
 
 
 def test_helpers_dictionaries_and_extra_state_resume_exactly(resumes_exactly):
