@@ -16,10 +16,6 @@ def address_of(path: str | os.PathLike[str]) -> str | None:
     return None
 
 
-def shown(path: str | os.PathLike[str]) -> str:
-    return address_of(path) or os.fspath(path)
-
-
 def require_local(path: str | os.PathLike[str], name: str) -> None:
     """Or it would be taken for a local folder called s3:."""
     if (address := address_of(path)) and not os.path.exists(path):

@@ -118,7 +118,7 @@ def with_array_of(count: int, profile: Profile) -> Profile:
     """Of a given array, only a limit such as %4 can stay."""
     given = {_option_name(key): value for key, value in profile.sbatch.items()}.get("array")
     limit = str(given or profile.array or "")
-    if limit[:1] not in "%":
+    if limit and not limit.startswith("%"):
         raise Refusal("A sweep is an array already.", "Leave out --array, or give only %N.")
     values = _without_rivals(profile, ["array"]) | {"array": f"0-{count - 1}{limit}"}
     return layers.validate(Profile, values)

@@ -33,10 +33,7 @@ def refilled(old: Any, new: Any, replaced: Collection[str], path: str = "") -> A
         return _overwritten(old, new)
     inner = dict(_items(old))
     items = [
-        (
-            key,
-            refilled(inner.get(key), value, replaced, f"{path}/{key!r}") if key in inner else value,
-        )
+        (key, refilled(inner[key], value, replaced, f"{path}/{key!r}") if key in inner else value)
         for key, value in _items(new)
     ]
     if not isinstance(old, _CONTAINERS):

@@ -136,11 +136,10 @@ class Omissions:
                 yield f"{addresses.part_names[key]}.step() was never called, so it trains nothing."
 
     def _optimized_weights(self) -> dict[int, list[str]]:
+        addresses = self.state.addresses
         return {
-            id(o): [
-                digest_of(p) for group in o.param_groups for p in group["params"] if p.requires_grad
-            ]
-            for o in self.state.addresses.optimizers
+            id(o): [digest_of(p) for p in addresses.optimized_by(o).values() if p.requires_grad]
+            for o in addresses.optimizers
         }
 
     def _futile_updates(self) -> Iterator[str]:

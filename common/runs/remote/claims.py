@@ -30,10 +30,6 @@ class _LocalClaims(FolderClaims):
         super().__init__(folder)
         self.on_beat = on_beat
 
-    def publish(self, number: int, holder: Holder) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        super().publish(number, holder)
-
     def beat(self, number: int, holder: Holder, state: State) -> None:
         super().beat(number, holder, state)
         self.on_beat()
