@@ -18,6 +18,13 @@ def network():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
 
 
+def tracked(run, model=None):
+    model = model or network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    run.track(model=model, optimizer=optimizer)
+    return model, optimizer
+
+
 def fit(step, model, *optimizers):
     for x in step.micro_batches(*optimizers):
         step.backward((model(x) - x).square().mean())
