@@ -1,5 +1,6 @@
-"""Breaking off a process group's waits, and forming a new group of the survivors."""
+"""Breaking off a process group's waits, ending it, and forming a new group of the survivors."""
 
+import atexit
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -28,6 +29,17 @@ def abort_nccl() -> None:
     """This frees a rank that waits for its GPU, whose pending collectives then give garbage."""
     abort = dist.distributed_c10d._abort_process_group
     threading.Thread(target=abort, name="aborting", daemon=True).start()
+
+
+def destroy_default() -> None:
+    """Whoever drops a gloo group last joins its threads, which may be waiting for the GIL.
+
+    Python's handle releases the GIL for that and DistributedDataParallel does not, so a handle
+    is kept until the exit.
+    """
+    handles = [dist.group.WORLD]
+    atexit.register(handles.clear)
+    dist.destroy_process_group()
 
 
 def form_gloo(

@@ -215,7 +215,7 @@ class World:
 
     def close(self) -> None:
         if self.size > 1 and not (self._is_severed or self.generation) and dist.is_initialized():
-            dist.destroy_process_group()
+            groups.destroy_default()
 
     def __enter__(self) -> "World":
         return self

@@ -212,7 +212,7 @@ def test_a_problem_on_one_node_only_is_told_by_rank_0(processes, tmp_path):
 
 def test_bootstrap_serves_a_script_of_ones_own(processes, tmp_path):
     (tmp_path / "own.py").write_text("""
-import torch
+import gc, psutil, torch
 from common.distributed.bootstrap import bootstrap
 
 with bootstrap() as world:
@@ -223,6 +223,12 @@ with bootstrap() as world:
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     wrapped(torch.tensor([world.rank * 2.0])).backward()
     print(f"rank {world.rank}: {model.weight.item()} {model.weight.grad.item()}\\n", end="")
+
+# If the wrapper were the one to end gloo's threads, it would now and then deadlock on the GIL.
+threads = psutil.Process().num_threads()
+del wrapped
+gc.collect()
+assert psutil.Process().num_threads() == threads
 """)
     output = processes.torchrun(2, "own").finish(0)
     assert "rank 0: 7.0 1.0" in output
