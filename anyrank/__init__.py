@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         frozen_copy as frozen_copy,
         update_average as update_average,
     )
+    from common.nn.penalties import differentiable_twice as differentiable_twice
     from common.pictures.sampling.output import save_images as save_images
     from common.runs.imported import (
         Imported as Imported,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     )
     from common.step.state import Tensors as Tensors
     from common.step.step import Step as Step
+    from common.step.tracing import is_tracing as is_tracing, untraced as untraced
     from common.training.command import main as main
     from common.training.run import Run as Run
     from common.training.sample_request import (

@@ -67,12 +67,12 @@ class Loader:
         return batches
 
     def reread(self, used: Mapping[int, Mapping[int, Any]]) -> list[dict[int, Any]]:
-        """The current step, for the ranks that are left. `used` is what earlier phases got."""
+        """The current step, for the ranks that there are now. `used` is what earlier phases got."""
         for number, old in used.items():
             share = range(min(old, default=0), max(old, default=-1) + 1)
             if digest_of_batch(old) != digest_of_batch(self._read_now(number, share)):
                 raise Failure(
-                    "The step cannot be taken over: a phase has changed its data in place.",
+                    "A phase cannot be done again: one has changed its data in place.",
                     "Change a copy, so that later phases can read the data again.",
                 )
         share = self.world.share(self.settings.micro_batches)

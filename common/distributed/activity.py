@@ -1,5 +1,6 @@
 """What this process's main thread is doing, for the watchdog to read."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Activity:
 
 
 current = Activity()
+_thread = threading.local()
 
 
 def doing(label: str) -> None:
@@ -55,9 +57,15 @@ def _working(label: str, watched: bool) -> Iterator[None]:
 @contextmanager
 def waiting_for_peers() -> Iterator[None]:
     """Mark a wait for other ranks, so that a hang is not blamed on this one."""
-    outer, current.waiting = current.waiting, True
+    waiter = getattr(_thread, "activity", current)
+    outer, waiter.waiting = waiter.waiting, True
     try:
         yield
     finally:
-        current.waiting = outer
+        waiter.waiting = outer
         current.advances += 1
+
+
+def keep_waits_apart() -> None:
+    """For a helper thread: that it waits does not excuse a main thread that hangs."""
+    _thread.activity = Activity()

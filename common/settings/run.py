@@ -88,7 +88,9 @@ class RunSettings(Section):
     """auto takes a GPU per rank where there is one. A resume does not inherit this."""
     cuda: CudaSettings = CudaSettings()
     compile: bool = False
-    """Run the networks through torch.compile, except in phases that differentiate twice."""
+    """Compile a traceable trainer's phases whole, and otherwise the networks."""
+    overlap: bool = True
+    """Sum gradients while the last backward pass is still running. It changes no result."""
     profile: ProfileSettings = ProfileSettings()
     init_from: Annotated[str | None, FIXED, AfterValidator(_without_last_slash)] = None
     """A run, checkpoint or snapshot to take the weights that fit from. Counters start afresh."""
@@ -146,19 +148,19 @@ class RunSettings(Section):
                 "sync_batch_norm makes results depend on the number of processes, "
                 "so it cannot be combined with deterministic"
             )
-        if self.deterministic and self.compile and "compile" not in namesakes(type(self)):
-            raise ValueError(
-                "compiled kernels round differently from one attempt to the next, "
-                "so compile cannot be combined with deterministic"
-            )
         return self
+
+
+# Only these can clash: trainers were free to use the names before RunSettings did.
+_ONCE_FREE = (
+    *("cuda", "compile", "overlap", "profile", "trackers", "save_frozen", "unused_parameters"),
+)
 
 
 def namesakes(schema: type[RunSettings]) -> list[str]:
     """A trainer's own settings that have the name of one of ours, and another type."""
     found = []
-    # Only these can clash: trainers were free to use the names before RunSettings did.
-    for name in ("cuda", "compile", "profile", "trackers", "save_frozen", "unused_parameters"):
+    for name in _ONCE_FREE:
         ours, theirs = (kind.model_fields[name].annotation for kind in (RunSettings, schema))
         if ours != theirs and ours not in getattr(theirs, "__mro__", ()):
             found.append(name)

@@ -1,12 +1,14 @@
 """Names for modules, methods and parameters that mean the same on every rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from common.errors import Refusal
+
+_MOST_ORDERS = 64
 
 
 class Addresses:
@@ -32,6 +34,7 @@ class Addresses:
             ):
                 parameters.setdefault(part, name)
         self._paths = {id(owner): path for path, owner in reversed(self._owners.items())}
+        self._orders: dict[tuple[str, ...], list[str]] = {}
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -52,6 +55,16 @@ class Addresses:
     def method(self, address: str) -> Callable[..., object]:
         path, _, name = address.rpartition(":")
         return getattr(self._owners[path], name)
+
+    def last_first(self, names: Sequence[str]) -> list[str]:
+        """Parameters and methods by their modules, about as a backward pass reaches them."""
+        if (key := tuple(names)) not in self._orders:
+            places = {path: -place for place, path in enumerate(self._owners)}
+            owners = {name: name.rpartition(":" if ":" in name else ".")[0] for name in names}
+            if len(self._orders) >= _MOST_ORDERS:
+                self._orders.clear()
+            self._orders[key] = sorted(names, key=lambda name: places.get(owners[name], 0))
+        return self._orders[key]
 
     def names_in(self, optimizer: Any, called: str = "The optimiser") -> list[str]:
         """Of the optimiser's parameters, in its own order."""

@@ -74,7 +74,6 @@ class Compiler:
                 if not re.search("double backward|create_graph", str(error)):
                     raise
                 self._leave_eager(phase)
-                effects.drop_rows()
                 micro_batch()
 
     def _leave_eager(self, phase: str) -> None:

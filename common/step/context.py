@@ -10,10 +10,12 @@ import torch
 from common.distributed.world import World
 from common.step.addresses import Addresses
 from common.step.compiling import Compiler
+from common.step.overlap import Forecast
 from common.step.progress import Progress
 from common.step.report_pool import ReportPool
 from common.step.schedule import Schedule
 from common.step.stock_layers import StockLayers
+from common.step.traced_phases import PhaseTracer
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,6 +36,8 @@ class StepSettings(Protocol):
     @property
     def sync_batch_norm(self) -> bool: ...
     @property
+    def overlap(self) -> bool: ...
+    @property
     def max_skips(self) -> int: ...
 
 
@@ -46,9 +50,12 @@ class StepContext:
     autocasts: bool = True
     compiler: Compiler | None = None
     schedule: Schedule | None = None
-    # After a takeover: this rank's new shares of the step, given the old ones that were used.
+    # For a phase that is done again: this rank's shares, given the old ones that were used.
     reread: Callable[[dict[int, Mapping[int, Any]]], Sequence[Mapping[int, Any]]] | None = None
     before_first_phase: Callable[[], None] = lambda: None
+    tracer: PhaseTracer | None = None
+    # By phase, and by how often it has run in the step.
+    forecasts: dict[tuple[str, int], Forecast] = field(default_factory=dict)
     reports: ReportPool = field(init=False)
     stock_layers: StockLayers = field(init=False)
 
@@ -56,6 +63,15 @@ class StepContext:
         self.reports = ReportPool(self.world)
         self.stock_layers = StockLayers(self.addresses.modules.values())
         self.addresses.add("(stock layers)", self.stock_layers)
+
+    def forecast_for(self, phase: str, repeat: int) -> Forecast | None:
+        """None where the sum is not to overlap with the backward pass."""
+        world, settings = self.world, self.settings
+        # Batch norm's collectives would mix with the sum's, and a traced phase is one call.
+        is_possible = not (settings.sync_batch_norm or self.tracer or world.generation)
+        if world.size > 1 and settings.overlap and is_possible:
+            return self.forecasts.setdefault((phase, repeat), Forecast())
+        return None
 
     def autocast(self) -> AbstractContextManager[object]:
         return autocast_for(

@@ -15,6 +15,8 @@ from common.distributed.world import World
 from common.step.addresses import Addresses
 
 TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
+# A key, its rows, and whether they were reported in a backward pass.
+Row = tuple[str, Tensor, bool]
 
 
 def report(receiver: Callable[[Tensor], None], rows: Tensor, *, on_host: bool = False) -> None:
@@ -73,8 +75,9 @@ class Effects:
         self.leaves: dict[str, Tensor] = {}
         self.updates: dict[str, list[Callable[[], object]]] = {}
         self.deriving: str | None = None
+        self.on_new_leaf: Callable[[str, Tensor], None] | None = None
         self._rows: dict[str, list[Tensor]] = {}
-        self._unfiled: list[tuple[str, Tensor, bool]] = []
+        self._unfiled: list[Row] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -101,6 +104,8 @@ class Effects:
             # The clone makes slices and expanded tensors dense, as the flat gradient buffer needs.
             dense = derived.detach() if derived._base is None else derived.detach().clone()
             self.leaves[address] = dense.requires_grad_(derived.requires_grad)
+            if self.on_new_leaf:
+                self.on_new_leaf(address, dense)
         return self.leaves[address]
 
     def add_rows(self, key: str, rows: Tensor) -> None:
@@ -118,9 +123,13 @@ class Effects:
                 self._rows.setdefault(key, []).append(rows)
         self._unfiled = []
 
-    def drop_rows(self) -> None:
+    def take_unfiled(self) -> list[Row]:
         """Of a micro-batch that will be run again."""
-        self._unfiled = []
+        rows, self._unfiled = self._unfiled, []
+        return rows
+
+    def put_unfiled(self, rows: list[Row]) -> None:
+        self._unfiled += rows
 
     def take_rows(self) -> dict[str, Tensor]:
         """Everything reported since the last call."""

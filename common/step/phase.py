@@ -17,6 +17,7 @@ from common.errors import Failure, Refusal
 from common.step.context import StepContext as StepContext
 from common.step.divergence import Trend
 from common.step.effects import TO_HOST, Effects
+from common.step.gradients import Gradients, LeafGradients
 from common.step.micro_batch import (
     LOGGED,
     WEIGHT,
@@ -25,9 +26,11 @@ from common.step.micro_batch import (
     MicroBatch as MicroBatch,
     means_of,
 )
+from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
-from common.step.sums import AllReduceSum, FlatLayout, Gradients, GradientSum, TreeSum, added
+from common.step.sums import AllReduceSum, FlatLayout, TreeSum
+from common.step.tracing import is_tracing, untraced
 
 log = logging.getLogger("anyrank")
 
@@ -61,7 +64,7 @@ class Phase:
         self.data = data
         self.optimizers = optimizers
         world, settings, addresses = context.world, context.settings, context.addresses
-        self.parameters = parameters or {
+        self.parameters = dict(parameters or {}) or {
             path: p
             for optimizer in optimizers
             for path, p in addresses.optimized_by(optimizer).items()
@@ -74,29 +77,37 @@ class Phase:
             addresses, world.device, batch_norm_world, context.stock_layers.deferring
         )
         make_sum = TreeSum if settings.deterministic else AllReduceSum
-        self.sum: GradientSum = make_sum(world, settings.micro_batches)
+        self.sum = make_sum(world, settings.micro_batches)
         # One type for all of the tree, or it would change where the ranks' shares meet.
         doubles = (p.dtype == torch.float64 for p in self.parameters.values())
         is_double = settings.deterministic and any(doubles)
-        self.least_dtype = torch.float64 if is_double else torch.float32
+        least_dtype = torch.float64 if is_double else torch.float32
+        self.gradients = LeafGradients(
+            self.parameters, self.effects.leaves, least_dtype, self.scaled
+        )
+        forecast = context.forecast_for(name, repeat)
+        self.overlap = Overlap(forecast, world, self.effects, self.gradients, self.sum)
+        # Whether gradients were summed too early, so that all ranks must compute the phase again.
+        self.must_repeat = False
         self.touched: set[str] = set()
         # The mean loss of the global batch, if `backward` was told of it.
         self.loss: float | None = None
-        self._scaled_gradients: Gradients = {}
         self._pooled = Pooled({}, [], [])
         self._summaries: dict[str, float] = {}
         self._means: Gradients = {}
 
     def compute(self, work: Callable[[MicroBatch], Loss | None], weight: float = 1.0) -> None:
-        compiler = self.context.compiler
-        with closing(self.micro_batches()) as micro_batches:
+        compiler, tracer = self.context.compiler, self.context.tracer
+        with closing(self.micro_batches(may_be_edited=False)) as micro_batches:
             for micro in micro_batches:
-                if compiler:
+                if tracer and self.optimizers:
+                    tracer.run(self, work, micro)
+                elif compiler:
                     compiler.run(
                         self.name, self.effects, partial(self._compute_afresh, work, micro)
                     )
                 else:
-                    self._compute(work, micro)
+                    self.differentiate(work, micro)
         self.sum_up(weight)
 
     def update(self, before_update: Callable[[], object] | None = None) -> bool:
@@ -107,24 +118,30 @@ class Phase:
                 before_update()
         for optimizer in self.optimizers:
             _step(optimizer)
-        self._take_gradients()
+        self.gradients.clear()
         self.commit()
         return True
 
-    def micro_batches(self) -> Generator[MicroBatch, None, None]:
+    def micro_batches(self, may_be_edited: bool = True) -> Generator[MicroBatch, None, None]:
         """This rank's share. Between its yields, each one's `.grad` is taken into the sum."""
         context, stock_layers = self.context, self.context.stock_layers
         with self._others_frozen(), self.effects.recording(), stock_layers.recomputing_alike():
-            self._take_gradients()
-            for index, data in self.data.items():
-                context.world.require_intact()
-                doing(f"computing {self.label}, micro-batch {index}")
-                micro = MicroBatch(index, context.settings.micro_batch, data, self.effects)
-                with stock_layers.reporting(), context.autocast():
-                    reseed(context.world.device, *self.position, index)
-                    yield micro
-                self._collect(micro)
-            doing(f"summing {self.label}")
+            self.gradients.clear()
+            with self.overlap:
+                for count, (index, data) in enumerate(self.data.items(), 1):
+                    context.world.require_intact()
+                    doing(f"computing {self.label}, micro-batch {index}")
+                    micro = MicroBatch(index, context.settings.micro_batch, data, self.effects)
+                    is_last = count == len(self.data)
+                    with (
+                        self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
+                        stock_layers.reporting(),
+                        context.autocast(),
+                    ):
+                        reseed(context.world.device, *self.position, index)
+                        yield micro
+                    self._collect(micro, is_summed=is_last and self.overlap.is_acting)
+                doing(f"summing {self.label}")
             rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
             self._pooled = context.reports.pool(rows, leaves, self.touched, self.name)
             # A rank whose micro-batches did not need a shared tensor still needs its update.
@@ -132,27 +149,53 @@ class Phase:
                 self.effects.leaf(address)
 
     def backward(self, micro: MicroBatch, loss: Loss | None, retain_graph: bool = False) -> None:
-        self._require_only_scaled_gradients()
+        self.gradients.require_none_unscaled()
         with self._without_autocast():
             total = micro._total_of(loss, lambda term: f"{self.name}/{term}" if self.name else term)
             if total.requires_grad:
+                scale = (
+                    untraced(_loss_scale, self.context)
+                    if self.scaled and is_tracing()
+                    else self.scale
+                )
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
-                (total * self.scale).backward(retain_graph=retain_graph)
-        if self.scaled:
-            self._scaled_gradients = added(self._scaled_gradients, self._take_gradients())
+                (total * scale).backward(retain_graph=retain_graph)
+        self.gradients.after_backward()
+
+    def differentiate(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
+        with torch.set_grad_enabled(bool(self.optimizers)):
+            loss = work(micro)
+            if self.optimizers:
+                self.backward(micro, loss)
+
+    def rewind(self, micro: MicroBatch) -> None:
+        """Undo what computing the current micro-batch has done so far."""
+        self.gradients.clear()
+        self.effects.take_unfiled()
+        self.context.stock_layers.rewind()
+        micro._logged, micro._losses = [], {}
+        reseed(self.context.world.device, *self.position, micro.index)
 
     def sum_up(self, weight: float = 1.0) -> None:
-        context, pooled = self.context, self._pooled
-        leaves = {**self.parameters, **self.effects.leaves}
-        layout = FlatLayout({name: leaves[name] for name in pooled.touched}, self.least_dtype)
+        context, pooled, leaves = self.context, self._pooled, self.gradients.leaves
+        names = context.addresses.last_first(pooled.touched)
+        layout = FlatLayout({name: leaves[name] for name in names}, self.gradients.least_dtype)
         device, count = context.world.device, context.settings.micro_batches
-        flat = self.sum.total(layout) if pooled.touched else torch.zeros(1, device=device)
+        if self.overlap.is_acting:
+            flat = self.sum.flat
+        else:
+            flat = self.sum.total(layout) if names else torch.zeros(1, device=device)
         weights = pooled.rows.pop(WEIGHT, None)
         flat *= weight / (
             self.scale * (count if weights is None else count - len(weights) + weights.sum())
         )
-        self._summaries, self._means = self._summarize(pooled, flat), layout.views(flat)
+        self._summaries = self._summarize(pooled, flat)
         self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
+        pooled.rows.pop(CHANGED, None)
+        self.must_repeat = not self.overlap.learn(layout, bool(self._summaries.pop(CHANGED, 0)))
+        self._means = {} if self.must_repeat else layout.views(flat)
+        # From here on only `.grad` holds the buffer.
+        self.sum.flat = flat.new_empty(0)
         context.world.require_intact()
 
     def hand_out(self) -> bool:
@@ -199,55 +242,20 @@ class Phase:
                 *(what, self.label, size, step, trend.level, trend.calm_step),
             )
 
-    def _compute(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
-        with torch.set_grad_enabled(bool(self.optimizers)):
-            loss = work(micro)
-            if self.optimizers:
-                self.backward(micro, loss)
-
     def _compute_afresh(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
         """The compiler may give up in the middle of a micro-batch, and run it again eagerly."""
-        self._take_gradients()
-        self.context.stock_layers.rewind()
-        micro._logged, micro._losses = [], {}
-        reseed(self.context.world.device, *self.position, micro.index)
-        self._compute(work, micro)
+        self.rewind(micro)
+        self.differentiate(work, micro)
 
-    def _collect(self, micro: MicroBatch) -> None:
-        self._require_only_scaled_gradients()
-        gradients = self._scaled_gradients if self.scaled else self._take_gradients()
-        weight, self._scaled_gradients = micro._file(_TOTAL), {}
+    def _collect(self, micro: MicroBatch, is_summed: bool) -> None:
+        gradients, weight = self.gradients.take(), micro._file(_TOTAL)
         self.effects.file_rows()
-        if weight == 0:
-            gradients = {}
-        elif weight != 1 and gradients:
-            torch._foreach_mul_(list(gradients.values()), weight)
+        gradients = gradients if weight else {}
         self.touched.update(gradients)
-        self.sum.add(micro.index, gradients)
-
-    def _take_gradients(self) -> Gradients:
-        """Each in memory of its own, so that it can be changed in place."""
-        gradients, storages = {}, set()
-        for leaves in (self.parameters, self.effects.leaves):
-            for name, leaf in leaves.items():
-                if (gradient := leaf.grad) is None:
-                    continue
-                if gradient.element_size() < self.least_dtype.itemsize:
-                    gradient = gradient.to(self.least_dtype)
-                # Leaves whose views were added get views of one gradient.
-                elif (storage := gradient.untyped_storage()) in storages:
-                    gradient = gradient.clone()
-                else:
-                    storages.add(storage)
-                gradients[name], leaf.grad = gradient, None
-        return gradients
-
-    def _require_only_scaled_gradients(self) -> None:
-        if self.scaled and self._take_gradients():
-            raise Refusal(
-                "With precision=fp16, a plain loss.backward() would miss the loss scale.",
-                "Call step.backward(loss) instead, or use bf16.",
-            )
+        if not is_summed:
+            if weight != 1 and gradients:
+                torch._foreach_mul_(list(gradients.values()), weight)
+            self.sum.add(micro.index, gradients)
 
     def _without_autocast(self) -> AbstractContextManager[object]:
         kind = self.context.world.device.type
@@ -325,6 +333,10 @@ class Phase:
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(True)
+
+
+def _loss_scale(context: StepContext) -> Tensor:
+    return torch.full((), context.progress.loss_scale.value, device=context.world.device)
 
 
 def _step(optimizer: Optimizer) -> None:

@@ -198,7 +198,9 @@ class Step:
         optimizers: Sequence[Optimizer],
         parameters: Mapping[str, Tensor] | None = None,
     ) -> Iterator[Iterator[tuple[Phase, Round]]]:
-        """Gives the tries at one phase. There are several only if ranks are lost in it."""
+        """Gives the tries at one phase. There are several if ranks are lost in it, or if
+        its sum was begun too early.
+        """
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
         self.require_whole()
@@ -209,10 +211,11 @@ class Step:
 
         def tries() -> Iterator[tuple[Phase, Round]]:
             while True:
-                data, self._micro = self._share_of(batch), None
+                is_retry = self._open is not None
+                data, self._micro = self._share_of(batch, is_retry), None
                 self._open = Phase(context, name, repeat, data, optimizers, parameters)
                 yield self._open, (joint_work := context.world.rounds.round())
-                if joint_work.votes is not None:
+                if joint_work.votes is not None and not self._open.must_repeat:
                     self.batches_summed.add(batch)
                     return
 
@@ -221,9 +224,10 @@ class Step:
         assert self._open
         self._loss, self._open = self._open.loss, None
 
-    def _share_of(self, batch: int) -> Mapping[int, Any]:
-        if self._generation != self._context.world.generation:
-            assert self._context.reread
+    def _share_of(self, batch: int, is_retry: bool) -> Mapping[int, Any]:
+        """The try before may have changed its data in place."""
+        is_stale = is_retry or self._generation != self._context.world.generation
+        if is_stale and self._context.reread:
             used = {number: self._batches[number] for number in self.batches_summed}
             self._batches, self._generation = (
                 self._context.reread(used),

@@ -1,29 +1,58 @@
 """Summing the gradients of all micro-batches: by all-reduce, or along one fixed tree."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import lru_cache, reduce
-from typing import Generic, Protocol, TypeVar
+from functools import cached_property, lru_cache, partial, reduce
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from common.distributed.environment import Placement
+from common.distributed.sender import Transfer
 from common.distributed.world import World
+from common.step.gradients import Gradients as Gradients, added
 
-Gradients = dict[str, Tensor]
 T = TypeVar("T")
+# A micro-batch's index, and gradients of it that may only be read.
+Last = tuple[int, Gradients] | None
 
 _MOST_PIECES = 16
-_SMALLEST_PIECE = 1 << 20
+_SMALLEST_PIECE = 1 << 18
 
 
 class FlatLayout:
     """Places named tensors in one buffer, each with the strides of the tensor it stands for."""
 
-    def __init__(self, like: Mapping[str, Tensor], least: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, like: Mapping[str, Tensor], least: torch.dtype = torch.float32, start: int = 0
+    ) -> None:
         self.like = like
         self.least = least
         self.size = sum(tensor.numel() for tensor in like.values())
+        # Of a bucket: where it lies in the whole.
+        self.span = slice(start, start + self.size)
+
+    @property
+    def piece(self) -> int:
+        """How many numbers travel at once."""
+        return max(_SMALLEST_PIECE, self.size // _MOST_PIECES)
+
+    @cached_property
+    def buckets(self) -> list["FlatLayout"]:
+        """Runs of whole tensors. They follow from the layout alone, since rounding does too."""
+        buckets: list[FlatLayout] = []
+        members, start, size = {}, 0, 0
+        for count, (name, tensor) in enumerate(self.like.items(), 1):
+            members[name], size = tensor, size + tensor.numel()
+            if size >= self.piece or count == len(self.like):
+                buckets.append(FlatLayout(members, self.least, start))
+                members, start, size = {}, start + size, 0
+        return buckets
+
+    @property
+    def names_by_bucket(self) -> list[tuple[str, ...]]:
+        return [tuple(bucket.like) for bucket in self.buckets]
 
     def views(self, flat: Tensor) -> Gradients:
         views, offset = {}, int(flat.storage_offset())
@@ -32,48 +61,69 @@ class FlatLayout:
             offset += tensor.numel()
         return views
 
-    def empty(self, *shape: int) -> Tensor:
+    def empty(self) -> Tensor:
         tensors = list(self.like.values())
         dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, self.least)
-        return torch.empty(shape, dtype=dtype, device=tensors[0].device)
+        return torch.empty(self.size, dtype=dtype, device=tensors[0].device)
 
-    def filled(self, gradients: Gradients, length: int | None = None) -> Tensor:
-        flat = self.empty(length or self.size)
+    def fill(self, flat: Tensor, gradients: Gradients) -> Tensor:
         views = self.views(flat)
-        if gradients:
-            torch._foreach_copy_([views[name] for name in gradients], list(gradients.values()))
+        if found := [name for name in views if name in gradients]:
+            torch._foreach_copy_([views[name] for name in found], [gradients[n] for n in found])
         # Adding -0.0 changes no bits, whereas adding 0.0 would turn a -0.0 into 0.0.
         for name in views.keys() - gradients.keys():
             views[name].fill_(-0.0)
-        if len(flat) > self.size:
-            flat[self.size :] = 0
         return flat
 
 
-class GradientSum(Protocol):
-    def add(self, index: int, gradients: Gradients) -> None:
-        """Take the gradients of this rank's next micro-batch, which it may overwrite."""
+class GradientSum(ABC):
+    """After `open`, and the transfer of every bucket, `flat` is the sum over all ranks."""
 
-    def total(self, layout: FlatLayout) -> Tensor:
-        """The flat sum over the micro-batches of all ranks."""
-
-
-class AllReduceSum:
-    """The fast sum. Its rounding depends on how micro-batches are shared between ranks."""
+    flat: Tensor
 
     def __init__(self, world: World, count: int) -> None:
         self.world = world
+        self.count = count
+
+    @abstractmethod
+    def add(self, index: int, gradients: Gradients) -> None:
+        """Take the gradients of this rank's next micro-batch, which it may overwrite."""
+
+    @abstractmethod
+    def open(self, layout: FlatLayout) -> None: ...
+
+    @abstractmethod
+    def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
+        """Add the bucket's part of one more micro-batch. All ranks then call what this returns."""
+
+    def total(self, layout: FlatLayout) -> Tensor:
+        self.open(layout)
+        for bucket in layout.buckets if self.world.size > 1 else ():
+            self.close(bucket)()
+        return self.flat
+
+
+class AllReduceSum(GradientSum):
+    """The fast sum. Its rounding depends on how micro-batches are shared between ranks."""
+
+    def __init__(self, world: World, count: int) -> None:
+        super().__init__(world, count)
         self.gradients: Gradients = {}
 
     def add(self, index: int, gradients: Gradients) -> None:
         self.gradients = added(self.gradients, gradients)
 
-    def total(self, layout: FlatLayout) -> Tensor:
-        flat, self.gradients = layout.filled(self.gradients), {}
-        return self.world.sum_(flat)
+    def open(self, layout: FlatLayout) -> None:
+        self.flat, self.gradients = layout.fill(layout.empty(), self.gradients), {}
+
+    def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
+        part = self.flat[bucket.span]
+        if last:
+            added(bucket.views(part), last[1])
+        return partial(self.world.sum_, part)
 
 
-class TreeSum:
+class TreeSum(GradientSum):
     """The same additions in the same order, however micro-batches are shared between ranks.
 
     Each rank folds its share into aligned subtrees. The ranks exchange slices of those, each
@@ -82,30 +132,45 @@ class TreeSum:
     """
 
     def __init__(self, world: World, count: int) -> None:
-        self.world = world
-        self.count = count
+        super().__init__(world, count)
         self.tree: Tree[Gradients] = Tree(added)
 
     def add(self, index: int, gradients: Gradients) -> None:
         self.tree.push(range(index, index + 1), gradients)
 
-    def total(self, layout: FlatLayout) -> Tensor:
+    def open(self, layout: FlatLayout) -> None:
+        root = self.tree.take_root() if self.world.size == 1 else None
+        self.flat = layout.empty() if root is None else layout.fill(layout.empty(), root)
+        self._piece = -(-layout.piece // self.world.size) * self.world.size
+
+    def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
+        tree: Tree[Gradients] = Tree(added)
+        for span, node in self.tree.nodes:
+            tree.push(span, {name: node.pop(name) for name in bucket.like if name in node})
+        if last:
+            tree.push(range(last[0], last[0] + 1), last[1])
+        total = self.flat[bucket.span]
+        rows = [
+            bucket.fill(torch.empty_like(total) if number else total, node)
+            for number, (_, node) in enumerate(tree.nodes)
+        ]
+        return partial(self._finish, total, rows)
+
+    def _finish(self, total: Tensor, rows: list[Tensor]) -> None:
         ranks = self.world.size
-        if ranks == 1:
-            return layout.filled(self.tree.take_root())
-        padded = -(-layout.size // ranks) * ranks
-        # One at a time, so that a subtree's tensors go before the next is copied.
-        nodes = self.tree.nodes
-        rows = [layout.filled(nodes.pop(0)[1], padded) for _ in range(len(nodes))]
-        total = rows[0] if rows else layout.empty(padded)
         spans, counts = _subtrees_of_ranks(self.count, ranks)
-        length = -(-max(_SMALLEST_PIECE, padded // _MOST_PIECES) // ranks) * ranks
-        for start in range(0, padded, length):
-            piece = total[start : start + length].view(ranks, -1)
-            parts = [row[start : start + length].view_as(piece) for row in rows]
-            outgoing = torch.stack(parts, 1) if parts else piece[:, None][:, :0]
-            piece.copy_(self.world.gather(_root_of(spans, self.world.exchange(outgoing, counts))))
-        return total[: layout.size]
+        pieces = max(1, len(total) // self._piece)
+        for piece, *parts in zip(*(t.chunk(pieces) for t in (total, *rows)), strict=True):
+            parts = [_sliced(part, ranks) for part in parts]
+            outgoing = torch.stack(parts, 1) if parts else _sliced(piece, ranks)[:, None][:, :0]
+            whole = self.world.gather(_root_of(spans, self.world.exchange(outgoing, counts)))
+            piece.copy_(whole.flatten()[: len(piece)])
+
+
+def _sliced(numbers: Tensor, ranks: int) -> Tensor:
+    """One row for each rank."""
+    padding = -len(numbers) % ranks
+    return (torch.nn.functional.pad(numbers, (0, padding)) if padding else numbers).view(ranks, -1)
 
 
 class Tree(Generic[T]):
@@ -157,10 +222,3 @@ def _root_of(spans: list[range], rows: Tensor) -> Tensor:
 
 def _are_siblings(left: range, right: range) -> bool:
     return len(left) == len(right) and left.start % (2 * len(left)) == 0
-
-
-def added(left: Gradients, right: Gradients) -> Gradients:
-    """In `left`'s memory."""
-    if both := [name for name in left if name in right]:
-        torch._foreach_add_([left[name] for name in both], [right[name] for name in both])
-    return right | left

@@ -15,10 +15,10 @@ from common.monitoring.console import Console
 from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
 from common.runs.scores import Evaluation, Goal
-from common.step.compiling import Compiler
 from common.step.phase import StepContext
 from common.step.replicas import require_equal_replicas
 from common.step.step import Step
+from common.training.compilers import compilers_for
 from common.training.discovery import module_of
 from common.training.idle_start import LEFT_THE_LOOP
 from common.training.omissions import Omissions
@@ -44,11 +44,7 @@ class Loop:
         self.progress = progress = session.progress
         self.first_step = progress.step
         trainer = session.trainer
-        compiler = (
-            Compiler(trainer.methods_to_compile())
-            if settings.compile and not trainer.is_script
-            else None
-        )
+        compiler, tracer = compilers_for(trainer, settings)
         self.context = StepContext(
             world,
             settings,
@@ -57,6 +53,7 @@ class Loop:
             trainer.autocasts,
             compiler,
             session.schedule,
+            tracer=tracer,
         )
         self.loader = Loader(
             trainer.data,

@@ -19,6 +19,7 @@ from common.settings.flags import Request
 from common.settings.layers import Layer, show
 from common.settings.run import RunSettings, namesakes, without_namesakes
 from common.settings.schema import settings_of
+from common.training.compilers import require_repeatable
 from common.training.trainer import AnyTrainer
 from common.urls import address_of
 
@@ -69,6 +70,11 @@ class Plan:
         self.settings, self.engine = resolved.settings, resolved.engine
 
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
+        resolved = self._resolve(checkpoint)
+        require_repeatable(self.trainer, resolved.engine)
+        return resolved
+
+    def _resolve(self, checkpoint: Checkpoint | None) -> Resolved:
         schema = self.trainer.schema
         if checkpoint is None:
             return self._new(self.trainer.complete_settings)

@@ -1,6 +1,7 @@
 """A trainer declares its settings, its state and its step. The loop does everything else."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -32,6 +33,8 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
     # Off where the networks themselves choose which layers use the `precision` setting.
     autocasts: ClassVar[bool] = True
     shows_kimg: ClassVar[bool] = False
+    # Lets `compile` trace whole phases.
+    traceable: ClassVar[bool] = False
     is_script: ClassVar[bool] = False
 
     def __init__(self, settings: S, data: D, device: torch.device) -> None:
@@ -80,8 +83,17 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
         return
 
     def methods_to_compile(self) -> list[Method]:
-        """Methods of its modules, for the `compile` setting. They should not branch on values."""
+        """Methods of its modules, for `compile` where it is not traceable."""
         return forward_methods(self.state().values())
+
+    @classmethod
+    def is_traceable(cls) -> bool:
+        """A subclass may add Python that a trace would freeze, so it does not inherit this."""
+        return bool(vars(cls).get("traceable"))
+
+    def trace_variant(self) -> Hashable:
+        """What decides the Python branches of its losses at this step. Each value gets a graph."""
+        return None
 
     def preview(self, stem: Path) -> Path | None:
         """Write something to look at, as `stem` plus a suffix. On one rank; changes nothing."""

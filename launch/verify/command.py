@@ -48,11 +48,12 @@ def verify(
     module, flags = split_trainer([name, *context.args])
     require_unhidden("launch", "trainers")
     if module == RUNNER:
-        subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
+        subject, target, flags = None, flags[0], _eager(_checked(flags[1:], steps, {}))
     else:
         target = f"{module}:{class_name}" if class_name else module
         subject = trainer_class(target)
         flags = _checked(flags, steps, subject.presets().descriptions)
+        flags = flags if subject.is_traceable() else _eager(flags)
         _require_micro_batches(_planned(subject, flags))
     trials = Trials(target, flags, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
     trials = trials if subject else dataclasses.replace(trials, runner=RUNNER)
@@ -142,7 +143,12 @@ def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[s
         "cuda.share=true",
     ):
         needed.append(f"--set={setting}")
-    return with_flags([*usual, *flags], *needed, "--set=compile=false", "--set=trackers=[]")
+    return with_flags([*usual, *flags], *needed, "--set=trackers=[]")
+
+
+def _eager(flags: list[str]) -> list[str]:
+    """Only traced phases compile to the same bits everywhere."""
+    return with_flags(flags, "--set=compile=false")
 
 
 def _planned(trainer: "type[AnyTrainer]", flags: list[str]) -> RunSettings:

@@ -20,10 +20,15 @@ def signal_shares(schedule: str) -> np.ndarray:
 
 
 def noised(clean: Tensor, noise: Tensor, t: Tensor, schedule: str) -> Tensor:
-    """`t` is on the host."""
-    share = torch.from_numpy(signal_shares(schedule))[t, None, None]
-    factors = torch.stack([share, 1 - share]).sqrt().float().to(clean.device, non_blocking=True)
+    shares = _roots_of_shares(schedule, clean.device)
+    factors = shares[:, t.to(clean.device, non_blocking=True), None, None]
     return factors[0] * clean + factors[1] * noise
+
+
+@cache
+def _roots_of_shares(schedule: str, device: torch.device) -> Tensor:
+    share = torch.from_numpy(signal_shares(schedule))
+    return torch.stack([share, 1 - share]).sqrt().float().to(device, non_blocking=True)
 
 
 def masked_error(residual: Tensor, counted: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from anyrank import (
     World,
     follow,
     frozen_copy,
+    untraced,
 )
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
 from trainers.audio2motion.data.clips import Clip, Clips
@@ -39,6 +40,7 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
     """Train a diffusion model that makes face or body motion from speech."""
 
     name = "audio2motion"
+    traceable = True
     schema = DiffusionSettings
     sample_flags = MotionFlags
 
@@ -56,8 +58,11 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
             follow(self.denoiser_ema, self.denoiser, decay)
 
     def loss(self, micro: MicroBatch) -> dict[str, Tensor]:
-        t = torch.randint(STEPS, [micro.size])
+        t = untraced(self._draw_timesteps, micro.size)
         return denoising_losses(self.settings, self.denoiser, self.statistics, micro.data, t)
+
+    def _draw_timesteps(self, count: int) -> Tensor:
+        return torch.randint(STEPS, [count]).to(self.device, non_blocking=True)
 
     def fit_weights(self, offered: Tensors) -> Tensors:
         return {"denoiser_ema": offered.get("denoiser", {})} | offered

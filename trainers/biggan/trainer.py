@@ -20,6 +20,7 @@ from anyrank import (
     frozen_copy,
     merged_facts,
     numpy_generator,
+    untraced,
     update_average,
 )
 from anyrank.pictures import Drawing, PictureBatch, Pictures, PictureTrainer, diff_augment
@@ -38,6 +39,7 @@ class BigGAN(PictureTrainer[S]):
     """Train BigGAN on pictures, with or without classes."""
 
     name = "biggan"
+    traceable = True
     schema = BigGANSettings
     has_instances = False
 
@@ -104,8 +106,11 @@ class BigGAN(PictureTrainer[S]):
 
     def draw(self, count: int) -> tuple[Tensor, ...]:
         """Latents and conditions for generated pictures."""
-        conditions = (c.to(self.device, non_blocking=True) for c in self.draw_conditions(count))
+        conditions = untraced(self._conditions_on_device, count)
         return torch.randn(count, self.G.latent, device=self.device), *conditions
+
+    def _conditions_on_device(self, count: int) -> list[Tensor]:
+        return [drawn.to(self.device, non_blocking=True) for drawn in self.draw_conditions(count)]
 
     def draw_conditions(self, count: int) -> tuple[Tensor, ...]:
         labels = self.data.labels[self.fake_drawing.draw(count, numpy_generator())]

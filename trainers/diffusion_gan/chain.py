@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from anyrank import untraced
 from common.nn.noise_schedules import cosine_betas
 from trainers.diffusion_gan.settings import ChainSettings
 
@@ -33,13 +34,22 @@ class Chain(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The diffused pictures, and their timesteps as a column of floats."""
-        t = self.pool[torch.randint(_POOL, [len(images)])]
-        diffused = self.diffuse(images, t, torch.randn_like(images))
-        return diffused, t[:, None].float().to(images.device, non_blocking=True)
+        factors, t = untraced(self._draw, len(images), images.device)
+        return self._mixed(images, factors, torch.randn_like(images)), t
 
     def diffuse(self, images: Tensor, t: Tensor, noise: Tensor) -> Tensor:
+        return self._mixed(images, self._factors(t, images.device), noise)
+
+    def _draw(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        t = self.pool[torch.randint(_POOL, [count])]
+        return self._factors(t, device), t[:, None].float().to(device, non_blocking=True)
+
+    def _factors(self, t: Tensor, device: torch.device) -> Tensor:
         factors = scales(self.settings, int(self.length))[:, t, None, None, None]
-        of_signal, of_noise = factors.to(images.device, non_blocking=True)
+        return factors.to(device, non_blocking=True)
+
+    def _mixed(self, images: Tensor, factors: Tensor, noise: Tensor) -> Tensor:
+        of_signal, of_noise = factors
         return torch.addcmul(of_signal * images, of_noise, noise, value=self.settings.noise)
 
 

@@ -36,6 +36,7 @@ class DiffusionGAN(StyleGAN2[S]):
     """Train StyleGAN2 against a discriminator that sees through a chain of adaptive length."""
 
     name = "diffusion_gan"
+    traceable = True
     schema = DiffusionGANSettings
 
     def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:

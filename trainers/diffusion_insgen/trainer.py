@@ -29,4 +29,5 @@ class DiffusionInsGen(InsGen[DiffusionInsGenSettings], DiffusionGAN[DiffusionIns
     """Train InsGen against a discriminator that sees through a diffusion chain."""
 
     name = "diffusion_insgen"
+    traceable = True
     schema: ClassVar[type[DiffusionInsGenSettings]] = DiffusionInsGenSettings

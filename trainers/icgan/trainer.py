@@ -24,6 +24,7 @@ class ICGAN(BigGAN[ICGANSettings]):
     """Train IC-GAN, which makes pictures like a given one."""
 
     name = "icgan"
+    traceable = True
     schema = ICGANSettings
     has_instances = True
     data: Instances

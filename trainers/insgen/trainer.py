@@ -25,6 +25,7 @@ class InsGen(StyleGAN2[S]):
     """Train StyleGAN2-ADA on few pictures, with a discriminator that tells instances apart."""
 
     name = "insgen"
+    traceable = True
     schema = InsGenSettings
 
     def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:

@@ -16,7 +16,7 @@ def linear_map(x: Tensor, apply: Map, transpose: Map) -> Tensor:
     convolutions) or not on every device and release (grid_sample).
     """
     if torch.compiler.is_compiling():
-        return apply(x)  # A compiled phase differentiates once.
+        return apply(x)  # torch.compile differentiates a network once.
     return _LinearMap.apply(x, apply, transpose)  # type: ignore[no-untyped-call]
 
 

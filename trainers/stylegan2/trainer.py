@@ -16,9 +16,11 @@ from anyrank import (
     PartReader,
     Step,
     World,
+    differentiable_twice,
     follow,
     frozen_copy,
     samples_in,
+    untraced,
 )
 from anyrank.pictures import PictureBatch, Pictures, class_names_of, diff_augment
 from trainers.stylegan2.ada.pipeline import augment
@@ -51,6 +53,7 @@ class StyleGAN2(ReadsSnapshots[S]):
     """Train StyleGAN2 with adaptive discriminator augmentation."""
 
     name = "stylegan2"
+    traceable = True
     schema: ClassVar[type[StyleSettings]] = StyleGAN2Settings
     autocasts = False
     inherits_presets = True
@@ -115,29 +118,30 @@ class StyleGAN2(ReadsSnapshots[S]):
 
     def path_loss(self, micro: MicroBatch) -> Tensor:
         ws = self.styles(*self.draw(max(1, micro.size // 2)))
-        images = self.synthesize(ws)
+        with differentiable_twice():
+            images = self.synthesize(ws)
         lengths = PathLength.lengths(images, ws, torch.randn_like(images))
         return self.settings.path_length.weight * self.path_length(lengths).mean()
 
     def r1_loss(self, micro: MicroBatch) -> Tensor:
         reals, labels = self.reals(micro.data)
-        logits = self.judge(reals.requires_grad_(), labels).logits
+        with differentiable_twice():
+            logits = self.judge(reals.requires_grad_(), labels).logits
         self._watch(logits)
         (slopes,) = torch.autograd.grad(logits.sum(), reals, create_graph=True)
         return self.settings.r1.gamma / 2 * slopes.square().sum((1, 2, 3)).mean()
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Latents, and the labels of random training pictures."""
-        labels = torch.from_numpy(self.data.labels[torch.randint(len(self.data), [count]).numpy()])
-        z = torch.randn(count, self.G.latent, device=self.device)
-        return z, self._one_hot(labels.to(self.device, non_blocking=True))
+        labels = untraced(self._draw_labels, count)
+        return torch.randn(count, self.G.latent, device=self.device), self._one_hot(labels)
 
     def styles(self, z: Tensor, labels: Tensor) -> Tensor:
         """Rows of w for training. Mostly those from a random cut on come from other latents."""
-        if torch.rand(()) < self.settings.style_mixing:
-            both = self.G.styles(torch.cat([z, torch.randn_like(z)]), labels.repeat(2, 1))
-            (first, second), cut = both.chunk(2), int(torch.randint(1, self.G.rows, ()))
-            ws = torch.cat([first[:, :cut], second[:, cut:]], 1)
+        others, is_mixed = untraced(self._draw_mixing, len(z))
+        if self.settings.style_mixing:
+            first, second = self.G.styles(torch.cat([z, others]), labels.repeat(2, 1)).chunk(2)
+            ws = torch.where(is_mixed, second, first)
         else:
             ws = self.G.styles(z, labels)
         self.G.mapping.track(ws[:, 0])
@@ -170,7 +174,7 @@ class StyleGAN2(ReadsSnapshots[S]):
             return images
         if kind == "diffaugment":
             return diff_augment(images, ("color", "translation", "cutout"), cutout_side=0.2)
-        return augment(images, kind, min(float(self.strength), self.settings.augment_limit))
+        return augment(images, kind, self._augment_p)
 
     @property
     def uses_strength(self) -> bool:
@@ -199,6 +203,20 @@ class StyleGAN2(ReadsSnapshots[S]):
 
     def adam_like_d(self, network: nn.Module) -> torch.optim.Adam:
         return _adam(network.parameters(), self.settings.d_optimizer, self.settings.r1.interval)
+
+    def _draw_labels(self, count: int) -> Tensor:
+        labels = self.data.labels[torch.randint(len(self.data), [count]).numpy()]
+        return torch.from_numpy(labels).to(self.device, non_blocking=True)
+
+    def _draw_mixing(self, count: int) -> tuple[Tensor, Tensor]:
+        """Other latents, and as a column the rows that they decide: none, if there is no mixing."""
+        mixes, rows = bool(torch.rand(()) < self.settings.style_mixing), self.G.rows
+        others = (torch.randn if mixes else torch.zeros)(count, self.G.latent, device=self.device)
+        cut = int(torch.randint(1, rows, ())) if mixes else rows
+        return others, torch.arange(rows, device=self.device)[:, None] >= cut
+
+    def _augment_p(self) -> float:
+        return min(float(self.strength), self.settings.augment_limit)
 
     def _watch(self, real_logits: Tensor) -> None:
         if self.uses_strength:

@@ -10,6 +10,7 @@ from trainers.stylegan2.discriminator import Discriminator
 from trainers.stylegan2.layers import Conv, channels_last
 from trainers.stylegan2.network_settings import DiscriminatorSettings, Shapes
 from trainers.stylegan2.resampling import downsample
+from trainers.stylenerf.growth import Fade, faded, is_fading
 
 
 class SkipDiscriminator(Discriminator):
@@ -20,15 +21,15 @@ class SkipDiscriminator(Discriminator):
         self.b4.fromrgb = Conv(shapes.channels, settings.width(4), 1, None)
         self.freeze(settings.freeze)
 
-    def features(self, images: Tensor, fade: float = 1) -> Tensor:
+    def features(self, images: Tensor, fade: Fade = 1) -> Tensor:
         """With a `fade` below 1, the first block is only that share of what the second gets."""
         first, *later = (block for block in self.blocks if block.side <= images.shape[-1])
         # Below the full resolution, the original counts the picture twice.
         x = first(first.read(images) * (1 if first is self.blocks[0] else 2))
         smaller = downsample(images)
-        if fade < 1:
+        if is_fading(fade):
             averaged = F.avg_pool2d(images, 2)
-            smaller = averaged.lerp(smaller, fade)
+            smaller = faded(averaged, smaller, fade)
             x = later[0].read(averaged) * (1 - fade) + x * fade
         for block in later:
             x, smaller = block(x + block.read(smaller)), downsample(smaller)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyrank import untraced
 from trainers.stylegan2.generator import StyleGenerator
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.resampling import upsample
 from trainers.stylenerf.cameras import Rays, cast, draw_cameras
 from trainers.stylenerf.fields import Background, Foreground, Values
-from trainers.stylenerf.growth import Stage, stretched
+from trainers.stylenerf.growth import Stage, faded, is_fading, stretched
 from trainers.stylenerf.rendering import Renderer, Samples, Traced
 from trainers.stylenerf.settings import StyleNeRFSettings
 from trainers.stylenerf.upsampler import Block, Magnitudes
@@ -73,7 +74,7 @@ class Synthesis(nn.Module):
         backgrounds: Tensor | None = None,
     ) -> Scene:
         if cameras is None:
-            cameras = draw_cameras(self.settings.camera, len(ws))
+            cameras = untraced(self._draw_cameras, len(ws), ws.device)
         if backgrounds is None:
             backgrounds = torch.randn(
                 len(ws), self.settings.generator.background_latent, device=ws.device
@@ -86,7 +87,8 @@ class Synthesis(nn.Module):
         for block, rows in self._active(scene):
             x, detail = block(x, rows, magnitudes)
             previous, image = image, detail.permute(0, 3, 1, 2) + upsample(image)
-        return image if scene.stage.fade == 1 else stretched(previous).lerp(image, scene.stage.fade)
+        fade = scene.stage.fade
+        return faded(stretched(previous), image, fade) if is_fading(fade) else image
 
     def rendered(self, scene: Scene) -> Values:
         """As maps of [N, side, side, channels]."""
@@ -125,6 +127,9 @@ class Synthesis(nn.Module):
         ]
         shown = images.flatten(2).gather(2, pixels[:, None].expand(-1, images.shape[1], -1)).mT
         return (torch.stack(sums).sum(0) - shown).square().sum(2).mean(1)
+
+    def _draw_cameras(self, count: int, device: torch.device) -> Tensor:
+        return draw_cameras(self.settings.camera, count).to(device, non_blocking=True)
 
     def _active(self, scene: Scene) -> list[tuple[Block, Sequence[Tensor]]]:
         rows = scene.rows[self.fg_nerf.rows :]

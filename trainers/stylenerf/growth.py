@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 _LOBES = 4
+# In a traced phase, a share below 1 is a tensor, so that one graph serves the whole fade.
+Fade = float | Tensor
 
 
 class Stage(NamedTuple):
     """So many blocks are active, and the newest has the share `fade` in the picture."""
 
     blocks: int
-    fade: float
+    fade: Fade
 
     @classmethod
     def at(cls, progress: float, blocks: int) -> "Stage":
@@ -21,6 +23,14 @@ class Stage(NamedTuple):
             return cls(blocks if progress >= 1 else 0, 1.0)
         whole, fade = divmod(progress * blocks, 1)
         return cls(int(whole) + 1, fade)
+
+
+def is_fading(fade: Fade) -> bool:
+    return isinstance(fade, Tensor) or fade < 1
+
+
+def faded(old: Tensor, new: Tensor, fade: Fade) -> Tensor:
+    return old.lerp(new, fade.to(old.dtype)) if isinstance(fade, Tensor) else old.lerp(new, fade)
 
 
 def shrunk(pixels: Tensor, side: int) -> Tensor:

@@ -18,7 +18,9 @@ from anyrank import (
     StoredModel,
     Tensors,
     World,
+    is_tracing,
     samples_in,
+    untraced,
 )
 from anyrank.pictures import PictureBatch, Pictures, write_samples
 from trainers.stylegan2.network_settings import Shapes
@@ -28,7 +30,7 @@ from trainers.stylenerf.cameras import camera_at
 from trainers.stylenerf.discriminator import SkipDiscriminator
 from trainers.stylenerf.flags import ViewFlags
 from trainers.stylenerf.generator import Generator, grid_of_pixels
-from trainers.stylenerf.growth import Stage, shrunk
+from trainers.stylenerf.growth import Stage, is_fading, shrunk
 from trainers.stylenerf.importing import snapshot_settings
 from trainers.stylenerf.mesh import write_mesh
 from trainers.stylenerf.sampling import NeRFSampler
@@ -42,6 +44,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     """Train a generator that can be seen from any side, on ordinary pictures."""
 
     name = "stylenerf"
+    traceable = True
     schema = StyleNeRFSettings
     inherits_presets = False
     import_preset = "ffhq"
@@ -80,7 +83,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
             self.settings.nerf_path,
             self.draw(micro.size),
         )
-        scene, magnitudes = synthesis.scene(self.styles(z, labels), self.stage), Magnitudes()
+        scene, magnitudes = synthesis.scene(self.styles(z, labels), self._stage()), Magnitudes()
         images = synthesis.picture(scene, magnitudes)
         terms = self.g_terms(Fakes(images, z, labels), self.judge(images, labels))
         if path.grid and path.weight and self.stage.blocks:
@@ -92,11 +95,11 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
         return terms
 
     def synthesize(self, ws: Tensor) -> Tensor:
-        return self.G.synthesis.picture(self.G.synthesis.scene(ws, self.stage), {})
+        return self.G.synthesis.picture(self.G.synthesis.scene(ws, self._stage()), {})
 
     def features(self, images: Tensor) -> Tensor:
         return self.D.features(
-            images, self.stage.fade if self.settings.growth.fade_discriminator else 1
+            images, self._stage().fade if self.settings.growth.fade_discriminator else 1
         )
 
     def reals(self, batch: PictureBatch) -> tuple[Tensor, Tensor]:
@@ -105,6 +108,17 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     def methods_to_compile(self) -> list[Method]:
         synthesis = self.G.synthesis
         return [synthesis.fg_nerf.forward, synthesis.bg_nerf.forward, self.D.features]
+
+    def trace_variant(self) -> tuple[int, bool]:
+        return self.stage.blocks, is_fading(self.stage.fade)
+
+    def _stage(self) -> Stage:
+        if is_tracing() and is_fading(self.stage.fade):
+            return self.stage._replace(fade=untraced(self._fade_on_device))
+        return self.stage
+
+    def _fade_on_device(self) -> Tensor:
+        return torch.full((), float(self.stage.fade), device=self.device)
 
     @property
     def side(self) -> int:

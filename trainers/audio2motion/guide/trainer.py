@@ -44,6 +44,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
     """Train a transformer that proposes keyframes for speech, to guide a body model."""
 
     name = "audio2motion.guide"
+    traceable = True
     schema = GuideSettings
     sample_flags = SpeechFlags
     learns_keyframes = True

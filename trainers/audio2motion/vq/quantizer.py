@@ -112,5 +112,5 @@ class Quantizer(nn.Module):
 
 def perplexity(codes: Tensor, count: int) -> Tensor:
     """How many codes are in effect being used."""
-    shares = F.one_hot(codes.flatten(), count).float().mean(0)
+    shares = (codes.reshape(-1, 1) == torch.arange(count, device=codes.device)).float().mean(0)
     return torch.special.entr(shares).sum().exp()

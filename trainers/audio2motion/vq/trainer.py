@@ -18,6 +18,7 @@ class PoseCodebook(MotionTrainer[CodebookSettings]):
     """Train a residual codebook of keyframe poses, for the guide to speak in."""
 
     name = "audio2motion.vq"
+    traceable = True
     schema = CodebookSettings
     learns_keyframes = True
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from trainers.stylegan2.ada.draws import Draws
 from trainers.stylegan2.ada.interpolation import (
     LONGEST_FOR_MATRIX,
     REACH,
+    Form,
     beside,
     bilinear,
     doubled,
@@ -38,21 +40,40 @@ def transform_of(draws: Draws, height: int, width: int) -> np.ndarray | None:
     return reduce(np.matmul, matrices) if matrices else None
 
 
+class Warp(NamedTuple):
+    """`margins` are left, top, right and bottom."""
+
+    margins: list[int]
+    matrices: Tensor
+
+
 def warp(images: Tensor, transform: np.ndarray) -> Tensor:
-    height, width = images.shape[2:]
-    left, top, right, bottom = _margins(transform, height, width)
-    fine = doubled(images, (top, bottom), (left, right))
+    return warped(images, plan_warp(Form.of(images), transform))
+
+
+def plan_warp(form: Form, transform: np.ndarray, widest: bool = False) -> Warp:
+    """The `widest` margins give the same pictures, by shapes that never change."""
+    height, width = form.shape[2:]
+    margins = [width - 1, height - 1] * 2 if widest else _margins(transform, height, width)
+    left, top, right, bottom = margins
     rows, columns = 2 * (height + REACH), 2 * (width + REACH)
     # From the centred pixels of the fine output to the fine input's coordinates in [-1, 1].
     matrix = (
-        _scaling(2 / fine.shape[3], 2 / fine.shape[2])
+        _scaling(1 / (left + width + right), 1 / (top + height + bottom))
         @ _shift(left - right - 0.5, top - bottom - 0.5)
         @ _scaling(2, 2)
         @ transform
         @ _scaling(0.5, 0.5)
         @ _shift(1 - columns / 2, 1 - rows / 2)
     )
-    along_x, along_y, origin = beside(images, matrix[:, :2, None, None]).unbind(-1)
+    return Warp(margins, beside(form, matrix[:, :2, None, None]))
+
+
+def warped(images: Tensor, plan: Warp) -> Tensor:
+    left, top, right, bottom = plan.margins
+    fine = doubled(images, (top, bottom), (left, right))
+    rows, columns = (2 * (size + REACH) for size in images.shape[2:])
+    along_x, along_y, origin = plan.matrices.unbind(-1)
     # The outermost pixels are left out: the filter that follows does not read them.
     x, y = (torch.arange(1, count - 1, device=images.device) for count in (columns, rows))
     grid = (y[:, None] * along_y + origin) + x * along_x

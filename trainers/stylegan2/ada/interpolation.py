@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,19 @@ REACH = len(LOW_PASS) // 2
 LONGEST_FOR_MATRIX = 128
 
 
-def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
+class Form(NamedTuple):
+    """All that the host needs to know of a batch of pictures."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, images: Tensor) -> "Form":
+        return cls(images.shape, images.dtype, images.device)
+
+
+def beside(tensor: Tensor | Form, values: np.ndarray) -> Tensor:
     """`values` with the tensor's type and device."""
     return torch.from_numpy(values).to(tensor.dtype).to(tensor.device, non_blocking=True)
 
@@ -89,7 +102,7 @@ def bilinear_by_gathering(images: Tensor, grid: Tensor) -> Tensor:
 
 
 def _double(x: Tensor) -> Tensor:
-    taps = _taps(x, 2 * LOW_PASS)
+    taps = _taps(2, x.shape[1], x.dtype, x.device)
 
     def through(convolve: Callable[..., Tensor], y: Tensor) -> Tensor:
         # The margins differ from batch to batch, and cuDNN would tune itself anew for each.
@@ -103,12 +116,14 @@ def _double(x: Tensor) -> Tensor:
 
 
 def _halve(x: Tensor) -> Tensor:
-    taps = _taps(x, LOW_PASS)
+    taps = _taps(1, x.shape[1], x.dtype, x.device)
     return F.conv2d(x, taps, stride=(1, 2), groups=len(taps))
 
 
-def _taps(x: Tensor, values: np.ndarray) -> Tensor:
-    return beside(x, values).expand(x.shape[1], 1, 1, -1)
+@lru_cache(maxsize=16)
+def _taps(gain: float, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    taps = torch.from_numpy(gain * LOW_PASS).to(dtype).to(device, non_blocking=True)
+    return taps.expand(channels, 1, 1, -1)
 
 
 def _mirroring(

@@ -1,40 +1,76 @@
 """ADA's augmentations, in their order. Gradients pass through all of them, to any order."""
 
 import math
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyrank import numpy_generator
+from anyrank import is_tracing, numpy_generator, untraced
 from trainers.stylegan2.ada.draws import Draws, Pipeline, draw, steps_of
-from trainers.stylegan2.ada.geometry import transform_of, warp
-from trainers.stylegan2.ada.interpolation import beside, reflected
+from trainers.stylegan2.ada.geometry import Warp, plan_warp, transform_of, warped
+from trainers.stylegan2.ada.interpolation import Form, beside, reflected
 
 _BAND_POWERS = np.array([10, 1, 1, 1]) / 13
 
 
-def augment(images: Tensor, pipeline: Pipeline, p: float) -> Tensor:
-    """Each step of the pipeline acts on each picture with probability `p`."""
-    return apply(images, draw(steps_of(pipeline), p, len(images), numpy_generator()))
+class Plan(NamedTuple):
+    """What the host has made of the draws. None stands for a step that is not in the pipeline."""
+
+    warp: Warp | None
+    colors: Tensor | None
+    taps: Tensor | None
+    noise: Tensor | None
+    cutout: tuple[Tensor, Tensor] | None
+
+
+def augment(images: Tensor, pipeline: Pipeline, p: float | Callable[[], float]) -> Tensor:
+    """Each step of the pipeline acts on each picture with probability `p`.
+
+    In a traced phase, a `p` that changes must be a method.
+    """
+    return _perform(images, untraced(_draw_plan, Form.of(images), pipeline, p, is_tracing()))
 
 
 def apply(images: Tensor, draws: Draws) -> Tensor:
-    if (transform := transform_of(draws, *images.shape[2:])) is not None:
-        images = warp(images, transform)
-    if (matrix := _color_matrix(draws, images.shape[1])) is not None:
-        colors = beside(images, matrix)
-        images = torch.baddbmm(colors[..., -1:], colors[..., :-1], images.flatten(2)).view_as(
-            images
-        )
-    if "band0" in draws:
-        images = _filtered(images, np.hstack([draws[f"band{n}"] for n in range(4)]))
-    if "noise" in draws:
-        images = images + torch.randn_like(images) * beside(images, draws["noise"][..., None, None])
-    if "cutout" in draws:
-        images = _cut_out(images, *draws["cutout"].T[..., None])
+    return _perform(images, _plan(Form.of(images), draws, widest=False))
+
+
+def _draw_plan(
+    form: Form, pipeline: Pipeline, p: float | Callable[[], float], widest: bool
+) -> Plan:
+    draws = draw(steps_of(pipeline), p() if callable(p) else p, form.shape[0], numpy_generator())
+    return _plan(form, draws, widest)
+
+
+def _plan(form: Form, draws: Draws, widest: bool) -> Plan:
+    transform, colors = transform_of(draws, *form.shape[2:]), _color_matrix(draws, form.shape[1])
+    return Plan(
+        None if transform is None else plan_warp(form, transform, widest),
+        None if colors is None else beside(form, colors),
+        _band_taps(form, draws) if "band0" in draws else None,
+        beside(form, draws["noise"][..., None, None]) if "noise" in draws else None,
+        _cutout_masks(form, *draws["cutout"].T[..., None]) if "cutout" in draws else None,
+    )
+
+
+def _perform(images: Tensor, plan: Plan) -> Tensor:
+    if plan.warp:
+        images = warped(images, plan.warp)
+    if (colors := plan.colors) is not None:
+        pixels = torch.baddbmm(colors[..., -1:], colors[..., :-1], images.flatten(2))
+        images = pixels.view_as(images)
+    if plan.taps is not None:
+        images = _filtered(images, plan.taps)
+    if plan.noise is not None:
+        images = images + torch.randn_like(images) * plan.noise
+    if plan.cutout:
+        rows, columns = plan.cutout
+        images = images * (1 - rows[:, None, :, None] * columns[:, None, None, :])
     return images
 
 
@@ -68,21 +104,26 @@ def band_filters() -> np.ndarray:
     return np.stack(bank)
 
 
-def _filtered(images: Tensor, log_gains: np.ndarray) -> Tensor:
-    gains = 2**log_gains
+def _band_taps(form: Form, draws: Draws) -> Tensor:
+    gains = 2 ** np.hstack([draws[f"band{n}"] for n in range(4)])
     # Each band's change is scaled so as to keep the expected power.
     powers = 1 + _BAND_POWERS * (gains**2 - 1)
     filters = gains / np.sqrt(powers.prod(1, keepdims=True)) @ band_filters()
-    taps = beside(images, filters.repeat(images.shape[1], 0))[:, None, None]
+    return beside(form, filters.repeat(form.shape[1], 0))[:, None, None]
+
+
+def _filtered(images: Tensor, taps: Tensor) -> Tensor:
     planes, reach = images.flatten(0, 1)[None], taps.shape[-1] // 2
     for _ in range(2):
         planes = F.conv2d(reflected(planes, reach, reach), taps, groups=len(taps)).mT
     return planes.reshape(images.shape)
 
 
-def _cut_out(images: Tensor, x: np.ndarray, y: np.ndarray, half_side: np.ndarray) -> Tensor:
+def _cutout_masks(
+    form: Form, x: np.ndarray, y: np.ndarray, half_side: np.ndarray
+) -> tuple[Tensor, Tensor]:
     rows, columns = (
-        beside(images, np.abs((np.arange(size) + 0.5) / size - centre) < half_side)
-        for size, centre in zip(images.shape[2:], (y, x), strict=True)
+        beside(form, np.abs((np.arange(size) + 0.5) / size - centre) < half_side)
+        for size, centre in zip(form.shape[2:], (y, x), strict=True)
     )
-    return images * (1 - rows[:, None, :, None] * columns[:, None, None, :])
+    return rows, columns
