@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
-.PHONY: bench bench-gpu bench-counts bench-scale bench-recovery bench-data docs format
+.PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data docs format
 
 install: $(INSTALLED)
 
@@ -62,6 +62,12 @@ bench: install
 
 bench-counts: install
 	$(BIN)/python -m benchmarks.counts $(BENCH)
+
+bench-link: install
+	$(BIN)/python -m benchmarks.slow_link $(BENCH)
+
+bench-host: install
+	$(BIN)/python -m benchmarks.small_step
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale

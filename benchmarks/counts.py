@@ -70,7 +70,8 @@ def copies_held(deterministic: bool, rank: int) -> float:
         adam = torch.optim.Adam(network.parameters(), fused=True)
         addresses = Addresses(None, {"network": network, "adam": adam})
         context = StepContext(world, settings, addresses, Progress())
-        for _ in range(2):
+        # From the third step on, the sum overlaps.
+        for _ in range(4):
             step = Step(context, [dict.fromkeys(world.share(14), torch.ones(512))])
             step.optimize("main", lambda micro: network(micro.data).sum(), adam)
     return meter.peak / sum(parameter.nbytes for parameter in network.parameters())

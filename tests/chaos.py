@@ -17,7 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import hosts, runs
+from benchmarks import hosts
+from tests.support import runs
 from tests.support.processes import REPOSITORY, Processes, wait_for
 from tests.support.watched import Ledger
 

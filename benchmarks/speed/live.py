@@ -27,12 +27,14 @@ _ENDLESS = (
 
 
 @contextmanager
-def live_run(trainer: str, preset: str, changes: Sequence[str], world: World) -> Iterator[Loop]:
+def live_run(
+    trainer: str, preset: str | None, changes: Sequence[str], world: World
+) -> Iterator[Loop]:
     with TemporaryDirectory(prefix="anyrank-bench-") as scratch:
         folder = world.on_main(lambda: Path(scratch, "run"))
         assignments = [*_ENDLESS, "scores={every: 0, patience: 0, stop_on_divergence: false}"]
         request = Request(preset, assignments=[*assignments, *changes], run_dir=folder)
-        plan = Plan(pkgutil.resolve_name(TRAINERS[trainer]), request)
+        plan = Plan(pkgutil.resolve_name(TRAINERS.get(trainer, trainer)), request)
         writer = RunWriter(plan.folder, world)
         writer.take(plan.settings.rendezvous_timeout)
         session = set_up(plan, world, "latest")

@@ -32,7 +32,9 @@ class LeafGradients:
 
     def clear(self) -> None:
         self._held = {}
-        self._taken()
+        for leaves in self.leaves.maps:
+            for leaf in leaves.values():
+                leaf.grad = None
 
     def require_none_unscaled(self) -> None:
         if self.scaled and self._taken():

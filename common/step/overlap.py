@@ -29,7 +29,7 @@ _BACK_OFF = 8
 
 @dataclass
 class Forecast:
-    """`arrivals`, and `order` until it is acted on, are a rank's own. All ranks share the rest."""
+    """All ranks share it, but for `arrivals`. `order` is that in which rank 0 fills the buckets."""
 
     buckets: list[tuple[str, ...]] = field(default_factory=list)
     shared: list[str] = field(default_factory=list)
@@ -134,7 +134,8 @@ class Overlap:
         if len(forecast.buckets) > 1:
             forecast.hits += 1
             if forecast.hits == forecast.hits_needed:
-                forecast.order = self.world.on_main(lambda: self._ready)
+                order = torch.tensor(self._ready or range(len(forecast.buckets)))
+                forecast.order = self.world.broadcast_(order).tolist()
         return True
 
     def _begin(self) -> None:

@@ -48,14 +48,15 @@ def verify(
     module, flags = split_trainer([name, *context.args])
     require_unhidden("launch", "trainers")
     if module == RUNNER:
-        subject, target, flags = None, flags[0], _eager(_checked(flags[1:], steps, {}))
+        subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
     else:
         target = f"{module}:{class_name}" if class_name else module
         subject = trainer_class(target)
         flags = _checked(flags, steps, subject.presets().descriptions)
-        flags = flags if subject.is_traceable() else _eager(flags)
-        _require_micro_batches(_planned(subject, flags))
-    trials = Trials(target, flags, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
+        flags = flags if subject.is_traceable() else with_flags(flags, "--set=compile=false")
+        _require_micro_batches(planned := _planned(subject, flags))
+    eager = with_flags(flags, "--set=compile=false")
+    trials = Trials(target, eager, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
     trials = trials if subject else dataclasses.replace(trials, runner=RUNNER)
     called = subject.__name__ if subject else target
     print(f"Training {called} for {steps} steps, with --deterministic.", flush=True)
@@ -73,6 +74,10 @@ def verify(
             print(*(f"Also: {line}\n" for line in dict.fromkeys(omissions)), sep="", end="")
             print(f"The runs and their logs are in {trials.folder}.")
             raise typer.Exit(ExitStatus.FAILED)
+    if subject and subject.is_traceable() and planned.compile is True:
+        _verify_compiled(
+            dataclasses.replace(trials, flags=flags, folder=trials.folder / "compiled"), halfway
+        )
     shutil.rmtree(trials.folder, ignore_errors=True)
     if lost := evidence.lost_at_a_restart:
         omissions.append(
@@ -83,6 +88,26 @@ def verify(
         print("NOT verified: something goes untrained or unsaved.", *omissions, sep="\n  ")
         raise typer.Exit(ExitStatus.FAILED)
     print("Verified: the number of processes and a restart change nothing.")
+
+
+def _verify_compiled(trials: Trials, halfway: int) -> None:
+    from common.training.compilers import keep_compiled_code
+    from launch.verify.comparing import first_difference
+
+    keep_compiled_code()
+    trials.folder.mkdir()
+    reference = _finished(trials.on(1))
+    print(f"{'Compiled, 1 process':28} the reference", flush=True)
+    for ranks in (*_RANKS, None):
+        trial = _finished(trials.on(ranks) if ranks else trials.restarted(reference, halfway))
+        title = f"Compiled, {ranks} processes" if ranks else "Compiled, a restart"
+        if difference := first_difference(trial.run, reference.run):
+            raise Failure(
+                f"{title}: DIFFERENT at step {difference.step}. A trace has probably frozen a "
+                "value that changes.",
+                f"Read it through anyrank.untraced(). The runs are in {trials.folder}.",
+            )
+        print(f"{title:28} identical", flush=True)
 
 
 def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evidence":
@@ -144,11 +169,6 @@ def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[s
     ):
         needed.append(f"--set={setting}")
     return with_flags([*usual, *flags], *needed, "--set=trackers=[]")
-
-
-def _eager(flags: list[str]) -> list[str]:
-    """Only traced phases compile to the same bits everywhere."""
-    return with_flags(flags, "--set=compile=false")
 
 
 def _planned(trainer: "type[AnyTrainer]", flags: list[str]) -> RunSettings:

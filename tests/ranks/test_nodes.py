@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from benchmarks.hosts import ADDRESSES, can_make_hosts, ip, two_hosts
 from common.distributed.network import free_port
-from tests.support.hosts import ADDRESSES, can_make_hosts, ip, two_hosts
 from tests.support.processes import ANYRANK, TOY
 from tests.support.runs import (
     assert_each_step_logged_once,

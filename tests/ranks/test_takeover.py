@@ -57,6 +57,15 @@ def test_peers_that_block_as_nccl_does_are_freed(launch, assert_no_trace):
     assert_no_trace(TOY)
 
 
+@pytest.mark.parametrize("backend", ["LIKE_GLOO", "LIKE_NCCL"])
+def test_a_death_in_an_overlapped_sum_costs_no_step(backend, launch, assert_no_trace):
+    deaths = [[[n % 3, 0, 1 + 3 * n]] for n in range(3)]
+    env = {"SMALL_BUCKETS": "1", backend: "1"}
+    output = launch(3, TOY, "--steps=24", deaths=deaths, restarts=3, status=0, **env)
+    assert output.count("and saved it.") == 3
+    assert_no_trace(TOY)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_broken_card_is_taken_over(rank, launch, assert_no_trace, run_dir, tmp_path):
     outcome = tmp_path / "outcome.json"

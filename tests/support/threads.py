@@ -31,6 +31,9 @@ class ThreadWorld(World):
     def gather(self, tensor):
         return torch.stack(self.gather_objects(tensor.clone()))
 
+    def broadcast_(self, tensor, source=0):
+        return tensor.copy_(self.gather(tensor)[source])
+
     def sum_(self, tensor):
         return tensor.copy_(self.gather(tensor).sum(0))
 

@@ -2,6 +2,8 @@
 
 SABOTAGE is JSON: for each of torchrun's attempts, a list of [rank, takeovers so far, collectives
 since then]. With LIKE_NCCL, tensor collectives block instead of raising, until they are aborted.
+With SMALL_BUCKETS, even a toy's sum overlaps with its backward pass, and only those
+collectives count.
 """
 
 import json
@@ -18,6 +20,7 @@ import torch.distributed as dist
 
 from common.distributed import bootstrap
 from common.distributed.world import World
+from common.step import sums
 from common.training.loop import Loop
 
 
@@ -67,7 +70,10 @@ def die_at(places):
     collective, counts = World._collective, Counter()
 
     def counted(world, tensor):
-        counts[world.generation] += bool(world.rounds.recover)
+        counts_now = (
+            "SMALL_BUCKETS" not in os.environ or threading.current_thread().name == "summing"
+        )
+        counts[world.generation] += bool(world.rounds.recover) and counts_now
         if [world.generation, counts[world.generation]] in places:
             os.kill(os.getpid(), signal.SIGKILL)
         return collective(world, tensor)
@@ -113,5 +119,7 @@ if __name__ == "__main__":
         die_at([place for rank, *place in deaths if rank == own_rank])
     if "LIKE_NCCL" in os.environ:
         behave_like_nccl()
+    if "SMALL_BUCKETS" in os.environ:
+        sums._SMALLEST_PIECE = 12
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -102,10 +102,11 @@ class Modulated(nn.Module):
         styles = self.affine(w)
         weight: Tensor = self.weight
         if dtype == torch.float16:
-            # Demodulation undoes these, and they keep the sums within float16's range.
-            peaks = weight.abs().amax((1, 2, 3), keepdim=True)
+            # These keep the sums within float16's range. Demodulation undoes them, so no gradient
+            # would pass through them.
+            peaks = weight.detach().abs().amax((1, 2, 3), keepdim=True)
             weight = weight / (peaks * math.sqrt(weight[0].numel()))
-            styles = styles / styles.abs().amax(1, keepdim=True)
+            styles = styles / styles.detach().abs().amax(1, keepdim=True)
         energy = F.linear(styles.square(), weight.square().sum((2, 3)))
         return styles, weight, (energy + 1e-8).rsqrt()
 

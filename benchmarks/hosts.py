@@ -3,21 +3,22 @@
 import secrets
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 
 
-def ip(*words):
+def ip(*words: str) -> None:
     subprocess.run(["ip", *words], check=True, capture_output=True)
 
 
-def can_make_hosts():
+def can_make_hosts() -> bool:
     return bool(shutil.which("ip")) and not subprocess.run(["unshare", "-n", "true"]).returncode
 
 
 @contextmanager
-def two_hosts():
+def two_hosts() -> Iterator[list[str]]:
     """Their network namespaces."""
     first, second = names = [f"anyrank-{secrets.token_hex(4)}" for _ in ADDRESSES]
     try:
