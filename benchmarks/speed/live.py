@@ -38,7 +38,7 @@ def live_run(
         writer = RunWriter(plan.folder, world)
         writer.take(plan.settings.rendezvous_timeout)
         session = set_up(plan, world, "latest")
-        world.on_main(lambda: writer.begin(session))
+        writer.begin(session)
         loop = Loop(session, world, writer, Console(speaks=False))
         # As in a long run, where the state is compared ever more rarely.
         loop.wholeness.first_step = -(10**9)

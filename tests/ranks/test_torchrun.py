@@ -235,6 +235,20 @@ assert psutil.Process().num_threads() == threads
     assert "rank 1: 7.0 1.0" in output
 
 
+def test_a_benchmarks_run_steps_on_two_ranks(processes, tmp_path):
+    (tmp_path / "timed.py").write_text("""
+from anyrank import bootstrap
+from benchmarks.speed.live import live_run
+from benchmarks.speed.stack import STACK
+
+with bootstrap() as world, live_run(STACK, None, ["width=512"], world) as loop:
+    for _ in range(4):
+        loop.advance()
+    print([forecast.hits for forecast in loop.context.forecasts.values()])
+""")
+    assert processes.torchrun(2, "timed").finish(0, 60).count("[3]") == 2
+
+
 def test_doctor_under_a_launcher(processes):
     output = processes.torchrun(2, "launch", "doctor").finish()
     assert output.count("MB/s") == 2
