@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 import typer
-from typer import Argument
+from typer import Argument, Option
 
+from benchmarks.fused import counting_fused
 from benchmarks.meter import Launches, Memory
 from benchmarks.pretend_gpu import pretend_gpu
 from benchmarks.scale import one_of
@@ -42,6 +43,7 @@ def count(case: Case) -> dict[str, dict[str, float]]:
     with (
         Launches() as meter,
         pretend_gpu() as gpu,
+        counting_fused(meter),
         live_run(*case, World(device=torch.device("cuda", 0))) as loop,
     ):
         meter.counts = total
@@ -77,12 +79,16 @@ def copies_held(deterministic: bool, rank: int) -> float:
     return meter.peak / sum(parameter.nbytes for parameter in network.parameters())
 
 
-def main(names: Annotated[list[str] | None, Argument(help="Default: all.")] = None) -> None:
+def main(
+    names: Annotated[list[str] | None, Argument(help="Default: all.")] = None,
+    changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE")] = None,
+) -> None:
     if unknown := set(names or ()) - PUBLISHED.keys():
         raise Refusal(f"There is no '{min(unknown)}'.", f"Choose from: {', '.join(PUBLISHED)}.")
     for name in names or PUBLISHED:
         print(f"{name:18}", *(f"{column:>10}" for column in _COLUMNS))
-        for row, counts in count(PUBLISHED[name]).items():
+        case = PUBLISHED[name]._replace(changes=(*PUBLISHED[name].changes, *(changes or ())))
+        for row, counts in count(case).items():
             cells = (
                 f"{counts[c]:{max(len(c), 10)},.{0 if c == 'launches' else 1}f}" for c in _COLUMNS
             )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
@@ -79,7 +80,7 @@ class Launches(Memory):
         if is_grouped or operation.overloadpacket not in flop_registry:
             self.counts["bytes"] += sum(tensor.nbytes for tensor in inputs + tensors_in(result))
         if name == "convolution":
-            self.counts["picture-sized kernels"] += max(args[1].shape[2:]) > _LARGEST_KERNEL
+            self.counts["picture-sized kernels"] += min(args[1].shape[2:]) > _LARGEST_KERNEL
         return result
 
 
@@ -88,7 +89,20 @@ def _shapes_only(operation: Any, args: Any, kwargs: Any) -> Any:
         return kwargs.get("out", args[0]) if operation._schema.returns else None
     args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
     kwargs |= {"device": "meta"} if "device" in kwargs else {}
-    return tree_map_only(Tensor, _blank, operation(*args, **kwargs))
+    result = operation(*args, **kwargs)
+    # As on cuDNN. The meta device would make them contiguous.
+    is_convolution = operation.overloadpacket.__name__.startswith("convolution")
+    if is_convolution and any(map(_is_channels_last, tensors_in(args))):
+        result = tree_map_only(Tensor, _as_channels_last, result)
+    return tree_map_only(Tensor, _blank, result)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return suggest_memory_format(tensor) == torch.channels_last
+
+
+def _as_channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

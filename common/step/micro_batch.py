@@ -39,18 +39,19 @@ class MicroBatch:
         if not terms or any(term.numel() != 1 for term in terms.values()):
             raise TypeError(f"{name_of('loss')} must be one number, or a dictionary of them")
         for name, term in terms.items():
-            earlier, value = self._losses.get(name_of(name)), term.detach().float().mean()
+            earlier, value = (
+                self._losses.get(name_of(name)),
+                term.detach().reshape(()).to(torch.float32, copy=True),
+            )
             self._losses[name_of(name)] = value if earlier is None else earlier + value
-        return torch.stack([term.reshape(()) for term in terms.values()]).sum()
+        return _sum_of([term.reshape(()) for term in terms.values()])
 
     def _file(self, total_key: str) -> float:
         """Hand over what was logged, and return the weight."""
         weight, add = float(self.weight), self._effects.add_rows
         if not 0 <= weight < math.inf:
             raise Failure(f"A micro-batch's weight is {weight}.", "Give a count, or 0 or more.")
-        total = (
-            [(total_key, torch.stack(list(self._losses.values())).sum())] if self._losses else []
-        )
+        total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
         if weight != 1:
             add(WEIGHT, torch.tensor([weight], dtype=torch.float64))
         for name, value in (*self._losses.items(), *total, *self._logged):
@@ -63,6 +64,10 @@ class MicroBatch:
                     torch.stack([value * weight, torch.full_like(value, weight)])[None],
                 )
         return weight
+
+
+def _sum_of(terms: list[Tensor]) -> Tensor:
+    return terms[0] if len(terms) == 1 else torch.stack(terms).sum()
 
 
 def means_of(rows: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -153,13 +153,8 @@ class Phase:
         with self._without_autocast():
             total = micro._total_of(loss, lambda term: f"{self.name}/{term}" if self.name else term)
             if total.requires_grad:
-                scale = (
-                    untraced(_loss_scale, self.context)
-                    if self.scaled and is_tracing()
-                    else self.scale
-                )
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
-                (total * scale).backward(retain_graph=retain_graph)
+                self._with_loss_scale(total).backward(retain_graph=retain_graph)
         self.gradients.after_backward()
 
     def differentiate(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
@@ -256,6 +251,11 @@ class Phase:
             if weight != 1 and gradients:
                 torch._foreach_mul_(list(gradients.values()), weight)
             self.sum.add(micro.index, gradients)
+
+    def _with_loss_scale(self, loss: Tensor) -> Tensor:
+        if not self.scaled:
+            return loss
+        return loss * (untraced(_loss_scale, self.context) if is_tracing() else self.scale)
 
     def _without_autocast(self) -> AbstractContextManager[object]:
         kind = self.context.world.device.type

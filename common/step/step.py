@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
@@ -219,7 +220,8 @@ class Step:
                     self.batches_summed.add(batch)
                     return
 
-        with record_function(f"phase {name}" if name else "the step"):
+        label = f"phase {name}" if name else "the step"
+        with record_function(label) if torch.autograd._profiler_enabled() else nullcontext():
             yield tries()
         assert self._open
         self._loss, self._open = self._open.loss, None

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from common.distributed.activity import long_work
 from common.errors import Failure
-from common.step import compiling
 from common.step.gradients import unshared
 from common.step.micro_batch import Loss, MicroBatch
 from common.step.tracing import Trace, Untraceable, form_of, trace
@@ -90,8 +89,6 @@ class PhaseTracer:
         phase.effects.put_unfiled(rows)
 
     def compile(self, module: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-        if compiling.BACKEND != "inductor":
-            return torch.compile(module, backend=compiling.BACKEND, dynamic=False)
         from torch._inductor import config, standalone_compile
 
         # The few draws that stay in a graph then follow from the seed, as eager ones do.

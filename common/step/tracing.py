@@ -23,6 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 aten = torch.ops.aten
+# The compiler only guesses their results' strides, on which the recorded views rely.
+_CHOOSE_A_LAYOUT = (aten.convolution.default, aten.convolution_backward.default)
 
 
 def untraced(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -153,7 +155,7 @@ class _Recorder(TorchDispatchMode):
             operation, *tree_map_only(Tensor, self.node_of, (args, kwargs))
         )
         result = operation(*args, **kwargs)
-        self._bind(result, node)
+        self._bind(result, node, operation in _CHOOSE_A_LAYOUT)
         return result
 
     def draw(self, draw: Draw) -> Any:
@@ -180,12 +182,19 @@ class _Recorder(TorchDispatchMode):
             self.trace.places.append(self._places[tensor])
         return self._nodes[tensor]
 
-    def _bind(self, result: object, node: fx.Node) -> None:
+    def _bind(self, result: object, node: fx.Node, pins_layout: bool) -> None:
+        call = self.trace.graph.call_function
         if isinstance(result, Tensor):
             self._nodes[result] = node
+            for layout in (torch.contiguous_format, torch.channels_last) if pins_layout else ():
+                if result.is_contiguous(memory_format=layout):
+                    self._nodes[result] = call(
+                        aten.contiguous.default, (node,), {"memory_format": layout}
+                    )
+                    break
         for place, part in enumerate(result) if isinstance(result, tuple | list) else ():
             if part is not None:
-                self._bind(part, self.trace.graph.call_function(operator.getitem, (node, place)))
+                self._bind(part, call(operator.getitem, (node, place)), pins_layout)
 
 
 class _Current(threading.local):

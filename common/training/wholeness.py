@@ -118,6 +118,8 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 
 def _marks_of(value: object) -> object:
+    if value is None or type(value) in (bool, int, str):
+        return value
     if isinstance(value, Tensor):
         return value.data_ptr(), value._version
     if isinstance(value, Mapping):

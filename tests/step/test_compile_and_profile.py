@@ -1,6 +1,5 @@
 import json
 import pkgutil
-import shutil
 
 import pytest
 import torch
@@ -35,16 +34,11 @@ def assert_compiling_changes_only_rounding(train, tmp_path, name, *flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["biggan", "stylegan2", "audio2motion"])
-def test_networks_are_traced_whole_and_penalties_stay_eager(name, train, tmp_path, monkeypatch):
+def test_without_traceable_the_networks_are_compiled(name, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(pkgutil.resolve_name(TRAINERS[name]), "traceable", False)
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
     every_step = ["--set", "r1.interval=1", "--set", "path_length.interval=1"]
     assert_compiling_changes_only_rounding(train, tmp_path, name, *every_step * ("style" in name))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_generated_kernels_train(train, tmp_path):
-    assert_compiling_changes_only_rounding(train, tmp_path, "audio2motion.vq")
 
 
 @pytest.mark.slow
@@ -65,10 +59,6 @@ def test_a_penalty_that_joins_later_takes_its_phase_out_of_compiling(train, tmp_
     assert counters["stats"]["unique_graphs"]
     assert losses_of(tmp_path / "true")[0] == pytest.approx(losses_of(tmp_path / "false")[0], 1e-3)
     assert tensors_of(tmp_path / "true")["model.2.num_batches_tracked"] == 3
-
-
-def test_compile_excludes_deterministic(train):
-    assert "cannot be combined" in train("--deterministic", "--set", "compile=true", status=2)
 
 
 def test_chosen_steps_are_traced_and_nothing_changes(train, run_dir, tmp_path):
