@@ -4,14 +4,14 @@ BIN := .venv/bin
 PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos
+.PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos fuzz
 .PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data docs format
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,audio,features,hdf5,heic,mesh,s3,tensorboard,video]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,audio,features,hdf5,heic,mesh,parquet,s3,tensorboard,video]'
 	touch $@
 
 smoke-cpu: install
@@ -57,6 +57,10 @@ SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
 
+SECONDS ?= 120
+fuzz: install
+	$(BIN)/python -m tests.fuzz $(SECONDS)
+
 bench: install
 	$(BIN)/python -m benchmarks.speed $(BENCH)
 
@@ -81,6 +85,7 @@ bench-recovery: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data_memory
+	$(BIN)/python -m benchmarks.shards
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -6,6 +6,8 @@ from anyrank import lazy, pictures as pictures
 
 if TYPE_CHECKING:
     from common.data.dataset import Dataset as Dataset
+    from common.data.shards.dataset import Shards as Shards
+    from common.data.streams.dataset import Stream as Stream
     from common.data.torch_data import TorchData as TorchData
     from common.distributed.activity import long_work as long_work
     from common.distributed.bootstrap import bootstrap as bootstrap

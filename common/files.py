@@ -49,14 +49,14 @@ def building(target: Path) -> Iterator[Path]:
         (workshop / _OWNER).write_text(ProcessId.of(os.getpid()).model_dump_json())
         yield folder
         for path in [*folder.iterdir(), folder]:
-            _sync(path)
+            sync(path)
         try:
             folder.rename(target)
         except OSError:
             if target.exists():
                 raise FileExistsError(target) from None
             raise
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
 
@@ -112,7 +112,7 @@ def _is_abandoned(partial: Path) -> bool:
     return False
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)

@@ -15,10 +15,12 @@ class Pace:
         self.label = label
         self.total = total
         self._began = self._last_line = time.monotonic()
+        self._first: int | None = None
 
     def reached(self, done: int) -> None:
         now = time.monotonic()
-        if 0 < done < self.total and now - self._last_line > _SECONDS_BETWEEN_LINES:
-            left = duration((now - self._began) * (self.total - done) / done)
+        self._first = first = done if self._first is None else self._first
+        if first < done < self.total and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            left = duration((now - self._began) * (self.total - done) / (done - first))
             log.info("%s: %s of %s, %s left", self.label, f"{done:,}", f"{self.total:,}", left)
             self._last_line = now

@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from common.errors import Refusal
+from common.errors import ExplainedError, Refusal
 
 _ADDRESS = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+]+):/+(.+)|(s3|gs):", re.DOTALL | re.IGNORECASE)
+_SETTLED = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
 
 
 def address_of(path: str | os.PathLike[str]) -> str | None:
@@ -20,6 +24,32 @@ def require_local(path: str | os.PathLike[str], name: str) -> None:
     """Or it would be taken for a local folder called s3:."""
     if (address := address_of(path)) and not os.path.exists(path):
         raise Refusal(
-            f"{name} is {address}, but only a run can be at an address.",
+            f"{name} is {address}, but only a run, or data in shards, can be at an address.",
             "Give a local path, and copy the files with the bucket's own tools.",
         )
+
+
+def file_system(address: str, **options: object) -> tuple[Any, str]:
+    """fsspec's, and the path in it."""
+    from fsspec.core import url_to_fs
+
+    try:
+        return url_to_fs(address, **options)
+    except (ImportError, ValueError, OSError) as error:
+        raise Refusal(
+            f"Cannot open {address}: {error}.",
+            "For s3://, run `pip install '.[s3]'` in anyrank's checkout. Other addresses need "
+            "their fsspec package, such as gcsfs.",
+        ) from None
+
+
+@contextmanager
+def os_errors() -> Iterator[None]:
+    """Each client library has exceptions of its own."""
+    try:
+        yield
+    except (OSError, ExplainedError):
+        raise
+    except Exception as error:
+        kind = PermissionError if type(error).__name__ in _SETTLED else ConnectionError
+        raise kind(str(error) or type(error).__name__) from error

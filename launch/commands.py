@@ -31,8 +31,9 @@ _OF_DATA = {
     "convert": "launch.data:convert",
     "example": "launch.takes:example",
 }
+_OF_CACHE = {"list": "launch.cache:list_entries", "prune": "launch.cache:prune"}
 _PASS_FLAGS_ON = ("run", "sample", "submit", "verify")
-ALL = (*_COMMANDS, "data")
+ALL = (*_COMMANDS, "data", "cache")
 
 
 def main() -> None:
@@ -68,7 +69,17 @@ def make_app(runnable: Collection[str] = ALL) -> typer.Typer:
     for name, target in _OF_DATA.items() if "data" in runnable else ():
         data.command(name)(refusing(pkgutil.resolve_name(target)))
     app.add_typer(data, name="data")
+    cache = typer.Typer(help="List or prune the cache of prepared data.", rich_markup_mode=None)
+    for name, target in _OF_CACHE.items() if "cache" in runnable else ():
+        cache.command(name)(refusing(pkgutil.resolve_name(target)))
+    cache.callback(invoke_without_command=True)(_list_by_default)
+    app.add_typer(cache, name="cache")
     return app
+
+
+def _list_by_default(context: typer.Context) -> None:
+    if not context.invoked_subcommand:
+        pkgutil.resolve_name(_OF_CACHE["list"])()
 
 
 def _docstring_of(target: str) -> str | None:

@@ -113,6 +113,7 @@ def _as_object(inventory: "Inventory") -> dict[str, Any]:
         "channels": inventory.survey.channels,
         "classes": labels.names,
         "label_file": labels.file,
+        "label_column": labels.column,
         "class_counts": dict(zip(labels.names, labels.counts.tolist(), strict=False)),
         "converted": inventory.survey.conversions,
         "ignored": inventory.ignored,

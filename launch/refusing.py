@@ -16,7 +16,7 @@ P = ParamSpec("P")
 def require_local_paths(options: Mapping[str, object]) -> None:
     for name, value in options.items():
         for path in value if isinstance(value, list) else [value]:
-            if isinstance(path, Path) and name not in ("run", "runs", "run_dir"):
+            if isinstance(path, Path) and name not in ("run", "runs", "run_dir", "data", "path"):
                 require_local(path, f"'{name}'")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from common.data.dataset import Dataset
 from common.data.order import sample_indices
@@ -91,6 +92,8 @@ def digest_of_batch(batch: Any) -> str:
     if isinstance(batch, torch.Tensor):
         return digest_of(batch) if batch.layout == torch.strided else ""
     if isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
+        return hashlib.sha256(batch.tobytes()).hexdigest()
+    if isinstance(batch, Image.Image):
         return hashlib.sha256(batch.tobytes()).hexdigest()
     if dataclasses.is_dataclass(batch):
         batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]

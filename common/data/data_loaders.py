@@ -1,6 +1,7 @@
 """What a torch DataLoader means: its dataset, its collate function and its sampler's order."""
 
 import logging
+import os
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,17 @@ from torch.utils import data as torch_data
 
 from common.data.dataset import Dataset
 from common.data.sampling import Weighted
+from common.data.shards.dataset import Shards
+from common.data.streams.dataset import Stream
 from common.data.torch_data import TorchData
+from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
 
 log = logging.getLogger("anyrank")
 
 
-def training_data(data: object, settings: RunSettings) -> Dataset:
+def training_data(data: object, settings: RunSettings, world: World | None = None) -> Dataset:
     if isinstance(data, torch_data.DataLoader):
         size = batch_size_of(data)
         if size not in (settings.batch, settings.micro_batch):
@@ -26,13 +30,24 @@ def training_data(data: object, settings: RunSettings) -> Dataset:
             )
         if data.worker_init_fn:
             log.warning("The DataLoader's worker_init_fn is not called. Seeding is taken care of.")
-    return dataset_of(data)
+    return dataset_of(data, world)
 
 
-def dataset_of(data: object) -> Dataset:
+def dataset_of(data: object, world: World | None = None) -> Dataset:
+    """Call this on every rank of the `world`."""
+    if isinstance(data, str | os.PathLike):
+        data = Shards(data)
+    if isinstance(data, Shards):
+        data.open(world or World())
+    if isinstance(data, Dataset):
+        return data
     if not isinstance(data, torch_data.DataLoader):
-        return data if isinstance(data, Dataset) else TorchData(data)
+        return Stream(data) if isinstance(data, torch_data.IterableDataset) else TorchData(data)
     batch_size_of(data)
+    if isinstance(data.dataset, torch_data.IterableDataset):
+        stream = Stream(data.dataset, collate=data.collate_fn)
+        stream.usual_workers = data.num_workers
+        return stream
     sampler: Any = data.batch_sampler.sampler  # type: ignore[union-attr]
     dataset, kind = data.dataset, type(sampler)
     if kind is torch_data.SubsetRandomSampler:

@@ -26,6 +26,14 @@ class Dataset(ABC):
         This runs in a background thread, so every random choice must come from `rng`.
         """
 
+    def order_for(self, lanes: int, own: int) -> SampleOrder:
+        """Before training on `lanes` micro-batches a batch, of which this rank reads `own`."""
+        return self.sample_order
+
+    def for_worker(self, indices: np.ndarray) -> Any:
+        """What `read` gets in another process, in place of the indices."""
+        return indices
+
     @property
     def facts(self) -> dict[str, Any]:
         """JSON values that identify the contents. A resume with other facts is refused."""

@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_map
 from common.data.agreement import digest_of_batch
 from common.data.dataset import Dataset
 from common.data.processes import ReadingProcesses
+from common.data.streams.dataset import Stream
 from common.distributed.activity import doing
 from common.distributed.world import World
 from common.errors import Failure
 from common.settings.run import RunSettings
+from common.step.progress import StreamPlace
 from common.step.seeds import seed_for
 
 _STEPS_AHEAD = 2
@@ -46,6 +48,8 @@ class Loader:
         self.position = position
         self._current = position - batches * settings.batch
         self.share = world.share(settings.micro_batches)
+        self.order = data.order_for(settings.micro_batches, len(self.share))
+        self.stream_place: StreamPlace | None = None
         self.seconds_waited = 0.0
         self.workers = workers = settings.data.workers if workers is None else workers
         forks = data.uses_default_generators and self.share and workers
@@ -62,8 +66,10 @@ class Loader:
             {index: self._receive(pending) for index, pending in batch.items()}
             for batch in self._ahead.popleft()
         ]
-        self.seconds_waited += time.perf_counter() - began
         self._current += self.batches * self.settings.batch
+        if isinstance(self.data, Stream):
+            self.stream_place = self.data.enter_step(self._current)
+        self.seconds_waited += time.perf_counter() - began
         return batches
 
     def reread(self, used: Mapping[int, Mapping[int, Any]]) -> list[dict[int, Any]]:
@@ -82,6 +88,8 @@ class Loader:
         self._pool.shutdown(wait=False, cancel_futures=True)
         if self._processes:
             self._processes.close()
+        if isinstance(self.data, Stream):
+            self.data.close()
 
     def _read_now(self, number: int, share: range) -> dict[int, Any]:
         reads = self._reads(self._current + number * self.settings.batch, share)
@@ -96,9 +104,9 @@ class Loader:
         size = self.settings.micro_batch
         # Computed here in one go: many small NumPy calls in a thread would fight for the GIL.
         own = range(start + share.start * size, start + share.stop * size)
-        indices = self.data.sample_order.indices(
-            self.settings.seed, len(self.data), own, size
-        ).reshape(-1, size)
+        indices = self.order.indices(self.settings.seed, len(self.data), own, size).reshape(
+            -1, size
+        )
         return {
             index: partial(self._read, rows, start + index * size)
             for index, rows in zip(share, indices, strict=True)
@@ -109,7 +117,10 @@ class Loader:
 
     def _read(self, indices: np.ndarray, position: int) -> Any:
         rng = np.random.default_rng(seed_for(self.settings.seed, "data", position))
-        batch = (self._processes or self.data).read(indices, rng)
+        if self._processes:
+            batch = self._processes.read(self.data.for_worker(indices), rng)
+        else:
+            batch = self.data.read(indices, rng)
         if self.device.type != "cuda":
             return batch
         # A new thread starts on device 0, where pinning would create a context.

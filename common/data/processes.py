@@ -11,21 +11,25 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from common.data.dataset import Dataset
 from common.distributed.diagnosis import is_transient
 from common.distributed.signals import STOP_SIGNALS
 from common.errors import ExplainedError, Setback
 
-_data: Dataset
+
+class Reader(Protocol):
+    def read(self, wanted: Any, rng: Any, /) -> Any: ...
+
+
+_data: Reader
 
 
 class ReadingProcesses:
-    def __init__(self, data: Dataset, count: int) -> None:
+    def __init__(self, data: Reader, count: int) -> None:
         forking = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, forking, _begin, (data, os.getpid()))
         # The first task forks them all, which must not happen in the middle of a step.
@@ -33,9 +37,9 @@ class ReadingProcesses:
         self._pool.submit(int).result()
         self._readers = [p for p in multiprocessing.active_children() if p not in others]
 
-    def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+    def read(self, wanted: Any, rng: np.random.Generator | None) -> Any:
         try:
-            return pickle.loads(self._pool.submit(_read, indices, rng).result())
+            return pickle.loads(self._pool.submit(_read, wanted, rng).result())
         except BrokenProcessPool:
             # The others ignore the pool's TERM, and may wait for a lock that the dead one held.
             for reader in self._readers:
@@ -49,7 +53,7 @@ class ReadingProcesses:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _begin(data: Dataset, parent: int) -> None:
+def _begin(data: Reader, parent: int) -> None:
     global _data
     _data = data
     torch.set_num_threads(1)
@@ -78,10 +82,10 @@ def _leave_after(parent: int) -> None:
     os._exit(0)
 
 
-def _read(indices: np.ndarray, rng: np.random.Generator) -> bytes:
+def _read(wanted: Any, rng: np.random.Generator | None) -> bytes:
     """As bytes, since torch would send tensors through /dev/shm, which containers keep small."""
     try:
-        return pickle.dumps(_data.read(indices, rng), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(_data.read(wanted, rng), pickle.HIGHEST_PROTOCOL)
     except ExplainedError:
         raise
     except Exception as error:

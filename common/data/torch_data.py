@@ -1,5 +1,6 @@
 """A plain torch Dataset as training data."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,45 @@ from common.errors import Refusal
 from common.step.seeds import seeded
 
 
-class TorchData(Dataset):
+class ItemData(Dataset):
+    """Makes single items with a user's code, which is seeded, and collates them."""
+
+    uses_default_generators = True
+
+    def __init__(self, collate: Callable[[list[Any]], Any], **makers: object) -> None:
+        self.collate = collate
+        self._makers = makers
+        self._generators: dict[str, Any] = {}
+        self._has_read = False
+
+    def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        seed = int(rng.integers(2**62))
+        if self._has_read:
+            return self._read(indices, seed)
+        self._has_read, self._generators = True, self._find_generators()
+        batch, known = self._read(indices, seed), self._generators
+        # Some are made with the first item, which must then be read again.
+        self._generators = self._find_generators()
+        return batch if known.keys() == self._generators.keys() else self._read(indices, seed)
+
+    def _find_generators(self) -> dict[str, Any]:
+        return generators_in(**self._makers, collate=self.collate)
+
+    def _read(self, indices: np.ndarray, seed: int) -> Any:
+        with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
+            return self.collate(self._items(indices))
+
+    @abstractmethod
+    def _items(self, wanted: Any) -> list[Any]:
+        """From indices, or from what `for_worker` has made of them."""
+
+
+class TorchData(ItemData):
     """Its items may use the random functions of torch, NumPy and Python, as transforms do.
 
     `facts` are JSON values that identify the contents, besides their count. `weights` draws
     samples that often, with replacement. `lengths` puts samples of like length in a micro-batch.
     """
-
-    uses_default_generators = True
 
     def __init__(
         self,
@@ -36,14 +68,12 @@ class TorchData(Dataset):
         streams = isinstance(dataset, torch.utils.data.IterableDataset)
         if streams or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise Refusal(
-                f"{type(dataset).__name__} cannot be read by index, which resuming needs.",
-                "Give a Dataset or a sequence, with __len__ and __getitem__.",
+                f"{type(dataset).__name__} cannot be read by index.",
+                "Give something with __len__ and __getitem__, or use anyrank.Stream.",
             )
+        super().__init__(collate, dataset=dataset)
         self.dataset = dataset
-        self.collate = collate
         self._facts = facts or {}
-        self._generators: dict[str, Any] = {}
-        self._has_read = False
         if (not shuffle) + (weights is not None) + (lengths is not None) > 1:
             raise Refusal("shuffle=False, weights and lengths exclude each other.", "Give one.")
         if weights is not None:
@@ -56,22 +86,8 @@ class TorchData(Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
-        seed = int(rng.integers(2**62))
-        if self._has_read:
-            return self._read(indices, seed)
-        self._has_read, self._generators = True, self._find_generators()
-        batch, known = self._read(indices, seed), self._generators
-        # Some are made with the first item, which must then be read again.
-        self._generators = self._find_generators()
-        return batch if known.keys() == self._generators.keys() else self._read(indices, seed)
-
-    def _find_generators(self) -> dict[str, Any]:
-        return generators_in(dataset=self.dataset, collate=self.collate)
-
-    def _read(self, indices: np.ndarray, seed: int) -> Any:
-        with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
-            return self.collate([self.dataset[index] for index in indices.tolist()])
+    def _items(self, wanted: Any) -> list[Any]:
+        return [self.dataset[index] for index in wanted.tolist()]
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -149,6 +149,21 @@ class World:
         rows = self.gather(nn.functional.pad(own, (0, longest - len(own))))
         return [pickle.loads(row.numpy().tobytes()) for row in rows]
 
+    def collect(self, value: T) -> list[T]:
+        """Like `gather_objects`, but only rank 0 receives; the others get an empty list."""
+        if self.size == 1:
+            return [value]
+        own = _pickled(None if self.is_main else value)
+        lengths = self.gather(torch.tensor(len(own))).tolist()
+        with self._collective(own) as group:
+            if not self.is_main:
+                group.send([own], 0, 0).wait()
+                return []
+            parcels = [own.new_empty(length) for length in lengths[1:]]
+            for transfer in [group.recv([p], rank, 0) for rank, p in enumerate(parcels, 1)]:
+                transfer.wait()
+        return [value, *(pickle.loads(parcel.numpy().tobytes()) for parcel in parcels)]
+
     def repeating(self, work: Callable[[], T]) -> T:
         """Joint work that, if ranks are lost in it, the others do again."""
         while True:

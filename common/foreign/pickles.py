@@ -3,6 +3,7 @@
 import codecs
 import collections
 import pickle
+import pickletools
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -79,8 +80,18 @@ class Unpickler(pickle.Unpickler):
         storages: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(file)
+        self._file = file
         self._substitutes = substitutes
         self._storages = storages
+
+    def load(self) -> Any:
+        """A dry run first: Python allocates whatever a length or a memo's index asks for."""
+        start = self._file.tell()
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(self._file)):
+            if opcode.name.endswith("PUT") and int(argument or 0) > count + 256:
+                raise pickle.UnpicklingError("it refers to more objects than it has")
+        self._file.seek(start)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core")
@@ -103,6 +114,7 @@ def read_torch_pickle(path: Path) -> Any:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                require_uncompressed(archive, path)
                 return _load(archive.open(name))
         with path.open("rb") as file:
             return [_load(file) for _ in range(_LEGACY_HEADERS + 1)][-1]
@@ -121,14 +133,18 @@ def read_zipped_pickle(path: Path, substitutes: Substitutes) -> Any:
     """What torch.save wrote since 1.6. A storage's bytes go to the substitute for its type."""
     with _explaining(path), zipfile.ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        if any(entry.file_size > path.stat().st_size for entry in archive.infolist()):
-            raise ValueError("it is compressed, unlike what torch writes")
+        require_uncompressed(archive, path)
 
         def storage(identity: Any) -> Any:
             _, make, key, *_ = identity
             return make(archive.read(f"{name.removesuffix('.pkl')}/{key}"))
 
         return Unpickler(archive.open(name), substitutes, storage).load()
+
+
+def require_uncompressed(archive: zipfile.ZipFile, path: Path, ratio: int = 1) -> None:
+    if sum(entry.file_size for entry in archive.infolist()) > ratio * path.stat().st_size + 2**20:
+        raise ValueError("it is compressed, unlike what torch writes")
 
 
 def read_pickle(path: Path, substitutes: Substitutes) -> Any:

@@ -26,7 +26,14 @@ _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
 
 def _tensor(flat: Tensor, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
-    return flat.as_strided(size, stride, offset)
+    return require_backed(flat.as_strided(size, stride, offset))
+
+
+def require_backed(tensor: Tensor) -> Tensor:
+    """With strides of 0, a few bytes can claim any size, which the first copy would allocate."""
+    if tensor.layout == torch.strided and tensor.nbytes > tensor.untyped_storage().nbytes() + 2**28:
+        raise ValueError(f"it has a tensor of shape {list(tensor.shape)}, but not its numbers")
+    return tensor
 
 
 def _parameter(tensor: Tensor, *_: Any) -> Tensor:
@@ -57,7 +64,7 @@ def load_unzipped(file: IO[bytes], size: int) -> Any:
         _, kind, key, _, count, view = identity
         if key not in storages:
             size -= count * (dtype := kind()).itemsize
-            if size < 0:
+            if size < 0 or count < 0:
                 raise EOFError("it is shorter than its tensors")
             storages[key] = torch.zeros(count, dtype=dtype)
         return storages[key].narrow(0, *view[1:]) if view else storages[key]

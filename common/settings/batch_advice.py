@@ -1,7 +1,7 @@
 """How a global batch falls on the ranks, and advice where it falls badly."""
 
 from common.errors import Refusal
-from common.settings.run import RunSettings
+from common.settings.run import RunSettings, largest_divisor
 
 _EFFECT = (
     "The batch, learning rate and schedules stay the same, but batch norm sees fewer samples and "
@@ -28,8 +28,8 @@ def idle_warning(settings: RunSettings, ranks: int) -> str | None:
     idle = ranks - settings.micro_batches
     if idle <= 0:
         return None
-    sizes = _divisors(settings.batch, at_most=settings.batch // ranks)
-    remedy = f"--micro-batch {sizes[-1]}" if sizes else f"--batch {ranks * settings.micro_batch}"
+    size = largest_divisor(settings.batch, at_most=settings.batch // ranks)
+    remedy = f"--micro-batch {size}" if size else f"--batch {ranks * settings.micro_batch}"
     return (
         f"{idle} of {ranks} ranks will be IDLE, because a batch has only "
         f"{settings.micro_batches} micro-batches. {remedy} would use them all."
@@ -37,11 +37,7 @@ def idle_warning(settings: RunSettings, ranks: int) -> str | None:
 
 
 def out_of_memory_advice(settings: RunSettings) -> str:
-    sizes = _divisors(settings.batch, at_most=settings.micro_batch // 2)
-    if not sizes:
+    size = largest_divisor(settings.batch, at_most=settings.micro_batch // 2)
+    if not size:
         return "The micro-batch is already 1: try --set precision=bf16, or a smaller model."
-    return f"Run again with --micro-batch {sizes[-1]} (now {settings.micro_batch}). {_EFFECT}"
-
-
-def _divisors(number: int, at_most: int) -> list[int]:
-    return [size for size in range(1, at_most + 1) if number % size == 0]
+    return f"Run again with --micro-batch {size} (now {settings.micro_batch}). {_EFFECT}"

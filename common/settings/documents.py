@@ -22,14 +22,54 @@ _SCALARS = {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
+_DEEPEST, _MOST_VALUES, _MOST_BYTES = 32, 100_000, 1 << 20
+
+
+class _TooLarge(yaml.MarkedYAMLError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        # Of each node so far: how many values it stands for, and how deep they go.
+        self._extents: dict[int, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """An alias counts as all that it stands for, since validation would expand it."""
+        mark, before = self.get_mark(), self._values
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth, self._values = self._depth + 1, self._values + 1
+        node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
+        if node and not is_alias:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            children = [n for item in inner for n in (item if type(item) is tuple else [item])]
+            height = 1 + max((self._extents[id(child)][1] for child in children), default=0)
+            self._extents[id(node)] = self._values - before, height
+        # One that is still unknown contains itself.
+        count, height = self._extents.get(id(node), (0, _DEEPEST + 1))
+        self._depth, self._values = self._depth - 1, before + count
+        if self._depth + height > _DEEPEST or self._values > _MOST_VALUES:
+            limits = f"{_DEEPEST} levels or {_MOST_VALUES:,} values, with aliases written out"
+            raise _TooLarge(problem=f"this exceeds {limits}", problem_mark=mark)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        # What PyYAML raises for a value that does not suit its tag.
+        except (ValueError, LookupError, AttributeError, TypeError):
+            problem = f"'{node.value!s:.30}' is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key is no word", problem_mark=key.start_mark)
             if str(key.value) in lines:
                 problem = f"'{key.value}' was already set on line {lines[str(key.value)]}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
@@ -54,14 +94,19 @@ def parse_value(text: str) -> Any:
         return text
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except _TooLarge as error:
+        raise Refusal(f"In the value {text:.30}..., {error.problem}.", "Shorten it.") from None
+    except (yaml.YAMLError, ValueError):
         return text
 
 
 def read_document(path: Path) -> dict[str, Any]:
     require_local(path, "A file of settings")
     try:
-        text = decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            if len(raw := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise Refusal(f"{path} is larger than 1 MiB.", "Name a file of settings.")
+        text = decode_text(raw)
         # JSON may be indented with tabs, which YAML forbids.
         text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
         documents = [d for d in yaml.load_all(text, _Loader) if d is not None]

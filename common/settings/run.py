@@ -1,5 +1,6 @@
 """The settings that every trainer has."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -22,11 +23,17 @@ OF_THE_SAME_RUN = (
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
     "unused_parameters",
 )
+_MOST_MICRO_BATCHES = 1_000_000
 
 
 def _without_last_slash(path: str | None) -> str | None:
     """A shell adds it when it completes a folder's name."""
     return path and (path.rstrip("/") or path)
+
+
+def largest_divisor(number: int, at_most: int) -> int | None:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return max((n for s in small for n in (s, number // s) if n <= at_most), default=None)
 
 
 class DataSettings(Section):
@@ -74,7 +81,7 @@ class RunSettings(Section):
     """Total length of the run: steps, 'N epochs' or 'N kimg'. It can be raised later."""
     seed: Annotated[int, Field(ge=0), FIXED] = 0
     """Decides the initial weights, the sample order and all noise."""
-    batch: PositiveInt = 64
+    batch: Annotated[int, Field(gt=0, le=10**9)] = 64
     """Samples per update, over all processes together."""
     micro_batch: PositiveInt = 16
     """Samples per forward pass, and so what batch norm sees. It must divide the batch."""
@@ -134,12 +141,14 @@ class RunSettings(Section):
     @model_validator(mode="after")
     def _check_run(self) -> Self:
         if self.batch % self.micro_batch:
-            sizes = [
-                n for n in range(1, min(self.batch, self.micro_batch) + 1) if self.batch % n == 0
-            ]
             raise ValueError(
                 f"micro_batch {self.micro_batch} does not divide batch {self.batch}; "
-                f"--micro-batch {sizes[-1]} would"
+                f"--micro-batch {largest_divisor(self.batch, self.micro_batch)} would"
+            )
+        if self.micro_batches > _MOST_MICRO_BATCHES:
+            raise ValueError(
+                f"batch {self.batch} is over {_MOST_MICRO_BATCHES:,} micro-batches of "
+                f"{self.micro_batch}; lower --batch or raise --micro-batch"
             )
         if parse_span(self.steps)[0] == 0:
             raise ValueError("steps must be more than 0")

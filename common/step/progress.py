@@ -1,5 +1,7 @@
 """The counters of a run. They are equal on every rank, and saved with every checkpoint."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 from common.step.divergence import Trend
@@ -26,6 +28,23 @@ class LossScale(BaseModel):
         return could_fall
 
 
+class StreamMark(BaseModel):
+    """How many items and whole passes of a stream had been read, and its state if it has one."""
+
+    position: int = 0
+    passes: int = 0
+    state: Any = None
+
+
+class StreamPlace(BaseModel):
+    """Where a step began, and what it read. A resume reads those items again, to be sure."""
+
+    step: StreamMark
+    pass_start: StreamMark
+    count: int
+    digest: str
+
+
 class Progress(BaseModel):
     step: int = 0
     samples: int = 0
@@ -37,6 +56,7 @@ class Progress(BaseModel):
     # Sum and count of each logged value since the last line of metrics.
     logged: dict[str, tuple[float, int]] = {}
     trends: dict[str, Trend] = {}
+    stream: StreamPlace | None = None
 
     @property
     def healthy_steps(self) -> set[int]:

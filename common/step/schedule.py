@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+from common.errors import Refusal
 from common.settings.schema import Span, parse_span, samples_in
 from common.step.progress import Progress
 
@@ -21,6 +22,9 @@ class Schedule:
             return amount
         return progress.step + math.ceil((amount - progress.samples) / self.samples_per_step)
 
+    def epoch_of(self, samples: int) -> int:
+        return samples // _known(self.dataset_size)
+
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.total_steps(progress)
 
@@ -33,5 +37,15 @@ class Schedule:
 
 @lru_cache(typed=True)
 def _measure(span: Span, dataset_size: int) -> tuple[int, bool]:
-    amount = samples_in(span, per_step=1, per_epoch=dataset_size)
+    size = _known(dataset_size) if parse_span(span)[1] == "epochs" else 0
+    amount = samples_in(span, per_step=1, per_epoch=size)
     return math.ceil(round(amount, 6)), parse_span(span)[1] == "steps"
+
+
+def _known(dataset_size: int) -> int:
+    if not dataset_size:
+        raise Refusal(
+            "The stream has no length, so there are no epochs to count.",
+            "Count in steps or kimg, or pass anyrank.Stream(dataset, length=N).",
+        )
+    return dataset_size

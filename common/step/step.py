@@ -44,7 +44,7 @@ class Step:
     @property
     def epoch(self) -> int:
         """The one in which this step begins, counted from 0."""
-        return self.samples_seen // self._schedule.dataset_size
+        return self._schedule.epoch_of(self.samples_seen)
 
     @property
     def loss(self) -> float:

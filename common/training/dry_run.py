@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from common.data.shards.listing import is_pattern
 from common.distributed.bootstrap import backend_for
 from common.distributed.environment import choose_device, describe_device, read_placement
 from common.distributed.world import World
@@ -44,7 +45,7 @@ def _plan_as_json(plan: Plan) -> str:
     saved = plan.saved.steps()
     is_read = not (saved or address_of(settings.init_from or ""))
     for path in (settings.data.path, settings.init_from if is_read else None):
-        if path and not Path(path).expanduser().exists():
+        if path and not (Path(path).expanduser().exists() or address_of(path) or is_pattern(path)):
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
     share = plan.engine.cuda.share

@@ -124,6 +124,7 @@ class Loop:
         is_taken = bool(step.phases_begun) or not left
         progress.step += is_taken
         progress.samples += is_taken * self.session.schedule.samples_per_step
+        progress.stream = self.loader.stream_place if is_taken else progress.stream
         self.step, self._unreported = None, is_taken
         self.wholeness.end_step()
         doing("finishing the step")

@@ -95,7 +95,9 @@ class Run:
         with self._ending_on_errors():
             if self._loop:
                 raise _second_loop()
-            self._script.data = self.world.together(lambda: training_data(data, self.settings))
+            self._script.data = self.world.together(
+                lambda: training_data(data, self.settings, self.world)
+            )
             self._loop = self._attempt.begin(self._start.session(self._script, self._state))
         return Steps(self, self._loop)
 

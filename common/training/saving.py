@@ -2,6 +2,7 @@
 
 import time
 
+from common.data.streams.dataset import Stream
 from common.distributed.activity import SAVING, doing, long_work
 from common.distributed.world import World
 from common.errors import Failure
@@ -88,6 +89,8 @@ class Saving:
     def _check(self, captured: Captured) -> None:
         require_equal_replicas(self.session.state, self.world, captured)
         self.world.on_main(lambda: require_finite(captured.tensors, self._never_finite))
+        if isinstance(data := self.session.trainer.data, Stream) and self.session.progress.stream:
+            data.warn_unless_same_on(self.world, self.session.progress.stream)
 
     def _write(self, captured: Captured, interim: bool) -> None:
         # Pruning spares the best checkpoint only if its score has reached the disk.

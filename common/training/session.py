@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from common.data.agreement import compare_datasets
 from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
+from common.data.streams.dataset import Stream
 from common.distributed.activity import long_work, watched_work
 from common.distributed.world import World
 from common.errors import Refusal
@@ -92,7 +93,7 @@ class Start:
         # Seeded, so that a random split is the same on every rank and after every restart.
         with watched_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
             data = world.together(
-                lambda: training_data(trainer_class.open_data(settings, world), settings)
+                lambda: training_data(trainer_class.open_data(settings, world), settings, world)
             )
         with watched_work("building and loading the networks"):
             session = self.session(*world.together(lambda: self._trainer_on(data)))
@@ -132,10 +133,23 @@ class Start:
         changes = self.resolved.changes | public
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
+        if isinstance(data, Stream):
+            self._begin_stream(data, session)
+            return session
         with watched_work("comparing the ranks' data"):
             if warning := compare_datasets(data, self.world, settings.micro_batch, session.workers):
                 session.warnings = (warning,)
         return session
+
+    def _begin_stream(self, stream: Stream, session: Session) -> None:
+        def begin() -> None:
+            for span in (settings.steps, settings.save_every, settings.preview_every):
+                session.schedule.is_due(span, session.progress)  # Refuses unknown epochs.
+            stream.begin(session.progress.stream, settings, batches, session.workers)
+
+        settings, batches = session.settings, session.trainer.batches_per_step
+        self.world.together(begin)
+        stream.require_same_on(self.world)
 
     def _trainer_on(self, data: Dataset) -> tuple[AnyTrainer, State]:
         settings, device = self.resolved.settings, self.world.device
@@ -152,7 +166,7 @@ class Start:
         return trainer, state
 
     def _require_usable(self, data: Dataset) -> None:
-        if len(data) == 0:
+        if len(data) == 0 and not isinstance(data, Stream):
             raise Refusal("The data holds no samples.", "Check --data.")
         if self.checkpoint:
             _require_same_data(self.checkpoint, data)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from common.data.data_loaders import batch_size_of, dataset_of
 from common.data.loader import to_device
+from common.data.streams.dataset import Stream
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
@@ -31,7 +32,12 @@ def means_over(
     interruptible: bool = True,
 ) -> dict[str, float]:
     """Every item once, in fixed chunks that are seeded by their position."""
-    dataset = dataset_of(data)
+    dataset = dataset_of(data, world)
+    if isinstance(dataset, Stream):
+        raise Refusal(
+            "A stream cannot be shared between ranks to evaluate on.",
+            "Give a list of its items, such as list(itertools.islice(stream, 5000)), or shards.",
+        )
     size = batch_size_of(data) if isinstance(data, DataLoader) else settings.micro_batch
     if not len(dataset):
         raise Refusal("The data to evaluate on holds no samples.", "Check how it is made.")

@@ -7,14 +7,21 @@ import psutil
 import pytest
 from PIL import Image
 
-from common.data import cache
+from common.data import cache, workshop
+from common.data.rows import _mapped_for
 from common.data.shared_rows import shared_rows
 from common.errors import Refusal
 from common.pictures.data import inventory, survey
 from common.pictures.data.dataset import open_pictures
 from common.pictures.data.settings import PictureSettings
+from common.pictures.data.sources.opening import open_source
+from common.pictures.data.sources.shared import SharedSource
 from tests.support.pictures import load, write_classes
 from tests.support.threads import on_ranks
+
+
+def fill_up(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def test_the_bundled_set_is_balanced():
@@ -28,7 +35,7 @@ def test_pictures_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
     folder = write_classes(tmp_path / "data", ["a", "b"], seed=5)
     before = load(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(survey, "_each", None)
+        patch.setattr(SharedSource, "rounds", None)
         assert load(folder).facts == before.facts
     Image.new("RGB", (32, 32), "red").save(folder / "a/0.png")
     assert load(folder).facts["fingerprint"] != before.facts["fingerprint"]
@@ -37,7 +44,7 @@ def test_pictures_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
 
 def test_the_cache_is_keyed_by_content(tmp_path, monkeypatch):
     first = load(write_classes(tmp_path / "here", "ab", seed=6))
-    monkeypatch.setattr(inventory, "decode_all", None)
+    monkeypatch.setattr(inventory, "decoded", None)
     second = load(write_classes(tmp_path / "there", "xy", seed=6))
     assert second.pixels.filename == first.pixels.filename
     assert second.class_names == ["x", "y"]
@@ -45,14 +52,10 @@ def test_the_cache_is_keyed_by_content(tmp_path, monkeypatch):
 
 def test_a_full_disk_leaves_no_half_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYRANK_CACHE", str(tmp_path / "cache"))
-    folder, append = write_classes(tmp_path / "data", "ab"), cache.RowWriter.append
-
-    def fill_up(self, rows):
-        append(self, rows)
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+    folder = write_classes(tmp_path / "data", "ab")
+    survey.identify(open_source(folder, PictureSettings()))
     with monkeypatch.context() as patch, pytest.raises(Refusal, match="ANYRANK_CACHE"):
-        patch.setattr(cache.RowWriter, "append", fill_up)
+        patch.setattr(workshop, "checksums_of", fill_up)
         load(folder)
     assert not list((tmp_path / "cache/pictures").iterdir())
     assert len(load(folder).pixels) == 6
@@ -63,7 +66,7 @@ def test_without_the_cache_pictures_are_the_same_and_none_is_stored(tmp_path, mo
     folder, order = write_classes(tmp_path / "data", "ab"), np.array([4, 0, 2])
     (folder / "a/1.png").write_text("damaged")
     direct = load(folder, cache=False, skip_unreadable=True)
-    assert not list((tmp_path / "cache").rglob("*.npy"))
+    assert [np.load(file).size for file in (tmp_path / "cache").rglob("pixels.npy")] == [0]
     cached = load(folder, skip_unreadable=True)
     assert direct.facts == cached.facts
     assert (direct.take(order) == cached.take(order)).all()
@@ -80,15 +83,12 @@ def test_ranks_decode_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("jointly", [True, False])
 def test_a_full_cache_stops_all_ranks_together(tmp_path, monkeypatch, jointly):
-    def fill_up(self, rows):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     def attempt(world):
         with pytest.raises(Refusal, match="No space left"):
             shared_rows(world, tmp_path / "entry", lambda: [np.ones((3, 2))] * 2, jointly)
         return world.gather_objects(world.rank)
 
-    monkeypatch.setattr(cache.RowWriter, "append", fill_up)
+    monkeypatch.setattr(workshop, "checksums_of", fill_up)
     assert on_ranks(2, attempt) == [[0, 1]] * 2
     assert not list(tmp_path.iterdir())
 
@@ -101,4 +101,4 @@ def test_reading_rows_releases_their_pages_and_walks_few_others(rows, tmp_path):
     assert np.array_equal(cache.take_rows(mapped, rows), whole[rows])
     (region,) = (m for m in psutil.Process().memory_maps() if m.path == str(tmp_path / "rows.npy"))
     assert region.rss == 0
-    assert sum(stop - start for start, stop in cache._mapped_for(mapped, rows)) < whole.nbytes / 4
+    assert sum(stop - start for start, stop in _mapped_for(mapped, rows)) < whole.nbytes / 4

@@ -115,6 +115,63 @@ def test_the_column_can_be_named(flat):
     assert_is_the_set(load(flat, label_column="kind"), ["café", "dog"])
 
 
+@pytest.mark.parametrize(
+    ("head", "row", "column"),
+    [
+        ("4\nHat Kind Beard \n", "{file}  1 {label} -1", "Kind (number 3)"),
+        ('"hat" "kind"\n', '"{file}" 1 "{label}"', "kind (number 3)"),
+        ("photo,kind,hat\n", "{other},{file},{label},1", "kind (number 3)"),
+        ("kind,hat,\n", "{file},{label},1", "kind (number 2)"),
+        ("file,kind\n", "{file},{label},a remark", "kind (number 2)"),
+        ("Datei,kind\n", "{file},{label},", "kind (number 2)"),
+        ("# file hat kind\n", "{file} 1 {label}", "kind (number 3)"),
+    ],
+)
+def test_headings_stand_over_their_own_columns(flat, head, row, column):
+    (flat / "labels.csv").write_bytes(table(row, head))
+    data = load(flat, label_column="Kind")
+    assert_is_the_set(data, ["café", "dog"])
+    assert data.details["Column"] == column
+
+
+def test_a_column_without_a_heading_is_named_by_its_number(flat):
+    (flat / "labels.csv").write_bytes(table("{file},x,{label}", ""))
+    assert_is_the_set(load(flat, label_column="3"), ["café", "dog"])
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "metadata.csv"])
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("file_name,text\n", "{file},{label}"),
+        ("", "{file},A boat with {id} red sails"),
+        ("image|Legende\n", "{file}|A boat, with {id} sails\n{file}|Some {id} red sails"),
+    ],
+)
+def test_captions_are_no_classes(flat, name, head, row):
+    (flat / name).write_bytes(table(row, head))
+    for data in (load(flat), load(flat / name)):
+        assert (len(data), data.class_names) == (4, [])
+        assert "gives no classes" in data.inventory.warnings[0]
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize(("label", "classes"), [(" 7", ["7"]), ("", ["a", "c"])])
+def test_a_named_list_picks_its_pictures(label, classes, cache, tmp_path):
+    whole = load(write_classes(tmp_path / "all", ["train/a", "train/b", "train/c"]) / "train")
+    (tmp_path / "all/train/b/0.png").write_text("damaged, but not listed")
+    (tmp_path / "list.txt").write_text(f"train/c/1.png{label}\ntrain/a/2.png{label}\n")
+    data = load(tmp_path / "all", labels=str(tmp_path / "list.txt"), cache=cache)
+    assert np.array_equal(data.take(np.arange(len(data))), whole.pixels[[2, 7]])
+    assert data.class_names == classes and "lists 2 of 9" in data.inventory.warnings[0]
+
+
+def test_a_list_that_was_only_found_must_be_whole(flat):
+    (flat / "labels.csv").write_text("001.png,a\n002.png,b\n")
+    with pytest.raises(Refusal, match=r"name it with data\.labels"):
+        load(flat)
+
+
 def test_a_row_never_labels_a_namesake_in_another_folder(tmp_path):
     write_classes(tmp_path, "ab")
     rows = [f"{folder}/{n}.png,{'xy'[n % 2]}" for folder in "ab" for n in range(3)]

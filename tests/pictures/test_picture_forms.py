@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import zipfile
+import zlib
 
 import numpy as np
 import pillow_heif
@@ -257,3 +258,23 @@ def test_the_resizing_filter_can_be_chosen(tmp_path, name):
     load(tmp_path, resolution=16)
     expected = picture.resize((16, 16), Image.Resampling[name.upper()])
     assert np.array_equal(load(tmp_path, resolution=16, filter=name).take([0])[0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("depth", "channels"), [(1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (8, 3), (16, 3)]
+)
+def test_a_transparent_colour_counts_at_every_depth(depth, channels):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    # At 16 bits, the opaque pixels differ from the transparent one only in their low byte.
+    key = min(1, depth - 1)
+    bits = "".join(f"{value:0{depth}b}" * channels for value in [key, *[0 if key else 1] * 7])
+    row = b"\0" + int(bits, 2).to_bytes(len(bits) // 8, "big")
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBB3x", 8, 8, depth, channels - 1))
+    png += chunk(b"tRNS", struct.pack(">H", key) * channels)
+    png += chunk(b"IDAT", zlib.compress(row * 8)) + chunk(b"IEND", b"")
+    pixels = decode(png, PictureSettings(resolution=8), channels).pixels
+    assert pixels[0, 0].tolist() == [255] + [0 if key else 255] * 7

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.processes import REPOSITORY, TOY
 from tests.support.runs import assert_identical, lines_of, losses_of, saved_steps, status_of
+from tests.support.shards import write_shards
 from tests.support.watched import Ledger
 
 pytestmark = pytest.mark.ranks
@@ -48,6 +49,20 @@ def test_a_death_at_any_collective_costs_no_step(program, launch, assert_no_trac
     assert output.count("Failed: ") == output.count("and saved it.") == 9
     assert "Connection" not in output
     assert_no_trace(*program)
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet", "stream"])
+def test_shards_and_streams_lose_no_step_and_move_to_other_ranks(kind, launch, run_dir, tmp_path):
+    folder = write_shards(tmp_path / "shards", "tar" if kind == "tar" else "parquet")
+    program = ["anyrank.script", REPOSITORY / "tests" / "support" / "shard_loop.py"]
+    own = ["--", kind, folder]
+    output = launch(3, *program, "--steps=16", *own, deaths=[[[int(kind == "tar"), 0, 19]]])
+    assert "and saved it." in output and 0 < saved_steps(run_dir)[-1] < 12
+    launch(2, *program, "--steps=16", *own, status=0)
+    launch(1, *program, "--steps=16", *own, folder=tmp_path / "calm", status=0)
+    assert_identical(run_dir, tmp_path / "calm")
+    assert losses_of(run_dir) == losses_of(tmp_path / "calm")
+    assert Ledger(f"{run_dir}.ledger").steps_computed_again() == 0
 
 
 def test_peers_that_block_as_nccl_does_are_freed(launch, assert_no_trace):
@@ -94,7 +109,7 @@ def test_without_a_takeover_the_last_whole_step_is_saved(flags, launch, assert_n
 
 def test_data_that_a_phase_has_changed_is_not_read_again(launch, run_dir):
     output = launch(2, *SCRIPT, "--", "--fault=scales-its-data-and-dies")
-    assert "a phase has changed its data in place" in output
+    assert "one has changed its data in place" in output
     assert saved_steps(run_dir) == [2]
 
 

@@ -54,3 +54,30 @@ def tiny_wav2vec2(folder):
         folder
     )
     return folder
+
+
+SKELETON = """HIERARCHY
+ROOT Hips
+{
+  OFFSET 0 0 0
+  CHANNELS 6 Xposition Yposition Zposition Zrotation Xrotation Yrotation
+  JOINT Left arm {
+    OFFSET 1 0 0
+    CHANNELS 3 Zrotation Xrotation Yrotation
+    End Site
+    {
+      OFFSET 0 1 0
+    }
+  }
+}
+"""
+
+
+def as_bvh(folder, fps=25):
+    """In place of each array of nine channels, as Windows would save it."""
+    for file in folder.glob("*.npy"):
+        rows = ["\t".join(map(repr, row)) for row in np.load(file).tolist()]
+        head = f"{SKELETON}MOTION\nFrames: {len(rows)}\nFrame Time: {1 / fps:.4f}\n"
+        file.with_suffix(".bvh").write_text(head + "\n".join(rows), newline="\r\n")
+        file.unlink()
+    return folder

@@ -22,6 +22,9 @@ class ThreadWorld(World):
         self.meeting.wait()
         return values
 
+    def collect(self, value):
+        return self.gather_objects(value) * self.is_main
+
     def any(self, flags):
         return [any(votes) for votes in zip(*self.gather_objects(flags), strict=True)]
 

@@ -11,7 +11,7 @@ import torch
 from common.distributed.world import World
 from common.errors import Refusal
 from tests.support.commands import anyrank
-from tests.support.takes import beep_at, tiny_wav2vec2, write_scenes, write_takes
+from tests.support.takes import SKELETON, as_bvh, beep_at, tiny_wav2vec2, write_scenes, write_takes
 from tests.support.threads import on_ranks
 from trainers.audio2motion.data.audio import SoundFile
 from trainers.audio2motion.data.clips import open_clips
@@ -124,6 +124,101 @@ def test_a_broken_table_says_where(text, message):
 )
 def test_missing_frames_keep_their_place_in_a_table(text, missing):
     assert np.isnan(parse_motion(text.encode()).values).any(1).tolist() == missing
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "fps"),
+    [
+        (
+            "time,thumb,index,middle\n0,5,0,1\n0.1,5,1,1\n0.2,5,2,1\n",
+            ["thumb", "index", "middle"],
+            10,
+        ),
+        ("index,middle\n0.2,1\n0.3,1\n0.5,1\n", ["index", "middle"], None),
+        ("index,a\n0,1\n1,1\n2,1\n", ["a"], None),
+        ("time,p,t\n0,1,0.1\n0.5,1,0.2\n1,1,0.3\n", ["p", "t"], 2),
+        ("t,k\n0.3,1\n0.1,1\n0.2,1\n", ["t", "k"], None),
+        ("a,t\n1,0\n1,0.5\n1,1\n", ["a"], 2),
+        ('"a" "b"\n"1" 0.5 1\n"2" 0.5 1\n"3" 0.5 1\n', ["a", "b"], None),
+    ],
+)
+def test_a_column_is_a_clock_or_a_counter_only_if_it_acts_as_one(text, names, fps):
+    motion = parse_motion(text.encode())
+    assert (motion.names, motion.fps, len(motion.values)) == (names, fps, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal", "value"),
+    [
+        ('a,b\n"1,234",0.5\n', "auto", None),
+        ('a,b\n"1,234",5\n', "auto", None),
+        ("a;b\n1.234;0,5\n", "auto", None),
+        ('a,b\n"1,234",5\n', "point", 1234),
+        ('a,b\n"1,234",5\n', "comma", 1.234),
+        ('a,b\n"1,234","0,5"\n', "auto", 1.234),
+        ("a;b\n1,234;5\n", "auto", 1.234),
+        ("a;b\n1.234,5;5\n", "auto", 1234.5),
+        ("a,b\n1.234,5\n", "auto", 1.234),
+    ],
+)
+def test_a_sign_that_may_group_thousands_is_not_guessed(text, decimal, value):
+    if value:
+        assert parse_motion(text.encode(), decimal=decimal).values[0, 0] == value
+    else:
+        with pytest.raises(ValueError, match=r"line 2 .* set data\.decimal"):
+            parse_motion(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("heading", "stamp"),
+    [
+        ("Timecode", lambda n: f"10:00:{n // 30:02}:{n % 30:02}"),
+        ("Timecode", lambda n: f"10:00:{n // 30:02}:{2 * (n % 30):02}.{n % 7}"),
+        (
+            "TC",
+            lambda n: (
+                f"00:00:59;{n:02}" if n < 30 else f"00:01:{(n - 28) // 30:02};{(n - 28) % 30:02}"
+            ),
+        ),
+        (
+            "Timecode",
+            lambda n: f"23:59:59:{n:02}" if n < 25 else f"00:00:{n // 25 - 1:02}:{n % 25:02}",
+        ),
+        ("time", lambda n: f"00:00:{n / 30:06.3f}"),
+        ("time", lambda n: f"{n / 30:.2f}"),
+        ("frame", str),
+    ],
+)
+@pytest.mark.parametrize("skipped", [[], [7], [29, 30, 31, 70]])
+def test_frames_that_a_clock_skips_are_missing(heading, stamp, skipped):
+    rows = "".join(f"{stamp(n)},{n}\n" for n in range(100) if n not in skipped)
+    values = parse_motion(f"{heading},a\n{rows}".encode()).values[:, 0]
+    assert np.flatnonzero(values != np.arange(100)).tolist() == skipped
+
+
+def test_a_late_stamp_is_no_missing_frame():
+    rows = "".join(f"{(n + 0.7 * (n == 20)) / 30:.4f},1\n" for n in range(60))
+    assert len(parse_motion(f"time,a\n{rows}".encode()).values) == 60
+
+
+def test_bvh_is_read_with_its_skeleton_and_rate(tmp_path):
+    write_takes(tmp_path, channels=9)
+    arrays = opened(tmp_path)
+    as_bvh(tmp_path)
+    clips = opened(tmp_path)
+    assert clips.facts["fingerprint"] == arrays.facts["fingerprint"]
+    assert clips.facts["channel_names"][5:7] == ["Hips.Yrotation", "Left arm.Zrotation"]
+    assert (clips.facts["fps"], clips.facts["skeleton"]) == (arrays.facts["fps"], SKELETON)
+    file = tmp_path / "take1.bvh"
+    text = file.read_text()
+    for wrong, message in (
+        (text.replace("3 Zrotation Xrotation", "3 Xrotation Zrotation"), "order of their channels"),
+        (text.rstrip().rpartition("\n")[0], "it declares"),
+        (text.replace("CHANNELS 3", "CHANELS 3"), "hierarchy cannot be understood"),
+    ):
+        file.write_text(wrong)
+        with pytest.raises(Refusal, match=message):
+            opened(tmp_path)
 
 
 def test_a_rate_is_never_made_up_to_fit_the_lengths(tmp_path):

@@ -88,7 +88,7 @@ def _keyframes_in(
     names, every = body.facts["channel_names"], settings.data.keyframe_every
     count, fps = -(-frames // every), body.facts["fps"]
     try:
-        motion = read_motion(path, settings.data.encoding)
+        motion = read_motion(path, settings.data.encoding, settings.data.decimal)
         values = motion.values
         if motion.names and names != unnamed(len(names)):
             values = columns_named(names, values, motion.names)

@@ -15,6 +15,7 @@ from trainers.audio2motion.base import require_same_hearing
 from trainers.audio2motion.curves import draw_curves
 from trainers.audio2motion.data.audio import Recording, SoundFile
 from trainers.audio2motion.data.features import FeatureExtractor
+from trainers.audio2motion.data.skeletons import format_bvh
 from trainers.audio2motion.data.synthetic import survey_synthetic
 from trainers.audio2motion.data.tables import format_motion
 from trainers.audio2motion.flags import SpeechFlags
@@ -58,8 +59,9 @@ def write_motions(
     names: list[str],
     fps: float,
     make: Callable[[torch.Generator], Tensor],
+    skeleton: str | None = None,
 ) -> None:
-    """Each as .npy, as CSV and as a picture."""
+    """Each as .npy, as CSV and as a picture, and with a skeleton as BVH."""
     request.out.mkdir(parents=True, exist_ok=True)
     pace = Pace("Sampling", request.count)
     for index in range(request.count):
@@ -68,6 +70,8 @@ def write_motions(
         stem = f"{speech.name}-seed{request.seed}-{index:03d}"
         save_array(motion, request.out / f"{stem}.npy")
         write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
+        if skeleton:
+            write_atomically(request.out / f"{stem}.bvh", format_bvh(motion, skeleton, fps))
         seconds = (0, len(motion) / fps)
         draw_curves(request.out / f"{stem}.png", speech.recording, seconds, names, motion)
 

@@ -1,6 +1,5 @@
 """Pictures with their features and neighbourhoods."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrank import Refusal, World, in_chunks
+from anyrank import Refusal, World
 from anyrank.pictures import Drawing, PictureBatch, Pictures
 from common.data import cache
-from common.data.shared_rows import digest_of_rows, shared_rows
+from common.data.shared_rows import digest_of_rows, rows_in_chunks, shared_rows
 from common.pictures.data.balance import Frequencies
 from common.pictures.scores.extraction import arithmetic_of, features_of
 from common.pictures.scores.extractors import load_extractor
@@ -24,7 +23,7 @@ class Instances(Pictures):
     """Built on every rank. `kept` indexes the instances that checkpoints hold."""
 
     def __init__(self, pictures: Pictures, settings: ICGANSettings, world: World) -> None:
-        super().__init__(pictures.pixels, pictures.inventory, pictures.settings)
+        super().__init__(pictures.pixels, pictures.inventory, pictures.settings, pictures.shards)
         self.rules = rules = settings.instances
         self.frequencies = settings.classes
         if rules.neighbours >= len(self):
@@ -51,7 +50,8 @@ class Instances(Pictures):
 
     def pair(self, drawn: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Tensor]:
         """Which pictures to show, and the features to condition them on."""
-        near = self.neighbours[drawn, rng.integers(self.neighbours.shape[1], size=len(drawn))]
+        choices = rng.integers(self.neighbours.shape[1], size=len(drawn))
+        near = cache.take_rows(self.neighbours, drawn)[np.arange(len(drawn)), choices]
         shown, described = (near, drawn) if self.rules.strategy == "instance" else (drawn, near)
         views = torch.stack([geometry.unit_rows(view, described) for view in self.views])
         return shown, views[rng.integers(len(views), size=len(drawn)), np.arange(len(drawn))]
@@ -79,10 +79,8 @@ class Instances(Pictures):
         def search(rows: range) -> np.ndarray:
             return geometry.neighbours_of(rows, self.features, count, world.device)
 
-        def search_all() -> Iterator[np.ndarray]:
-            return in_chunks(world, "finding neighbours", len(self), geometry.QUERY_BLOCK, search)
-
-        return shared_rows(world, self._entry("neighbours", count, world), search_all)
+        entry, size = self._entry("neighbours", count, world), geometry.QUERY_BLOCK
+        return rows_in_chunks(world, entry, "finding neighbours", len(self), size, search)
 
     def _select(self, world: World) -> np.ndarray:
         count, path = self.rules.keep, self.rules.selection_path

@@ -26,7 +26,10 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 def write_zip(source: PictureSource, out: Path, approve: Callable[[Inventory], None]) -> Inventory:
     """`out` appears only if `approve` does not raise."""
-    labels = read_labels(source)
+    # A list may choose among the pictures, and the classes of shards come with them.
+    labels = None if source.shards else read_labels(source)
+    identity = identify(source)
+    labels = labels or read_labels(source)
     with replacing(out) as aside, zipfile.ZipFile(aside, "w") as archive:
 
         def add(name: str, content: bytes | str) -> None:
@@ -39,7 +42,7 @@ def write_zip(source: PictureSource, out: Path, approve: Callable[[Inventory], N
             index = len(archive.filelist)
             add(f"{index // 1000:05d}/img{index:08d}.png", encode_png(pixels))
 
-        inventory = Inventory.of(source, labels, decode_all(source, identify(source), add_picture))
+        inventory = Inventory.of(source, labels, decode_all(source, identity, add_picture))
         approve(inventory)
         pairs = list(zip(archive.namelist(), inventory.labels.numbers.tolist(), strict=True))
         listing = {"labels": pairs, "class_names": labels.names}

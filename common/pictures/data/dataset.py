@@ -10,16 +10,23 @@ from torch import Tensor
 
 from common.data import cache
 from common.data.dataset import Dataset
+from common.data.order import SampleOrder
+from common.data.rows import is_sound
+from common.data.shards.reader import ShardReader
+from common.data.shared_rows import copy_from_main, mapped
 from common.data.staging import stage, staged_path
 from common.distributed.world import World
-from common.errors import Failure, Refusal
+from common.errors import Refusal
 from common.pictures.data import bundled_pictures
 from common.pictures.data.balance import Drawing
-from common.pictures.data.decoding import Unreadable, decode
-from common.pictures.data.inventory import PIXELS, Inventory, take_inventory
+from common.pictures.data.inventory import Inventory, take_inventory_jointly
+from common.pictures.data.on_demand import DecodedOnDemand
 from common.pictures.data.settings import PictureSettings
-from common.pictures.data.sources.opening import open_source
+from common.pictures.data.sources.base import PictureSource
+from common.pictures.data.sources.shared import SharedSource
 from common.text import some_of
+
+_SKIP = "--set data.skip_unreadable=true"
 
 log = logging.getLogger("anyrank")
 
@@ -40,36 +47,20 @@ class Pixels(Protocol):
     def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
 
 
-class DecodedOnDemand:
-    """Stands in for the cache's array."""
-
-    def __init__(self, settings: PictureSettings, inventory: Inventory) -> None:
-        self.source = open_source(Path(str(settings.path)), settings)
-        self.channels = inventory.survey.channels
-        self.readable = np.delete(np.arange(len(self.source)), list(inventory.survey.unreadable))
-        if len(self.readable) != inventory.count:
-            raise _differs_between_nodes(settings)
-
-    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
-        return np.stack([self._decode(index) for index in self.readable[indices].tolist()])
-
-    def _decode(self, index: int) -> np.ndarray:
-        try:
-            return decode(self.source.read(index), self.source.settings, self.channels).pixels
-        except (Unreadable, OSError) as error:
-            raise Failure(
-                f"{self.source.name(index)} in {self.source.path} is no longer readable: {error}.",
-                "Restore it, then resume.",
-            ) from None
-
-
 class Pictures(Dataset):
     """`pixels` is uint8 [N, C, H, W]. Without classes, every label is 0."""
 
     unit = "pictures"
 
-    def __init__(self, pixels: Pixels, inventory: Inventory, settings: PictureSettings) -> None:
+    def __init__(
+        self,
+        pixels: Pixels,
+        inventory: Inventory,
+        settings: PictureSettings,
+        shards: ShardReader | None = None,
+    ) -> None:
         self.pixels = pixels
+        self.shards = shards
         self.inventory = inventory
         self.settings = settings
         self.labels = inventory.labels.numbers
@@ -77,9 +68,23 @@ class Pictures(Dataset):
         self.origin = settings.path or bundled_pictures.ORIGIN
         # If set, this decides which pictures are read, in place of shuffled epochs.
         self.drawing: Drawing | None = None
+        self._lanes = 1
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def order_for(self, lanes: int, own: int) -> SampleOrder:
+        """By the shards' blocks even from the cache, which then changes no result."""
+        if not self.shards:
+            return self.sample_order
+        self._lanes, ends = lanes, self.shards.index.ends
+        sizes = np.diff(self._places().searchsorted(ends), prepend=0)
+        return self.shards.order_for(lanes, own, sizes)
+
+    def _places(self) -> np.ndarray:
+        """Of these pictures, in their source."""
+        unreadable = list(self.inventory.survey.unreadable)
+        return np.delete(np.arange(self.inventory.count + len(unreadable)), unreadable)
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
         return self.batch(self.drawing.draw(len(indices), rng) if self.drawing else indices, rng)
@@ -113,7 +118,8 @@ class Pictures(Dataset):
     def pixel_identity(self) -> list[object]:
         """Equal for two sets only if their pixels are."""
         survey = self.inventory.survey
-        return [survey.contents, survey.channels, self.settings.appearance]
+        keys = ["keys"] * survey.has_odd_keys
+        return [survey.contents, survey.channels, self.settings.appearance, *keys]
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -135,12 +141,13 @@ class Pictures(Dataset):
 
     @property
     def details(self) -> dict[str, str]:
-        return self.inventory.describe() if self.settings.path else {}
+        shards = {"Shards": self.shards.describe(self._lanes)} if self.shards else {}
+        return self.inventory.describe() | shards if self.settings.path else {}
 
 
 class Subset(Pictures):
     def __init__(self, whole: Pictures, kept: np.ndarray) -> None:
-        super().__init__(whole.pixels, whole.inventory, whole.settings)
+        super().__init__(whole.pixels, whole.inventory, whole.settings, whole.shards)
         self.origin = whole.origin
         self._whole = whole
         self._kept = kept
@@ -148,6 +155,9 @@ class Subset(Pictures):
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         return self._whole.take(self._kept[indices])
+
+    def _places(self) -> np.ndarray:
+        return self._whole._places()[self._kept]
 
     @property
     def whole(self) -> Pictures:
@@ -163,49 +173,46 @@ class Subset(Pictures):
 
 
 def open_pictures(settings: PictureSettings, world: World) -> Pictures:
-    """Call this on every rank. Rank 0 decodes, and so does each node that cannot see its cache."""
+    """Call this on every rank. All decode, and nodes that cannot see rank 0's cache get a copy."""
     if not settings.path:
         return Pictures(*bundled_pictures.load(settings), settings)
-    inventory, name = world.on_main(lambda: _prepare(settings))
+    shared = SharedSource.open(settings, world)
+    world.on_main(lambda: _require_any_order(shared.source))
+    inventory, folder = take_inventory_jointly(shared)
+    world.on_main(
+        lambda: inventory.require_readable(shared.source.path, settings.skip_unreadable, _SKIP)
+    )
     for warning in inventory.warnings:
         log.warning("%s", warning)
     if skipped := [name for name, _ in inventory.unreadable]:
         log.warning("Left out %d unreadable file(s): %s.", len(skipped), some_of(skipped))
-    if not settings.cache:
-        on_demand = world.together(lambda: DecodedOnDemand(settings, inventory))
-        return Pictures(on_demand, inventory, settings)
-    cached = cache.cache_root() / "pictures" / name
-    local = world.together(
-        lambda: staged_path(name, settings.stage_to) if settings.stage_to else cached
-    )
-
-    def provide() -> None:
-        if not (local.exists() or cached.exists()) and _prepare(settings)[1] != name:
-            raise _differs_between_nodes(settings)
-        stage(cached, local)
-
-    world.on_each_node(provide)
-    pixels = world.together(lambda: _mapped(local if local.exists() else cached))
-    return Pictures(pixels, inventory, settings)
+    pixels: Pixels
+    if settings.cache:
+        pixels = _mapped_on_every_node(folder, settings, world)
+    else:
+        shared.join()
+        pixels = world.together(lambda: DecodedOnDemand(shared.source, inventory))
+    return Pictures(pixels, inventory, settings, shared.own.shards if shared.own else None)
 
 
-def _mapped(folder: Path) -> np.ndarray:
-    with cache.reading(folder):
-        return np.load(folder / PIXELS, mmap_mode="r")
+def _mapped_on_every_node(folder: Path, settings: PictureSettings, world: World) -> np.ndarray:
+    cached, scratch = cache.cache_root() / "pictures" / folder.name, settings.stage_to
+    local = world.together(lambda: staged_path(folder.name, scratch) if scratch else cached)
+
+    def is_lacking() -> bool:
+        # Rank 0 has checked its cache.
+        places = [place for place in {local, cached} if not (world.is_main and place == cached)]
+        sound = [is_sound(place) for place in places if world.placement.local_rank == 0]
+        return not (world.is_main or any(sound))
+
+    copy_from_main(world, folder, cached, world.together(is_lacking))
+    world.on_each_node(lambda: stage(cached, local))
+    return mapped(world, local if local.exists() else cached)
 
 
-def _prepare(settings: PictureSettings) -> tuple[Inventory, str]:
-    source = open_source(Path(str(settings.path)), settings)
-    if not (settings.cache or source.reads_in_any_order):
+def _require_any_order(source: PictureSource) -> None:
+    if not (source.settings.cache or source.reads_in_any_order):
         raise Refusal(
             f"{source.path} can only be read from front to back, so it needs the cache.",
             "Leave data.cache on, or store the pictures as .npy, HDF5 or zip.",
         )
-    inventory, folder = take_inventory(source)
-    skip = settings.skip_unreadable
-    inventory.require_readable(source.path, skip, "--set data.skip_unreadable=true")
-    return inventory, folder.name
-
-
-def _differs_between_nodes(settings: PictureSettings) -> Refusal:
-    return Refusal(f"{settings.path} differs between the nodes.", "Give every node the same files.")

@@ -50,6 +50,14 @@ def is_grey(stored: Stored, settings: PictureSettings) -> bool:
         return _is_grey(picture)
 
 
+def has_odd_key(stored: Stored) -> bool:
+    """Whether it is a PNG with one transparent colour, of a depth that Pillow does not scale."""
+    if not (isinstance(stored, bytes) and stored.startswith(b"\x89PNG")):
+        return False
+    is_odd = tuple(stored[24:26]) in ((2, 0), (4, 0), (16, 0), (16, 2))
+    return is_odd and b"tRNS" in stored.partition(b"IDAT")[0]
+
+
 def size_of(stored: Stored, settings: PictureSettings) -> tuple[int, int]:
     with _opened(stored, settings) as picture:
         return picture.size
@@ -63,7 +71,8 @@ def decode(stored: Stored, settings: PictureSettings, channels: int) -> Decoded:
         _one_huge_picture if opened.width * opened.height > _HUGE_PIXELS else nullcontext(),
     ):
         opened.load()
-        picture = _as_shown(opened, settings, done)
+        alpha = _keyed_alpha(bytes(stored), opened) if has_odd_key(stored) else None
+        picture = _as_shown(opened, alpha, settings, done)
         if _is_grey(opened) != (channels == 1):
             done.append("colour to grey" if channels == 1 else "grey to colour")
         picture = _squared(picture.convert("L" if channels == 1 else "RGB"), settings, done)
@@ -127,8 +136,24 @@ def _is_grey(picture: Image.Image) -> bool:
     return Image.getmodebase(picture.mode) == "L"
 
 
-def _as_shown(opened: Image.Image, settings: PictureSettings, done: list[str]) -> Image.Image:
-    picture, alpha = opened, None
+def _keyed_alpha(png: bytes, opened: Image.Image) -> Image.Image | None:
+    if (key := opened.info.pop("transparency", None)) is None:
+        return None
+    values, depth = np.atleast_3d(np.asarray(opened)), png[24]
+    if depth < 8:
+        values = values // (255 // (2**depth - 1))
+    elif opened.mode == "RGB":
+        # Pillow keeps the high bytes. Told that they come last, it keeps the low ones.
+        with Image.open(io.BytesIO(png), formats=["PNG"]) as low:
+            low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]
+            values = values.astype(np.uint16) << 8 | np.asarray(low)
+    return Image.fromarray(np.where((values == key).all(2), 0, 255).astype(np.uint8))
+
+
+def _as_shown(
+    opened: Image.Image, alpha: Image.Image | None, settings: PictureSettings, done: list[str]
+) -> Image.Image:
+    picture = opened
     if opened.mode.startswith(("I", "F")):
         done.append("reduced to 8 bits")
         picture = _reduced(opened)

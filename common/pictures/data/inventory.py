@@ -4,21 +4,33 @@ import hashlib
 import importlib.util
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from common.data import cache
+from common.data.rows import discard
+from common.data.shared_rows import fill, is_whole
 from common.errors import Refusal
-from common.pictures.data.decoding import DECODER_VERSION, Unreadable, size_of
+from common.pictures.data.decoding import DECODER_VERSION, Unreadable, decode, size_of
 from common.pictures.data.settings import PictureSettings
 from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.sources.labels import Labels
 from common.pictures.data.sources.opening import open_source
-from common.pictures.data.survey import Identity, Survey, channels_for, decode_all, identify
+from common.pictures.data.sources.shared import SharedSource
+from common.pictures.data.survey import (
+    Identity,
+    Survey,
+    channels_for,
+    decoded,
+    identify_jointly,
+    survey_of,
+)
 from common.text import printable, some_of
 
-PIXELS = "pixels.npy"
+_SPOTS = 64
 _SURVEY = "survey.json"
 
 
@@ -31,6 +43,8 @@ class Inventory:
     unreadable: list[tuple[str, str]]
     ignored: list[str]
     warnings: list[str]
+    # Without the cache: how the digest of each of the source's pictures begins.
+    digests: np.ndarray | None = None
 
     @classmethod
     def of(cls, source: PictureSource, labels: Labels, survey: Survey) -> "Inventory":
@@ -71,6 +85,7 @@ class Inventory:
         done = self.survey.conversions.items()
         lines = {
             "Label file": printable(self.labels.file or ""),
+            "Column": printable(self.labels.column or ""),
             "Classes": some_of([f"{name} {count:,}" for name, count in counts], 20),
             "Converted": ", ".join(f"{count:,} {what}" for what, count in done),
             "Ignored": some_of(self.ignored),
@@ -84,18 +99,42 @@ def read_labels(source: PictureSource) -> Labels:
 
 def take_inventory(source: PictureSource) -> tuple[Inventory, Path]:
     """Also returns the cache's entry, which holds the pixels unless `data.cache` is off."""
-    labels = read_labels(source)  # First, since it may refuse and takes no time.
-    settings, identity = source.settings, identify(source)
-    abilities = [DECODER_VERSION, settings.max_megapixels, _reads_heic()]
-    form = [settings.appearance, channels_for(source, identity), settings.cache]
-    folder = cache.entry("pictures", identity.contents, abilities, form)
-    if not folder.exists():
-        with cache.filling(folder) as new:
-            survey = _decode_into(new, source, identity)
-            (new / _SURVEY).write_text(survey.model_dump_json())
-    with cache.reading(folder):
-        survey = Survey.model_validate_json((folder / _SURVEY).read_bytes())
-    return Inventory.of(source, labels, survey), folder
+    return take_inventory_jointly(SharedSource.alone(source))
+
+
+def take_inventory_jointly(shared: SharedSource) -> tuple[Inventory, Path]:
+    """Call this on every rank. The entry is rank 0's."""
+    world, settings = shared.world, shared.settings
+
+    def early_labels() -> Labels | None:
+        """First, since they may refuse, or choose among the pictures, and take no time."""
+        return None if not world.is_main or shared.source.shards else read_labels(shared.source)
+
+    def find() -> tuple[Path, int, bool]:
+        assert identity
+        channels = channels_for(shared.source, identity)
+        folder = _entry_for(identity, channels, settings)
+        return folder, channels, _is_usable(folder, shared.source)
+
+    def conclude(notes: list[Any]) -> dict[str, str]:
+        assert identity
+        survey = survey_of(notes, identity, channels)
+        return {_SURVEY: survey.model_dump_json(), **cache.about(shared.source.path)}
+
+    def inventory() -> Inventory:
+        assert identity
+        found = Inventory.of(
+            shared.source, labels or read_labels(shared.source), _survey_in(folder)
+        )
+        digests = None if settings.cache else identity.digests[:, :8].copy()
+        return replace(found, digests=digests)
+
+    labels = world.together(early_labels)
+    identity = identify_jointly(shared)
+    folder, channels, is_there = world.on_main(find)
+    if not is_there:
+        fill(world, folder, partial(decoded, shared, identity, channels, settings.cache), conclude)
+    return world.on_main(inventory), folder
 
 
 def first_side(settings: PictureSettings) -> int:
@@ -107,11 +146,39 @@ def first_side(settings: PictureSettings) -> int:
     return settings.resolution
 
 
-def _decode_into(folder: Path, source: PictureSource, identity: Identity) -> Survey:
-    if not source.settings.cache:
-        return decode_all(source, identity, lambda pixels: None)
-    with cache.RowWriter(folder / PIXELS) as rows:
-        return decode_all(source, identity, lambda pixels: rows.append(pixels[None]))
+def _entry_for(identity: Identity, channels: int, settings: PictureSettings) -> Path:
+    abilities = [DECODER_VERSION, float(settings.max_megapixels), _reads_heic()]
+    form = [settings.appearance, channels, settings.cache, *["keys"] * identity.has_odd_keys]
+    return cache.entry("pictures", identity.contents, abilities, form)
+
+
+def _is_usable(folder: Path, source: PictureSource) -> bool:
+    def is_right(pixels: np.ndarray) -> bool:
+        """For an entry without checksums, by decoding some of it again."""
+        readable = np.delete(np.arange(len(source)), list(survey.unreadable))
+        spots = np.unique(np.linspace(0, len(readable) - 1, min(len(readable), _SPOTS), dtype=int))
+        fresh = (
+            decode(source.read(n), source.settings, survey.channels)
+            for n in readable[spots].tolist()
+        )
+        # Another release of Pillow may round differently.
+        errors = (
+            np.abs(pixels[n] - new.pixels.astype(int)).mean()
+            for n, new in zip(spots, fresh, strict=True)
+        )
+        return len(pixels) == len(readable) and all(error < 2 for error in errors)
+
+    try:
+        survey = _survey_in(folder)
+    except (OSError, ValueError):
+        if folder.exists():
+            discard(folder)
+        return False
+    return is_whole(folder, is_right) if source.settings.cache else True
+
+
+def _survey_in(folder: Path) -> Survey:
+    return Survey.model_validate_json((folder / _SURVEY).read_bytes())
 
 
 def _reads_heic() -> bool:

@@ -26,9 +26,11 @@ class PictureSettings(DataSettings):
     mirror: bool = False
     """Flip half of the real pictures from left to right."""
     labels: Annotated[str, PATH_OR_WORD, Words(("auto", "folders", "none"))] = "auto"
-    """Where classes come from: auto, folders, none, or a CSV, dataset.json, .npy or IDX file."""
+    """Where classes come from: auto, folders, none, or a table, dataset.json, .npy or IDX file."""
     label_column: str | None = None
-    """The heading of the CSV column that holds the classes, where that is not evident."""
+    """The column that holds the classes, by heading or number, or that field of a shard."""
+    image_column: str | None = None
+    """The Parquet column, or the ending in a tar shard, of the pictures, if there are several."""
     encoding: Encoding = WINDOWS
     """Of label files that are neither UTF-8 nor UTF-16, such as cp1251 or shift_jis."""
     skip_unreadable: bool = False

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 from common.data import cache
-from common.data.shared_rows import shared_rows
-from common.distributed.chunks import in_chunks
+from common.data.shared_rows import rows_in_chunks
 from common.distributed.world import World
 from common.pictures.data.dataset import Pictures
 from common.pictures.data.decoding import DECODER_VERSION
@@ -38,4 +37,4 @@ def features_of(
     which = [pictures.pixel_identity, DECODER_VERSION, cache.digest_of_array(chosen), mirrored]
     folder = cache.entry("features", which, extractor.method, exact and [*exact, batch])
     label = f"extracting features{' of mirror images' if mirrored else ''}"
-    return shared_rows(world, folder, lambda: in_chunks(world, label, len(chosen), batch, extract))
+    return rows_in_chunks(world, folder, label, len(chosen), batch, extract)

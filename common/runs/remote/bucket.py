@@ -7,32 +7,22 @@ from pathlib import Path
 
 from common.errors import Refusal
 from common.files import replacing
-
-_SETTLED = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
+from common.urls import file_system, os_errors
 
 
 class Bucket:
     def __init__(self, address: str) -> None:
-        from fsspec.core import url_to_fs
-
         self.address = address
         if address.endswith("://") or address.startswith("memory:"):
             raise Refusal(f"Nothing can be kept at {address}.", "Name a bucket and a folder in it.")
-        try:
-            self._files, self._root = url_to_fs(address, use_listings_cache=False)
-        except (ImportError, ValueError, OSError) as error:
-            raise Refusal(
-                f"Cannot open {address}: {error}.",
-                "For s3://, run `pip install '.[s3]'` in anyrank's checkout. Other addresses need "
-                "their fsspec package, such as gcsfs.",
-            ) from None
+        self._files, self._root = file_system(address, use_listings_cache=False)
         # Object stores have no folders, and each write is atomic. Making one would make a bucket.
         self._has_folders = not self._files.async_impl
         self.local_path = Path(self._root) if address.startswith(("file:", "local:")) else None
 
     def sizes(self, under: str = "") -> dict[str, int]:
         """Of all files, by their names below the address."""
-        with self._errors():
+        with os_errors():
             found = self._files.find(self._path(under), detail=True)
         top = self._root.strip("/") + "/"
         named = {path.lstrip("/").removeprefix(top): info for path, info in found.items()}
@@ -44,26 +34,26 @@ class Bucket:
         }
 
     def is_file(self, name: str = "") -> bool:
-        with suppress(FileNotFoundError), self._errors():
+        with suppress(FileNotFoundError), os_errors():
             return bool(self._files.info(self._path(name))["type"] == "file")
         return False
 
     def read(self, name: str) -> bytes:
-        with self._errors():
+        with os_errors():
             return bytes(self._files.cat_file(self._path(name)))
 
     def modified(self, name: str) -> float:
-        with self._errors():
+        with os_errors():
             return float(self._files.modified(self._path(name)).timestamp())
 
     def download(self, name: str, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as aside, self._errors():
+        with replacing(file) as aside, os_errors():
             self._files.get_file(self._path(name), str(aside.absolute()))
 
     def create(self, name: str, content: bytes) -> None:
         """FileExistsError if it is there."""
-        with self._errors():
+        with os_errors():
             self._make_folder_for(name)
             self._files.pipe_file(self._path(name), content, mode="create")
 
@@ -80,7 +70,7 @@ class Bucket:
             self._files.cp_file(self._path(source), path)
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._errors():
+        with suppress(FileNotFoundError), os_errors():
             self._files.rm_file(self._path(name))
         with suppress(OSError):
             if self._has_folders:
@@ -107,19 +97,8 @@ class Bucket:
     def _writing(self, name: str) -> Iterator[str]:
         path = self._path(name)
         aside = f"{path.rpartition('/')[0]}/.partial-{secrets.token_hex(4)}"
-        with self._errors():
+        with os_errors():
             self._make_folder_for(name)
             yield aside if self._has_folders else path
             if self._has_folders:
                 self._files.mv(aside, path)
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        """Each client library has exceptions of its own."""
-        try:
-            yield
-        except OSError:
-            raise
-        except Exception as error:
-            kind = PermissionError if type(error).__name__ in _SETTLED else ConnectionError
-            raise kind(str(error) or type(error).__name__) from error

@@ -69,6 +69,9 @@ def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: flo
     if values.shape[1] != len(names):
         hint = "; is it transposed?" if len(values) == len(names) else ""
         raise ValueError(f"{values.shape[1]} channels, where others have {len(names)}{hint}")
+    if candidate.motion.skeleton and own != names:
+        # The order of a joint's rotations is part of what they mean.
+        raise ValueError("its joints, or the order of their channels, differ from the others'")
     if own and own != names:
         values = columns_named(names, values, own)
     if stated and abs(stated - fps) * seconds > 1:

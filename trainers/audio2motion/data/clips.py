@@ -90,12 +90,16 @@ class Clips(Dataset):
         tokens = self.features[stretch.take][round(frames.start * ratio) :]
         return Clip(
             padded(self.motion_of(stretch), padded_to),
-            padded(tokens[: tokens_in(len(frames), ratio)], tokens_in(padded_to, ratio)),
+            padded(
+                cache.take_rows(tokens, slice(tokens_in(len(frames), ratio))),
+                tokens_in(padded_to, ratio),
+            ),
             torch.tensor(self._styles.get(stretch.take, -1)),
         )
 
     def motion_of(self, stretch: Stretch) -> np.ndarray:
-        return self.motions[stretch.take][stretch.frames.start : stretch.frames.stop]
+        frames = slice(stretch.frames.start, stretch.frames.stop)
+        return cache.take_rows(self.motions[stretch.take], frames)
 
     def windows(self, stretches: list[Stretch]) -> list[Stretch]:
         """Consecutive ones, without those in which every frame is missing."""
@@ -130,6 +134,7 @@ class Clips(Dataset):
             "fps": self.survey.fps,
             "bundled": not self.settings.path,
             "fingerprint": self.survey.fingerprint,
+            **({"skeleton": self.survey.skeleton} if self.survey.skeleton else {}),
             **(heard if self.feature_identity else {}),
         }
 

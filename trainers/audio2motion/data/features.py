@@ -1,7 +1,8 @@
 """Sound as tokens. Token s of a recording is centred on the time (s + 1/2) / rate."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyrank import Refusal, World, in_chunks
+from anyrank import Refusal, World
 from common.data import cache
-from common.data.shared_rows import shared_rows
+from common.data.shared_rows import rows_in_chunks
 from common.extras import import_extra
 from common.foreign.pretrained import find_on_hub, load_pretrained
 from trainers.audio2motion.data.audio import RATE, Recording
@@ -137,22 +138,20 @@ def cached_features(
     extractor = world.together(lambda: FeatureExtractor(settings, world.device))
     pieces = [(recording, n) for recording in recordings for n in extractor.pieces(recording)]
 
-    def produce() -> Iterator[np.ndarray]:
-        widths = set()
-        blocks = in_chunks(
-            world, "audio features", len(pieces), 1, lambda c: extractor.of_piece(*pieces[c.start])
-        )
-        for block, (recording, _) in zip(blocks, pieces, strict=True):
-            widths.add(block.shape[1])
-            if len(widths) > 1:
-                raise Refusal(
-                    f"{features_file(recording)} is {block.shape[1]} wide, unlike those before it.",
-                    "Compute all features in the same way.",
-                )
-            yield block
+    usual_width = functools.cache(lambda: extractor.of_piece(*pieces[0]).shape[1])
+
+    def tokens_of(chunk: range) -> np.ndarray:
+        recording, piece = pieces[chunk.start]
+        tokens = extractor.of_piece(recording, piece)
+        if settings.kind == "files" and tokens.shape[1] != usual_width():
+            raise Refusal(
+                f"{features_file(recording)} is {tokens.shape[1]} wide, unlike those before it.",
+                "Compute all features in the same way.",
+            )
+        return tokens
 
     entry = cache.entry("audio", identity, [recording.identity for recording in recordings])
-    rows = shared_rows(world, entry, produce)
+    rows = rows_in_chunks(world, entry, "audio features", len(pieces), 1, tokens_of)
     return np.split(rows, np.cumsum(list(map(extractor.count, recordings)))[:-1]), identity
 
 

@@ -14,13 +14,15 @@ from common.files import is_litter
 from common.pictures.data.sources.names import is_picture
 from common.text import WINDOWS, decode_text, printable
 from trainers.audio2motion.data import audio
+from trainers.audio2motion.data.cells import Decimal
 from trainers.audio2motion.data.settings import TakeSettings
+from trainers.audio2motion.data.skeletons import parse_bvh
 from trainers.audio2motion.data.tables import Motion, parse_motion
 
 FEATURES_ENDING = ".features.npy"
 DESCRIPTION = "channels.json"
 STATISTICS = "data_stats.pth"
-_MOTION_SUFFIXES = (".npy", ".csv", ".tsv")
+_MOTION_SUFFIXES = (".npy", ".csv", ".tsv", ".bvh")
 _ORIGINAL_ENDINGS = {"face": "_face_expression.npy", "body": "_body_pose.npy"}
 _ORIGINAL_SOUND, _ORIGINAL_MISSING = "_audio.wav", "_missing_face_frames.npy"
 # These two people's recordings have an angle that wraps round.
@@ -36,7 +38,7 @@ class Files:
 
 
 class Folder:
-    """Of people's own takes: NAME.wav beside NAME.npy or NAME.csv, at any depth."""
+    """Of people's own takes: NAME.wav beside NAME.npy, .csv or .bvh, at any depth."""
 
     is_original = False
 
@@ -54,7 +56,7 @@ class Folder:
 
     def read_motion(self, file: Path) -> Motion:
         """A ValueError says what is wrong."""
-        return read_motion(file, self.settings.encoding)
+        return read_motion(file, self.settings.encoding, self.settings.decimal)
 
     def described(self) -> tuple[float | None, list[str] | None]:
         """The frame rate and the channels' names, where channels.json gives them."""
@@ -72,7 +74,7 @@ class Folder:
             if (fps := found.get("fps")) is not None and not 1 <= float(fps) <= 1000:
                 raise ValueError(f"fps is {fps}")
             return fps and float(fps), names or None
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise Refusal(
                 f"{file} cannot be understood ({type(error).__name__}: {error}).",
                 'Write it as {"fps": 30, "channels": ["jaw", "lips"]}, or remove it.',
@@ -127,7 +129,7 @@ def open_folder(path: Path, settings: TakeSettings) -> Folder:
     if not path.is_dir():
         raise Refusal(
             f"{path} is no folder." if path.exists() else f"{path} does not exist.",
-            "Name a folder in which each NAME.wav lies beside its NAME.npy or NAME.csv.",
+            "Name a folder in which each NAME.wav lies beside its NAME.npy, .csv or .bvh.",
         )
     files = list(_files_in(path))
     scenes = [file for file in files if file.name.endswith(tuple(_ORIGINAL_ENDINGS.values()))]
@@ -150,9 +152,11 @@ def holds_takes(path: Path) -> bool:
     return bool(sounds & motions if has_pictures else sounds)
 
 
-def read_motion(file: Path, encoding: str = WINDOWS) -> Motion:
+def read_motion(file: Path, encoding: str = WINDOWS, decimal: Decimal = "auto") -> Motion:
+    if file.suffix.lower() == ".bvh":
+        return parse_bvh(file.read_bytes(), encoding)
     if file.suffix.lower() != ".npy":
-        return parse_motion(file.read_bytes(), encoding)
+        return parse_motion(file.read_bytes(), encoding, decimal)
     values = load_numbers(file)
     if values.ndim == 0:
         raise ValueError("it holds a single number")
@@ -162,9 +166,9 @@ def read_motion(file: Path, encoding: str = WINDOWS) -> Motion:
 def load_numbers(file: Path) -> np.ndarray:
     """From an .npy file. Nothing in it is unpickled."""
     try:
-        with file.open("rb") as stream:
-            values = np.lib.format.read_array(stream, allow_pickle=False)
-    except (ValueError, EOFError) as error:
+        # Mapped first, so that a heading which claims more than the file holds allocates nothing.
+        values = np.array(np.lib.format.open_memmap(file, "r"))
+    except (ValueError, EOFError, OverflowError) as error:
         raise ValueError(f"it is no whole array of numbers ({error})") from None
     if values.dtype.kind not in "fiub":
         raise ValueError(f"it holds {values.dtype}, not numbers")

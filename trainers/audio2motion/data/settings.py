@@ -8,6 +8,7 @@ from typing_extensions import Self
 from anyrank import FIXED, DataSettings, Section
 from common.settings.schema import PATH_OR_WORD
 from common.text import WINDOWS, Encoding
+from trainers.audio2motion.data.cells import Decimal
 
 AUTO = ("auto",)
 
@@ -19,6 +20,8 @@ class TakeSettings(DataSettings):
     """Frames per second; null takes it from channels.json, a time column, or the lengths."""
     encoding: Encoding = WINDOWS
     """Of tables that are neither UTF-8 nor UTF-16, such as cp1251 or shift_jis."""
+    decimal: Decimal = "auto"
+    """The decimal sign of tables, point or comma, for where 1,234 could be read in two ways."""
     tolerance: NonNegativeFloat = 0.25
     """Seconds by which a take's sound and motion may differ in length."""
     validation: Annotated[tuple[str, ...], FIXED] = AUTO

@@ -36,6 +36,8 @@ class Survey:
     names: list[str] = field(default_factory=list)
     fingerprint: str = ""
     is_original: bool = False
+    skeleton: str | None = None
+    other_columns: list[str] = field(default_factory=list)
     fps_source: str = "given"
     converted: Counter[str] = field(default_factory=Counter)
     ignored: list[str] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Survey:
     def describe(self, split: dict[str, list[str]]) -> dict[str, str]:
         """Lines by topic. `split` has the takes' names by their use."""
         converted = ", ".join(f"{count:,} {what}" for what, count in self.converted.items())
-        rows = {"Channels": some_of(self.names, 8)}
+        rows = {"Channels": some_of(self.names, 8), "Not read": some_of(self.other_columns, 8)}
         rows |= {use.capitalize(): some_of(names) for use, names in split.items()}
         rows |= {"Converted": converted, "Ignored": some_of(self.ignored)}
         return {topic: text for topic, text in rows.items() if text}
@@ -72,7 +74,7 @@ class Survey:
         if not self.takes:
             raise Refusal(
                 f"{self.origin} holds no takes.",
-                "Put each NAME.wav or NAME.flac beside its NAME.npy or NAME.csv; "
+                "Put each NAME.wav or NAME.flac beside its NAME.npy, .csv or .bvh; "
                 "`anyrank data example DIR` writes such a folder.",
             )
 
@@ -105,6 +107,10 @@ def survey_takes(path: Path, settings: TakeSettings) -> tuple[Survey, list[np.nd
         _count_conversions(candidate, values, survey)
         survey.takes.append(Take(candidate.name, candidate.recording, len(values)))
         motions.append(values)
+        survey.skeleton = survey.skeleton or candidate.motion.skeleton
+        survey.other_columns = list(
+            dict.fromkeys([*survey.other_columns, *candidate.motion.others])
+        )
     sounds = [take.recording.identity for take in survey.takes]
     survey.fingerprint = cache.key_of(sounds, list(map(cache.digest_of_array, motions)))
     return survey, motions
@@ -118,12 +124,14 @@ def _read(folder: Folder, name: str, files: Files, survey: Survey) -> Candidate 
         survey.ignored.append(first)
         return None
     if len(files.sounds) != 1 or not files.motions:
-        lack = "motion" if files.sounds else "recording"
+        lack = "motion (.npy, .csv or .bvh)" if files.sounds else "recording"
         why = "several recordings have this name" if files.sounds[1:] else f"no {lack} has its name"
         survey.problems.append((first, why))
         return None
     # A sample comes as both; the array loses no digits.
-    file, *others = sorted(files.motions, key=lambda path: path.suffix.lower() != ".npy")
+    file, *others = sorted(
+        files.motions, key=lambda path: (path.suffix.lower() != ".npy", path.suffix)
+    )
     survey.ignored += map(folder.name_of, others)
     recording = motion = None
     try:

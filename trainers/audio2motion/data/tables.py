@@ -2,25 +2,28 @@
 
 import csv
 import io
-import math
 import re
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
+from common.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, printable
+from trainers.audio2motion.data.cells import Decimal, Notation, is_missing, is_number
+from trainers.audio2motion.data.clocks import place_rows, read_timecodes
 
 Rows = list[tuple[int, list[str]]]
 
 # These match a heading in lower case, without anything but its letters and digits.
 _TIME = re.compile(
-    r"(t|time|timestamp|timecode|elapsed|(?=s))(in)?(?P<unit>ms|(milli)?sec(ond)?s?|s)?"
+    r"(?!s$)(t|time|timestamp|timecode|elapsed|(?=s))(in)?(ms|(milli)?sec(ond)?s?|s)?"
 )
-_COUNTER = re.compile(r"|index|unnamed0.*|frames?(id|idx|index|no|nr|num|number|count)?")
+_FRAME = re.compile(r"frames?(id|idx|index|no|nr|num|number|count)?")
+_ROW_NUMBER = re.compile(r"|index|unnamed0.*")
 # What Live Link Face and OpenFace say about a frame.
 _BOOKKEEPING = re.compile(r"blendshapecount|faceid|confidence|success")
-_MISSING = re.compile(r"|nan|na|n/a|null|none|#n/a")
+_WITH_UNIT = re.compile(r"[-+]?[\d.,]+ ?(%|°|deg|rad|[cm]?m)")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _MOST_TITLE_ROWS = 10
 
@@ -32,44 +35,22 @@ class Motion:
     values: np.ndarray
     names: list[str] | None = None
     fps: float | None = None
+    # A table's other columns, and a BVH file's hierarchy.
+    others: tuple[str, ...] = ()
+    skeleton: str | None = None
 
 
-def parse_motion(raw: bytes, encoding: str = WINDOWS) -> Motion:
+def parse_motion(raw: bytes, encoding: str = WINDOWS, decimal: Decimal = "auto") -> Motion:
     """A ValueError says what is wrong."""
-    rows = _rows(decode_table(raw, encoding))
-    headings, body = _split(rows)
-    if not headings:
-        return Motion(_numbers(body, {n: n + 1 for n in range(len(body[0][1]))}))
-    plain = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
-    clocks = {
-        n: found for n, word in enumerate(plain) if word != "s" and (found := _TIME.fullmatch(word))
-    }
-    counters = [n for n, word in enumerate(plain) if _COUNTER.fullmatch(word)]
-    channels = {
-        n: _unquoted(heading)
-        for n, heading in enumerate(headings)
-        if n not in clocks
-        and n not in counters
-        and not _BOOKKEEPING.fullmatch(plain[n])
-        and not _holds_remarks(body, n)
-    }
-    names = list(channels.values())
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"two columns are called {twice[0]}")
-    for line, row in body:
-        if len(row) <= max(channels, default=0) or any(row[len(headings) :]):
-            raise ValueError(f"line {line} has {len(row)} cells, but the heading {len(headings)}")
-    values = _numbers(body, channels)
-    if "success" in plain:
-        values[_column(body, plain.index("success")) == 0] = np.nan
-    for column in counters:
-        _period(body, column, "frame numbers")
-    periods = (
-        _period(body, n, "times") / (1000 if (clock["unit"] or "").startswith("m") else 1)
-        for n, clock in clocks.items()
+    text = decode_table(raw, encoding)
+    last = next((line for line in reversed(text.splitlines()) if re.search(r"\w", line)), "")
+    last = re.sub(r'"[^"]*"|(?<=:\d\d);(?=\d\d)', "", last).strip(" ")
+    delimiter = next((sign for sign in DELIMITERS if sign in last), ",")
+    headings, body = _split(list(rows_of(text, delimiter)))
+    table = _Table(
+        headings, body, Notation.of((c for _, row in body for c in row), decimal, delimiter)
     )
-    # Steps of 1 or more count frames or milliseconds, whatever their heading says.
-    return Motion(values, names, next((1 / period for period in periods if 0 < period < 1), None))
+    return table.motion() if headings else Motion(table.numbers(list(range(len(body[0][1])))))
 
 
 def format_motion(values: np.ndarray, names: list[str], fps: float) -> str:
@@ -81,111 +62,132 @@ def format_motion(values: np.ndarray, names: list[str], fps: float) -> str:
     return text.getvalue()
 
 
-def _rows(text: str) -> Rows:
-    """With their line numbers. Where commas are decimal, the delimiter is the rarer sign."""
-    lines = [line for line in text.splitlines() if re.search(r"\w", line)]
-    last = re.sub(r'"[^"]*"', "", lines[-1]).strip(" ") if lines else ""
-    delimiter = next((sign for sign in "\t;|, " if sign in last), ",")
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [c.strip("\ufeff\u200b\0").strip() for c in r]) for r in reader]
-    except csv.Error as error:
-        raise ValueError(f"it is no CSV file ({error})") from None
-    blank = {n for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if not line.strip(" ")}
-    filled = [n for n, (_, row) in enumerate(rows) if any(row)]
-    # A row of empty cells before others is a missing frame. An empty line is nothing.
-    kept = (
-        [(line, row) for line, row in rows[filled[0] : filled[-1] + 1] if line not in blank]
-        if filled
-        else []
-    )
-    return [(line, row[row[0] == "#" and delimiter == " " :]) for line, row in kept]
+class _Table:
+    def __init__(self, headings: list[str], body: Rows, notation: Notation) -> None:
+        self.headings = headings
+        self.words = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
+        self.body = body
+        self.notation = notation
+
+    def motion(self) -> Motion:
+        roles = [self._role(n) for n in range(len(self.headings))]
+        channels = [n for n, role in enumerate(roles) if role == "channel"]
+        names = [_unquoted(self.headings[n]) for n in channels]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"two columns are called {twice[0]}")
+        values = self.numbers(channels)
+        if "success" in self.words:
+            values[self._loosely(self.words.index("success")) == 0] = np.nan
+        frames, fps, lines = np.arange(len(values)), None, [line for line, _ in self.body]
+        for n, role in enumerate(roles):
+            if role in ("times", "frame numbers"):
+                codes = read_timecodes(self._cells(n))
+                placed, period = place_rows(
+                    self._loosely(n) if codes is None else codes, lines, role
+                )
+                frames = max(frames, placed, key=lambda candidate: candidate[-1])
+                period /= 1000 if re.search("ms$|milli", self.words[n]) else 1
+                # Steps of 1 or more count frames or milliseconds, whatever their heading says.
+                fps = fps or (
+                    1 / period if role == "times" and codes is None and 0 < period < 1 else None
+                )
+        spread = np.full((frames[-1] + 1, len(channels)), np.nan)
+        spread[frames] = values
+        others = [printable(h) for n, h in enumerate(self.headings) if h and n not in channels]
+        return Motion(spread, names, fps, tuple(others))
+
+    def numbers(self, columns: list[int]) -> np.ndarray:
+        values, width = np.empty((len(self.body), len(columns))), len(self.headings or columns)
+        for frame, (line, row) in enumerate(self.body):
+            if len(row) <= max(columns, default=0) or any(row[width:]):
+                raise ValueError(f"line {line} has {len(row)} cells, but the table {width} columns")
+            for channel, n in enumerate(columns):
+                try:
+                    values[frame, channel] = self.notation.number(row[n])
+                except ValueError as why:
+                    cell, name = (
+                        printable(row[n][:30]),
+                        self.headings[n] if self.headings else n + 1,
+                    )
+                    raise ValueError(f"line {line} has '{cell}' in column {name}{why}") from None
+        return values
+
+    def _role(self, n: int) -> str:
+        word, cells = self.words[n], self._cells(n)
+        if word in ("t", "ts", "index"):
+            return self._role_by_values(n)
+        if _TIME.fullmatch(word) or read_timecodes(cells) is not None:
+            return "times"
+        if _FRAME.fullmatch(word):
+            return "frame numbers"
+        if _ROW_NUMBER.fullmatch(word):
+            if n and any(map(is_number, cells)) and (self._loosely(n) % 1).any():
+                raise ValueError(f"column {n + 1} has numbers, but no name")
+            return "frame numbers" if self._rises(n) else "other"
+        has_numbers = any(is_number(cell) or _WITH_UNIT.fullmatch(cell) for cell in cells)
+        is_remark = not has_numbers and not all(map(is_missing, cells))
+        return "other" if is_remark or _BOOKKEEPING.fullmatch(word) else "channel"
+
+    def _role_by_values(self, n: int) -> str:
+        """A finger is called index too, and a sound t."""
+        if self.words[n] == "index":
+            steps = np.diff(self._loosely(n))
+            counts = (steps == 1).all() or (n == 0 and not (steps % 1).any())
+            is_inside = 0 < n < len(self.words) - 1 and not _TIME.fullmatch(self.words[n - 1])
+            return "frame numbers" if self._rises(n) and counts and not is_inside else "channel"
+        if read_timecodes(self._cells(n)) is not None:
+            return "times"
+        has_clock = any(_TIME.fullmatch(word) for word in self.words if word not in ("t", "ts"))
+        return "times" if self._rises(n) and not has_clock else "channel"
+
+    def _rises(self, n: int) -> bool:
+        values = self._loosely(n)
+        return bool((np.diff(values[np.isfinite(values)]) > 0).all())
+
+    def _cells(self, n: int) -> list[str]:
+        return [row[n] if n < len(row) else "" for _, row in self.body]
+
+    def _loosely(self, n: int) -> np.ndarray:
+        notation = Notation(".,", self.notation.grouping)
+        return np.array([notation.number(c) if is_number(c) else np.nan for c in self._cells(n)])
 
 
 def _split(rows: Rows) -> tuple[list[str], Rows]:
     """The heading, if there is one, and the frames. Titles and a row of units are passed over."""
+    # A row of empty cells before others is a missing frame.
+    filled = [n for n, (_, row) in enumerate(rows) if any(row)]
+    rows = rows[filled[0] : filled[-1] + 1] if filled else []
     cells = [row for _, row in rows]
-    first = next((n for n in range(len(rows)) if _is_frame(cells[n], cells[-1])), None)
-    if first is None or first > _MOST_TITLE_ROWS:
+    top = range(min(len(rows), _MOST_TITLE_ROWS + 1))
+    if (first := next((n for n in top if _is_frame(cells[n], cells[-1])), None)) is None:
         raise ValueError("it has no rows of numbers")
-    above = [n for n in range(first) if any(cells[n])]
-    if not above:
+    if not (above := [n for n in range(first) if any(cells[n])]):
         return [], rows
-    most = max(len(set(cells[n]) - {""}) for n in above)
-    heading = next(cells[n] for n in above if len(set(cells[n]) - {""}) == most)
-    return cells[above[-1]] if most == 1 else heading, rows[above[-1] + 1 :]
+    fullest = max((cells[n] for n in above), key=lambda row: len(set(row) - {""}))
+    heading = fullest if len(set(fullest) - {""}) > 1 else cells[above[-1]]
+    body = rows[above[-1] + 1 :]
+    is_numbered = all(row[0].isdecimal() for _, row in body) and len(
+        {r[0] for _, r in body}
+    ) == len(body)
+    return [""] * (
+        is_numbered and lacks_first_cell(heading, cells[above[-1] + 1 :])
+    ) + heading, body
 
 
 def _is_frame(row: list[str], last: list[str]) -> bool:
     """A heading has words where the last row has numbers, or counts its columns from 0."""
-    counted = row if _is_number(row[0]) else row[1:]
+    counted = row if row[0][:1].isdecimal() or is_number(row[0]) else row[1:]
     if counted and counted == list(map(str, range(len(counted)))):
         is_evident = len(counted) > 2 or counted != row or any("." in cell for cell in last)
         if is_evident and len(row) > 1:
             return False
-    columns = [n for n, cell in enumerate(last) if _is_number(cell)] or list(range(len(last)))
+    columns = [n for n, cell in enumerate(last) if is_number(cell)] or list(range(len(last)))
     cells = [row[n] for n in columns if n < len(row)]
-    words = [cell for cell in cells if not (_is_number(cell) or _is_missing(cell))]
+    words = [cell for cell in cells if not (is_number(cell) or is_missing(cell))]
     if len(cells) < len(columns):
         return False
     # A title has empty cells beside its words, where a frame with a slip in it has numbers.
-    return sum(map(_is_number, cells)) >= len(words) if words else any(cells)
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ".").replace("\u2212", "-"))
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        return not math.isnan(_number(cell)) and "_" not in cell
-    except ValueError:
-        return False
-
-
-def _is_missing(cell: str) -> bool:
-    return bool(_MISSING.fullmatch(cell.lower()))
-
-
-def _numbers(rows: Rows, columns: Mapping[int, object]) -> np.ndarray:
-    values = np.full((len(rows), len(columns)), np.nan)
-    for frame, (line, row) in enumerate(rows):
-        if len(row) <= max(columns, default=0):
-            raise ValueError(f"line {line} has only {len(row)} cells")
-        for channel, column in enumerate(columns):
-            try:
-                values[frame, channel] = _number(row[column])
-            except ValueError:
-                if not _is_missing(row[column]):
-                    cell = printable(row[column][:30])
-                    raise ValueError(
-                        f"line {line} has '{cell}' in column {columns[column]}"
-                    ) from None
-    return values
-
-
-def _holds_remarks(rows: Rows, column: int) -> bool:
-    cells = [row[column] for _, row in rows if column < len(row)]
-    return not any(map(_is_number, cells)) and not all(map(_is_missing, cells))
-
-
-def _column(rows: Rows, column: int) -> np.ndarray:
-    cells = (row[column] if column < len(row) else "" for _, row in rows)
-    return np.array([_number(cell) if _is_number(cell) else np.nan for cell in cells])
-
-
-def _period(rows: Rows, column: int, what: str) -> float:
-    """The even step from row to row; 0 where the column holds no rising numbers."""
-    values = _column(rows, column)
-    frames = np.flatnonzero(np.isfinite(values))
-    if len(frames) < 2 or values[frames[-1]] <= values[frames[0]]:
-        return 0
-    elapsed, counted = values[frames] - values[frames[0]], frames - frames[0]
-    period = elapsed[-1] / counted[-1]
-    if (drift := np.abs(elapsed - period * counted)).max() > period:
-        line = rows[frames[drift.argmax()]][0]
-        raise ValueError(f"its {what} are not evenly spaced, around line {line}")
-    return float(period)
+    return sum(map(is_number, cells)) >= len(words) if words else any(cells)
 
 
 def _unquoted(name: str) -> str:

@@ -151,7 +151,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
         parts = cls.exported(settings, model, request.device)
         make = partial(propose_keyframes, settings, parts, fps, features, speech.frames)
         names, rate = model.facts["channel_names"], fps / settings.data.keyframe_every
-        write_motions(request, speech, names, rate, make)
+        write_motions(request, speech, names, rate, make, model.facts.get("skeleton"))
 
 
 def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,9 @@ class Arrays(PictureSource):
     def read(self, index: int) -> Stored:
         return self.readers(range(index, index + 1))[0]()
 
-    def readers(self, indices: range) -> Sequence[Callable[[], Stored]]:
+    def readers(self, indices: Sequence[int]) -> Sequence[Callable[[], Stored]]:
+        if not isinstance(indices, range):
+            return super().readers(indices)
         rows = self._rows(indices.start, indices.stop)
         if rows.dtype != np.uint8:
             rows = to_eight_bits(rows, *self._range)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from common.data.shards.reader import ShardReader
 from common.errors import Refusal
 from common.pictures.data.decoding import Stored
 from common.pictures.data.settings import PictureSettings
@@ -17,6 +18,7 @@ class PictureSource(ABC):
     block = 256
     """How many pictures to fetch at once when going through all of them."""
     reads_in_any_order = True
+    shards: ShardReader | None = None
 
     def __init__(self, path: Path, settings: PictureSettings) -> None:
         self.path = path
@@ -34,11 +36,27 @@ class PictureSource(ABC):
     def read(self, index: int) -> Stored:
         """Safe to call from several threads."""
 
-    def readers(self, indices: range) -> Sequence[Callable[[], Stored]]:
+    def readers(self, indices: Sequence[int]) -> Sequence[Callable[[], Stored]]:
         return [partial(self.read, index) for index in indices]
 
+    def chunks(self, start: int, most: int) -> list[range]:
+        """From `start` on, the pictures that are best fetched together."""
+        size = min(self.block, most)
+        return [range(n, min(n + size, len(self))) for n in range(start, len(self), size)]
+
     @abstractmethod
-    def labels(self) -> Labels: ...
+    def labels(self) -> Labels:
+        """A list that names only some of the pictures makes those the source's."""
+
+    @property
+    def listing(self) -> list[str] | None:
+        """What spares another rank the search for the pictures."""
+        return None
+
+    @property
+    def witness(self) -> object:
+        """Equal on two nodes if they see the very same files, and not just copies."""
+        return self.stamp
 
     @property
     @abstractmethod

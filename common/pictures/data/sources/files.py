@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from common.data.cache import stamp_of
+from common.data.cache import key_of, stamp_of
 from common.errors import Refusal
 from common.files import is_litter
 from common.pictures.data.decoding import Unreadable
@@ -49,7 +49,12 @@ class Files(PictureSource):
         return self._contents(self.names[index])
 
     def labels(self) -> Labels:
-        return LabelFiles(self, self.names, self._contents).labels()
+        labels, self.names = LabelFiles(self, self.names, self._contents).read_labels()
+        return labels
+
+    @property
+    def listing(self) -> list[str]:
+        return self.names
 
     @abstractmethod
     def _read(self, name: str, most: int) -> bytes: ...
@@ -76,8 +81,16 @@ class Files(PictureSource):
 
 
 class Folder(Files):
-    def __init__(self, path: Path, settings: PictureSettings) -> None:
-        super().__init__(path, settings, _walk(path, "", ()))
+    def __init__(
+        self, path: Path, settings: PictureSettings, names: list[str] | None = None
+    ) -> None:
+        super().__init__(path, settings, () if names else _walk(path, "", ()))
+        self.names = names or self.names
+
+    @property
+    def witness(self) -> object:
+        some = (self.path / name for name in self.names[:: len(self.names) // 16 + 1])
+        return [stamp_of(path) for path in some if path.exists()]
 
     @property
     def stamp(self) -> str:
@@ -103,7 +116,9 @@ class Folder(Files):
 
 
 class Archive(Files):
-    def __init__(self, path: Path, settings: PictureSettings) -> None:
+    def __init__(
+        self, path: Path, settings: PictureSettings, names: list[str] | None = None
+    ) -> None:
         self._zip = zipfile.ZipFile(path)
         entries = self._zip.infolist()
         require_modest_expansion(path, sum(entry.file_size for entry in entries), settings)
@@ -111,10 +126,11 @@ class Archive(Files):
             raise Refusal(f"{path} needs a password.", "Unpack it, and name the folder.")
         self._members = {_true_name(entry): entry for entry in entries}
         super().__init__(path, settings, (n for n in self._members if n[-1:] not in "/\\"))
+        self.names = [name for name in names if name in self._members] if names else self.names
 
     @property
     def stamp(self) -> object:
-        return stamp_of(self.path)
+        return [stamp_of(self.path), key_of(self.names)]
 
     def _size(self, name: str) -> int:
         return self._members[name].file_size

@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -13,11 +15,11 @@ from common.pictures.data.decoding import Unreadable
 from common.pictures.data.sources import labels
 from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.sources.labels import Labels, path_parts
-from common.pictures.data.sources.matching import Matcher, match_labels
+from common.pictures.data.sources.matching import Matcher, labels_for, match_rows
 from common.pictures.data.sources.stacks import read_label_array
-from common.pictures.data.sources.tables import parse_table
+from common.pictures.data.sources.tables import AmbiguousColumn, Table, parse_table
 
-TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _MEANT_AS_LABELS = ("dataset.json", "labels.csv", "labels.tsv")
 _OTHER_TABLE = re.compile(r"(?!sample_submission).*\.[ct]sv|labels\.txt")
 _SPREADSHEET = re.compile(r".*\.(xlsx?|ods|numbers)")
@@ -25,7 +27,7 @@ _SPREADSHEET = re.compile(r".*\.(xlsx?|ods|numbers)")
 
 class LabelFiles:
     def __init__(
-        self, source: PictureSource, names: Sequence[str], read: Callable[[str], bytes]
+        self, source: PictureSource, names: list[str], read: Callable[[str], bytes]
     ) -> None:
         self.source = source
         self.names = names
@@ -33,20 +35,23 @@ class LabelFiles:
         self.encoding = source.settings.encoding
         self.depth = labels.shared_depth(names)
 
-    def labels(self) -> Labels:
+    def read_labels(self) -> tuple[Labels, list[str]]:
+        """And the pictures that they are of."""
         choice = self.source.settings.labels
-        if choice not in ("auto", "folders"):
-            return self._from_chosen(Path(choice).expanduser())
-        listed = self._from_those_beside() if choice == "auto" else None
-        return listed or labels.from_folders(self.names, str(self.source.path), choice == "folders")
+        if choice in ("auto", "folders"):
+            listed = self._from_those_beside() if choice == "auto" else None
+        else:
+            listed = self._from_chosen(Path(choice).expanduser())
+        origin, insist = str(self.source.path), choice == "folders"
+        return listed or labels.from_folders(self.names, origin, insist), self.names
 
-    def _from_chosen(self, path: Path) -> Labels:
+    def _from_chosen(self, path: Path) -> Labels | None:
         if not path.is_file():
             raise Refusal(f"data.labels is {path}, which is no file.", "Check the path.")
-        if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt", ".json"):
+        if path.suffix.lower() not in (*TABLE_SUFFIXES, ".json"):
             values = read_label_array(path, self.source.settings)
             return labels.from_array(values, len(self.names), str(path), self.encoding)
-        return self._parse(path.read_bytes(), str(path)) or self._refuse_unrelated(str(path))
+        return self._parse(path.read_bytes(), str(path), is_meant=True, picks=True)
 
     def _from_those_beside(self) -> Labels | None:
         source, beside = self.source, self._files_at_the_top()
@@ -57,11 +62,11 @@ class LabelFiles:
         for name in meant or [n for n, own in beside.items() if _OTHER_TABLE.fullmatch(own)]:
             origin = f"{source.path}/{name}"
             try:
-                listed = self._parse(self.read(name), origin, wary)
+                listed = self._parse(self.read(name), origin, bool(meant), wary)
             except Unreadable as error:
                 raise Refusal(f"Cannot read {origin}: {error}.", "Repair or remove it.") from None
-            if listed or meant:
-                found[name] = listed or self._refuse_unrelated(origin)
+            if listed:
+                found[name] = listed
         if len(found) > 1:
             raise Refusal(
                 f"{source.path} has several label files: {', '.join(found)}.",
@@ -79,26 +84,52 @@ class LabelFiles:
             n: p[-1] for n, p in parts if len(p) <= self.depth + 1 and not any(map(is_litter, p))
         }
 
-    def _parse(self, raw: bytes, origin: str, needs_heading: bool = False) -> Labels | None:
-        matcher, order = Matcher(self.names), list[str]()
+    def _parse(
+        self, raw: bytes, origin: str, is_meant: bool, wary: bool = False, picks: bool = False
+    ) -> Labels | None:
+        """None if it gives no classes. If it `picks`, unlisted pictures are left out."""
+        matcher, order, warnings = Matcher(self.names), list[str](), self.source.warnings
         if origin.lower().endswith(".json"):
             pairs, order = labels.parse_dataset_json(raw, origin, self.encoding)
             if not pairs:
                 return Labels.absent(len(self.names))
-        elif rows := parse_table(
-            raw, matcher, origin, self.source.settings.label_column, needs_heading, self.encoding
-        ):
-            pairs = rows
+            table: Table | None = Table([f for f, _ in pairs], [c for _, c in pairs], "", True)
         else:
+            table = self._table(raw, matcher, origin, wary)
+        if is_meant and not (table and (table.classes or table.column or picks)):
+            self._refuse_unrelated(origin)
+        if table and table.column and not table.classes and not wary:
+            warnings.append(
+                f"{origin} gives no classes: in column {table.column}, nearly each picture has its "
+                "own text. data.label_column takes it all the same."
+            )
+        if not table or not (table.classes or picks) or (wary and not table.is_headed_as_classes):
             return None
-        found = match_labels(pairs, matcher, origin, self.source.warnings)
+        rows = zip(table.files, table.classes or [""] * len(table.files), strict=True)
+        classes = match_rows(rows, matcher, origin, warnings)
+        kept = sorted(classes) if picks and classes else range(len(self.names))
+        if len(kept) < len(self.names):
+            warnings.append(
+                f"{origin} lists {len(kept):,} of {len(self.names):,} pictures. "
+                "Only those are used."
+            )
+            self.names = [self.names[index] for index in kept]
+        if not table.classes:
+            return None
+        found = labels_for(self.names, [classes.get(index, "") for index in kept], origin)
         if order:
             found = Labels(
                 order, np.array([order.index(name) for name in found.names])[found.numbers]
             )
-        return dataclasses.replace(found, file=Path(origin).name)
+        return dataclasses.replace(found, file=Path(origin).name, column=table.column or None)
 
-    def _refuse_unrelated(self, origin: str) -> Labels:
+    def _table(self, raw: bytes, matcher: Matcher, origin: str, wary: bool) -> Table | None:
+        column = self.source.settings.label_column
+        with suppress(*[AmbiguousColumn] * (wary and not column)):
+            return parse_table(raw, matcher, origin, column, self.encoding)
+        return None
+
+    def _refuse_unrelated(self, origin: str) -> NoReturn:
         raise Refusal(
             f"{origin} has no column that names these pictures (such as {self.names[0]}) "
             "beside one of classes.",

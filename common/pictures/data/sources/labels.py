@@ -14,6 +14,7 @@ from common.errors import Refusal
 from common.text import WINDOWS, decode_text, printable, some_of
 
 WITHOUT_CLASSES = "data.labels=none does without classes."
+CLASS_HEADING = re.compile(r"(label|class|cls|category|target|y)(e?s)?([ _-]?(name|id|index))?")
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|pred)(?![a-z])")
 
 
@@ -24,6 +25,7 @@ class Labels:
     names: list[str]
     numbers: np.ndarray
     file: str | None = None
+    column: str | None = None
 
     @classmethod
     def absent(cls, count: int) -> "Labels":
@@ -123,7 +125,7 @@ def parse_dataset_json(
         labels = from_array(np.array(values), len(files), origin)
         titles = document.get("class_names")
         names = [printable(str(titles[int(name)])) for name in labels.names] if titles else []
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise Refusal(
             f"{origin} cannot be understood ({type(error).__name__}: {error}).",
             f'Write it as {{"labels": [["a.png", 0], ["b.png", 1]]}}; {WITHOUT_CLASSES}',

@@ -43,10 +43,11 @@ class Matcher:
         return index == _AMBIGUOUS or tail.count("/") + 1 >= own_parts
 
 
-def match_labels(
+def match_rows(
     pairs: Iterable[tuple[str, str]], matcher: Matcher, origin: str, warnings: list[str]
-) -> Labels:
-    classes, strangers = [""] * len(matcher.names), []
+) -> dict[int, str]:
+    """The class of each picture that is listed; empty where its rows give none."""
+    classes, strangers = dict[int, str](), []
     for file, label in pairs:
         index = matcher.find(file)
         if index is None:
@@ -56,21 +57,25 @@ def match_labels(
                 f"'{file}' in {origin} could be several pictures.",
                 "Write its folder and its ending too.",
             )
-        elif label and classes[index] not in ("", label):
+        elif label and classes.get(index, "") not in ("", label):
             raise Refusal(
                 f"{origin} gives {file} two classes, '{classes[index]}' and '{label}'.",
                 "Keep one of the rows.",
             )
         else:
-            classes[index] = label or classes[index]
-    if bare := [name for name, label in zip(matcher.names, classes, strict=True) if not label]:
-        raise Refusal(
-            f"{origin} gives no class for {len(bare):,} picture(s): {some_of(bare)}.",
-            "Add them, or give --data the folder of the labelled pictures and data.labels this "
-            f"file; {WITHOUT_CLASSES}",
-        )
+            classes[index] = label or classes.get(index, "")
     if strangers:
         warnings.append(f"{origin} names pictures that are not there: {some_of(strangers)}.")
+    return classes
+
+
+def labels_for(names: Sequence[str], classes: list[str], origin: str) -> Labels:
+    if bare := [name for name, label in zip(names, classes, strict=True) if not label]:
+        raise Refusal(
+            f"{origin} gives no class for {len(bare):,} picture(s): {some_of(bare)}.",
+            "Add them. To train on only the pictures that it lists, name it with data.labels; "
+            + WITHOUT_CLASSES,
+        )
     labels = Labels.named(classes)
     plain = {name: name.casefold().rstrip(".") for name in labels.names if name[1:]}
     spellings = Counter(plain.values())

@@ -1,0 +1,1 @@
+"""WebDataset tar files and Parquet files, read a block at a time."""

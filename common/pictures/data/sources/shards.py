@@ -1,0 +1,179 @@
+"""Pictures as the samples of tar or Parquet shards."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data.shards import parquet
+from common.data.shards.index import ShardIndex
+from common.data.shards.reader import ShardReader
+from common.distributed.world import World
+from common.errors import Refusal
+from common.pictures.data.decoding import Stored, Unreadable
+from common.pictures.data.settings import PictureSettings
+from common.pictures.data.sources import labels
+from common.pictures.data.sources.base import PictureSource
+from common.pictures.data.sources.labels import CLASS_HEADING, WITHOUT_CLASSES, Labels
+from common.pictures.data.sources.names import is_picture
+from common.pictures.data.sources.stacks import read_label_array
+from common.text import decode_text, printable, some_of
+
+Sample = dict[str, Any]
+
+
+class ShardPictures(PictureSource):
+    """Build it on every rank. The classes are known only once `class_of` has seen each sample."""
+
+    shards: ShardReader
+
+    def __init__(self, path: Path, settings: PictureSettings, world: World) -> None:
+        super().__init__(path, settings)
+        self.index = ShardIndex(path, world)
+        self.shards = ShardReader(self.index)
+        self.origin = self.index.files.address
+        self.warnings = list(self.index.files.notices)
+        self.classes: list[str] = []
+        self.column, self._fields = world.on_main(self._choose_column)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def name(self, index: int) -> str:
+        block = int(self.index.ends.searchsorted(index, "right"))
+        key = self.shards.samples(np.array([index]))[0].get("__key__", f"sample {index}")
+        return f"{self.index.name_of(block)}: {key}"
+
+    def read(self, index: int) -> Stored:
+        return self.readers([index])[0]()
+
+    def readers(self, indices: Sequence[int]) -> Sequence[Callable[[], Stored]]:
+        return [partial(self.picture_in, s) for s in self.shards.samples(np.array(indices))]
+
+    def chunks(self, start: int, most: int) -> list[range]:
+        """Whole blocks, so that no two ranks read the same."""
+        chunks = []
+        while start < len(self):
+            ends, limit = self.index.ends, min(start + most, len(self))
+            stop = int(ends[min(ends.searchsorted(start + self.block), len(ends) - 1)])
+            fitting = int(ends[max(0, ends.searchsorted(limit, "right") - 1)])
+            stop = stop if stop <= limit else fitting if start < fitting <= limit else limit
+            chunks.append(range(start, stop))
+            start = stop
+        return chunks
+
+    def picture_in(self, sample: Sample) -> bytes:
+        found = self._pictures_of(sample)
+        if len(found) > 1:
+            raise Refusal(
+                f"A sample of {self.origin} has several pictures: {some_of(found)}.",
+                "Name one with data.image_column.",
+            )
+        if not found:
+            raise Unreadable(f"no picture, only {some_of(list(sample))}")
+        picture = sample[found[0]]
+        if not isinstance(
+            raw := picture.get("bytes") if isinstance(picture, dict) else picture, bytes
+        ):
+            raise Unreadable("no bytes; a path is not followed")
+        return raw
+
+    def class_of(self, sample: Sample) -> str:
+        """Empty if it has none."""
+        if self.settings.labels == "folders":
+            return str(sample.get("__key__", "")).rpartition("/")[0].rpartition("/")[2]
+        value = _fields_of(sample).get(self.column or "")
+        if isinstance(value, bytes):
+            value = decode_text(value, self.settings.encoding)
+        if isinstance(value, list | dict) or (isinstance(value, float) and value % 1 > 0):
+            raise Refusal(
+                f"'{self.column}' in {self.origin} holds {value!s:.40}, not a class.",
+                f"Set data.label_column to another field; {WITHOUT_CLASSES}",
+            )
+        if isinstance(value, float):
+            value = int(value) if value.is_integer() else None
+        return "" if value is None else str(value).strip()
+
+    def labels(self) -> Labels:
+        origin, choice = self.origin, self.settings.labels
+        if choice not in ("auto", "folders"):
+            values = read_label_array(Path(choice), self.settings)
+            return labels.from_array(values, len(self), choice, self.settings.encoding)
+        is_parquet = self.index.files.are_parquet
+        titles = (
+            parquet.class_names(self.index.description(0), self.column or "") if is_parquet else []
+        )
+        # Hugging Face's mark for an unknown class.
+        bare = [n for n, name in enumerate(self.classes) if not name or (titles and name == "-1")]
+        if len(bare) == len(self.classes):
+            if self._fields:
+                self.warnings.append(
+                    f"No classes. data.label_column could name {some_of(self._fields)}."
+                )
+            return Labels.absent(len(self))
+        if bare:
+            raise Refusal(
+                f"{origin} gives no class for {len(bare):,} sample(s), "
+                f"such as {self.name(bare[0])}.",
+                f"Add them; {WITHOUT_CLASSES}",
+            )
+        found = Labels.named(self.classes)
+        known = dict(zip(map(str, range(len(titles))), map(printable, titles), strict=True))
+        names = [known.get(name, name) for name in found.names]
+        # ImageNet has two classes called crane.
+        names = names if len(set(names)) == len(names) else found.names
+        return Labels(names, found.numbers, column=self.column if choice == "auto" else None)
+
+    @property
+    def stamp(self) -> object:
+        choices = self.column, self.settings.image_column, self.settings.labels == "folders"
+        return [self.index.files.stamp, self.index.fingerprint, choices]
+
+    def _pictures_of(self, sample: Sample) -> list[str]:
+        if wanted := self.settings.image_column:
+            return [name for name in sample if name.casefold() == wanted.casefold()]
+        if self.index.files.are_parquet:
+            held = {n: v.get("bytes", v) if isinstance(v, dict) else v for n, v in sample.items()}
+            return [n for n, v in held.items() if _begins_a_picture(v)] or [*{"image"} & {*sample}]
+        found = [name for name in sample if is_picture(f"x.{name}", bytes)]
+        # Beside a jpg, a mask.png is something else.
+        return [name for name in found if "." not in name] or found
+
+    def _choose_column(self) -> tuple[str | None, list[str]]:
+        """By the first sample with a picture. Also the fields that could be chosen."""
+        first = self.shards.samples(np.arange(min(len(self), 8)))
+        sample = next(filter(self._pictures_of, first), None)
+        if sample is None:
+            raise Refusal(
+                f"{self.origin} has no pictures, only {some_of(list(first[0]), 20)}.",
+                "If one of those holds them, name it with data.image_column.",
+            )
+        unfit = {"__key__", "json", *self._pictures_of(sample)}
+        fields = [name for name in _fields_of(sample) if name not in unfit]
+        wanted = self.settings.label_column
+        headed = [n for n in fields if CLASS_HEADING.fullmatch(n.removeprefix("json.").casefold())]
+        named = [n for n in fields if wanted in (n, n.removeprefix("json."))]
+        found = named if wanted else [n for n in headed if not n.startswith("json.")] or headed
+        if self.settings.labels != "auto":
+            return None, []
+        if len(found) > 1 or (wanted and not found):
+            raise Refusal(
+                f"Which field of {self.origin} is the class?",
+                f"Set data.label_column to one of {some_of(fields, 20)}; {WITHOUT_CLASSES}",
+            )
+        return next(iter(found), None), fields
+
+
+def _begins_a_picture(value: object) -> bool:
+    return isinstance(value, bytes) and is_picture("", lambda: value[:16])
+
+
+def _fields_of(sample: Sample) -> Sample:
+    """With those of its JSON file, as json.NAME."""
+    with suppress(LookupError, ValueError, TypeError, AttributeError):
+        return sample | {f"json.{k}": v for k, v in json.loads(sample["json"]).items()}
+    return sample

@@ -1,0 +1,50 @@
+"""Motion as BVH: a hierarchy of joints, and a row of their channels for each frame."""
+
+import io
+import re
+
+import numpy as np
+
+from common.extras import import_extra
+from common.text import WINDOWS, decode_text, printable
+from trainers.audio2motion.data.tables import Motion
+
+_MOTION = re.compile(r"^[ \t]*MOTION\s+Frames:\s*(\d+)\s+Frame Time:\s*(\S+)", re.MULTILINE)
+_LONGEST_HIERARCHY = 1 << 20
+
+
+def parse_bvh(raw: bytes, encoding: str = WINDOWS) -> Motion:
+    """Channels are named like Hips.Zrotation. A ValueError says what is wrong."""
+    bvh = import_extra("bvh", "audio", "Reading BVH")
+    text = io.StringIO(decode_text(raw, encoding), newline=None).read()
+    if not (found := _MOTION.search(text[:_LONGEST_HIERARCHY])):
+        raise ValueError("it is no BVH file: it lacks MOTION, Frames and Frame Time")
+    skeleton = text[: found.start()].strip() + "\n"
+    try:
+        # The library expects each brace on a line of its own.
+        joints = bvh.Bvh(re.sub("([{}])", r"\n\1\n", skeleton)).get_joints()
+        names = [
+            printable(f"{' '.join(j.value[1:])}.{c}") for j in joints for c in j["CHANNELS"][1:]
+        ]
+    except (LookupError, TypeError, AttributeError, StopIteration, RecursionError):
+        raise ValueError("its hierarchy cannot be understood") from None
+    rows = text[found.end() :].strip()
+    values = np.loadtxt(io.StringIO(rows), ndmin=2) if rows else np.empty((0, len(names)))
+    if values.shape != (int(found[1]), len(names)) or len(set(names)) < len(names):
+        raise ValueError(
+            f"it declares {found[1]} frames of {len(set(names))} distinct channels, "
+            f"but has {len(values)} of {values.shape[1]}"
+        )
+    if not 0.001 <= (period := float(found[2])) <= 60:
+        raise ValueError(f"its frame time is {period:g} s")
+    # 0.0333 stands for a thirtieth.
+    digits = len(found[2].partition(".")[2])
+    is_whole = period < 1 and abs(1 / round(1 / period) - period) < 10**-digits
+    return Motion(values, names, round(1 / period) if is_whole else 1 / period, skeleton=skeleton)
+
+
+def format_bvh(values: np.ndarray, skeleton: str, fps: float) -> str:
+    rows = "".join(
+        " ".join(np.format_float_positional(x, trim="0") for x in row) + "\n" for row in values
+    )
+    return f"{skeleton}MOTION\nFrames: {len(values)}\nFrame Time: {1 / fps:.8f}\n{rows}"
