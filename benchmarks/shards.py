@@ -76,7 +76,9 @@ def train(kind: str, folder: str, run_dir: str, steps: str) -> None:
 def measured(kind: str, folder: Path, name: str, steps: int, ranks: int = 1) -> list[float]:
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
     words = ["-m", "benchmarks.shards", kind, str(folder), str(folder / name), str(steps)]
-    subprocess.run([*launcher, *words], check=True, capture_output=True)
+    done = subprocess.run([*launcher, *words], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
     return json.loads((folder / f"{name}.json").read_text())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from common.data.streams.dataset import Stream
 from common.errors import Failure
 from common.nn.averaging import is_half
 from common.step.digests import digest_of
@@ -38,7 +39,8 @@ class Omissions:
         self.found: list[str] = []
         self.updates = 0
         self._idle = {id(o): o for o in state.addresses.optimizers if isinstance(o, Optimizer)}
-        self._untracked = Untracked(state) if session.trainer.is_script else None
+        streams = isinstance(session.trainer.data, Stream)
+        self._untracked = Untracked(state, streams) if session.trainer.is_script else None
         self._last_look = float("-inf")
         self._skipped_before = progress.skipped_updates
         self._weights_before = self._optimized_weights() if self._untracked else {}

@@ -4,7 +4,7 @@ import gc
 import json
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -22,8 +22,9 @@ from common.walking import reachable
 class Untracked:
     """Each look compares what could hold state with how it was at the look before."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, keeps_a_stream: bool = False) -> None:
         self.state = state
+        self.keeps_a_stream = keeps_a_stream
         self.found: dict[int, str] = {}
         # The script's variables for tracked tensors, and those that it has bound to others since.
         self._aliases: dict[str, Tensor] | None = None
@@ -80,6 +81,8 @@ class Untracked:
                 else (nn.Module, Optimizer)
             )
             covered |= {id(held) for held in inner if not isinstance(held, apart)}
+        # A stream, and the iterables that it is made of, are saved with the run's position.
+        covered |= {id(h) for h in helpers if self.keeps_a_stream and isinstance(h, Iterable)}
         for held in everything:
             if id(held) not in covered and id(held) not in self.state.addresses.part_names:
                 yield held, weakref.ref(held), held.state_dict

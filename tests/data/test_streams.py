@@ -103,7 +103,7 @@ def test_hugging_faces_streams_resume_exactly(form, tmp_path, capsys):
     assert (whole[len(first) : 2 * len(first)] != first) == (form == "shuffled")
     output = "".join(capsys.readouterr())
     assert ("saves no shuffle buffer" in output) == (form == "shuffled")
-    assert "does not repeat itself" not in output
+    assert "does not repeat itself" not in output and "not tracked" not in output
 
 
 def test_the_batch_may_change_and_a_data_loader_may_hold_it(run_dir):

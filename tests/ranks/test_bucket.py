@@ -8,6 +8,8 @@ from tests.support import minio
 from tests.support.nodes import Nodes
 from tests.support.processes import ANYRANK, PYTHON, TOY, wait_for
 from tests.support.runs import assert_each_step_logged_once, assert_identical, lines_of, saved_steps
+from tests.support.shards import write_shards
+from trainers.biggan.trainer import BigGAN
 
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("minio")]
 
@@ -51,6 +53,17 @@ def test_nodes_that_are_killed_and_lose_their_disks_continue_from_the_bucket(ser
     assert [line["world_size"] for line in lines_of(copy, "attempts.jsonl")] == [2, 3]
     assert len(saved_steps(copy)) <= 6
     assert not list(nodes.processes.folder.glob("*/s3:"))
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("tar", "true"), ("parquet", "false")])
+def test_nodes_train_on_shards_in_the_bucket(kind, cache, server, nodes, train, tmp_path):
+    folder = write_shards(tmp_path / "shards", kind)
+    server.files.put(f"{folder}/", f"bucket/{kind}/", recursive=True)
+    flags = ["--preset=smoke", "--steps=2", "--deterministic"]
+    remote = [f"--data=s3://bucket/{kind}", f"--set=data.cache={cache}", "--run-dir=run"]
+    nodes.train({"a": 1, "b": 1}, "trainers.biggan", *flags, *remote)
+    train(*flags, "--data", folder, trainer=BigGAN)
+    assert_identical(nodes.disk("a") / "run", tmp_path / "run")
 
 
 def test_a_kill_during_an_upload_loses_nothing_that_was_published(server, nodes, finish):

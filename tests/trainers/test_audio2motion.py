@@ -17,7 +17,8 @@ from common.distributed.world import World
 from common.settings import layers
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of, tensors_of
-from tests.support.takes import write_takes
+from tests.support.takes import SKELETON, as_bvh, write_takes
+from trainers.audio2motion.data.skeletons import parse_bvh
 from trainers.audio2motion.data.tables import parse_motion
 from trainers.audio2motion.denoiser import Denoiser, Shapes
 from trainers.audio2motion.guide.sampling import from_nucleus
@@ -177,6 +178,15 @@ def test_samples_for_audio_of_any_length(smoke, takes, run_dir, tmp_path, second
     table = parse_motion((tmp_path / "out/my speech-seed0-000.csv").read_bytes())
     assert np.array_equal(table.values.astype(np.float32), first)
     assert len(Image.open(tmp_path / "out/my speech-seed0-000.png").getcolors(1000)) > 2
+
+
+def test_a_model_of_bvh_takes_writes_bvh(smoke, run_dir, tmp_path):
+    takes = as_bvh(write_takes(tmp_path / "takes", count=6, channels=9))
+    smoke(1, "--data", takes)
+    anyrank("sample", run_dir, "--audio", takes / "take0.wav", "--out", tmp_path / "o", "--count=1")
+    motion = parse_bvh((tmp_path / "o/take0-seed0-000.bvh").read_bytes())
+    assert (motion.skeleton, motion.fps) == (SKELETON, 25)
+    assert np.array_equal([motion.values.astype(np.float32)], motions_in(tmp_path / "o"))
 
 
 def test_guide_codebook_and_body_model_chain(smoke, takes, run_dir, tmp_path):
