@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import gc
 import itertools
 import pickle
 from collections.abc import Iterator
@@ -65,6 +66,11 @@ class Cursor:
             digests += map(digest_of_batch, items)
         digest = digest_of_batch(digests)
         return StreamPlace(step=mark, pass_start=pass_start, count=count, digest=digest), parcels
+
+    def close(self) -> None:
+        """An iterator's threads, such as Arrow's, abort a process in which they outlive Python."""
+        self._items = None
+        gc.collect()
 
     def _take(self, count: int) -> list[Any]:
         taken: list[Any] = []

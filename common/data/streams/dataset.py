@@ -109,8 +109,7 @@ class Stream(ItemData):
         return parcels[(indices[0] - place.step.position) // self._size]
 
     def close(self) -> None:
-        if self._process:
-            self._process.close()
+        (self._process or self._cursor).close()
 
     def _items(self, wanted: Any) -> list[Any]:
         items = pickle.loads(self.for_worker(wanted) if isinstance(wanted, np.ndarray) else wanted)
