@@ -11,7 +11,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,audio,features,hdf5,heic,mesh,parquet,s3,tensorboard,video]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,audio,features,hdf5,heic,mesh,onnx,parquet,s3,tensorboard,video]'
 	touch $@
 
 smoke-cpu: install

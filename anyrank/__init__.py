@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from common.step.step import Step as Step
     from common.step.tracing import is_tracing as is_tracing, untraced as untraced
     from common.training.command import main as main
+    from common.training.project_request import ProjectRequest as ProjectRequest
     from common.training.run import Run as Run
     from common.training.sample_request import (
         OutputFile as OutputFile,

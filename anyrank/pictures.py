@@ -21,7 +21,9 @@ if TYPE_CHECKING:
         write_samples as write_samples,
     )
     from common.pictures.sampling.sampler import (
+        Calling as Calling,
         Inputs as Inputs,
+        Portable as Portable,
         Sampler as Sampler,
         Subject as Subject,
         class_names_of as class_names_of,

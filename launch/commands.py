@@ -19,6 +19,7 @@ _COMMANDS = {
     "stop": "launch.stop:stop",
     "report": "launch.report.command:report",
     "sample": "launch.sample:command",
+    "project": "launch.project:project",
     "evaluate": "launch.evaluate:evaluate",
     "import": "launch.importing:import_checkpoint",
     "export": "launch.export:export",

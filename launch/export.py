@@ -1,12 +1,15 @@
 """anyrank export"""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from common.errors import refusing_os_errors
+from common.errors import Refusal, refusing_os_errors
 from common.runs.stored import StoredModel
+from common.settings.run import RunSettings
 from launch.models import (
     Assignments,
     OwnTrainer,
@@ -15,6 +18,7 @@ from launch.models import (
     require_unused,
     trainer_and_settings,
 )
+from launch.talking import talking
 
 
 def export(
@@ -23,10 +27,17 @@ def export(
     checkpoint: Which = "latest",
     assignments: Assignments = None,
     module: OwnTrainer = None,
+    form: Annotated[
+        Literal["safetensors", "onnx", "pt2"],
+        Option("--format", help="For pictures: also as a file that runs without anyrank."),
+    ] = "safetensors",
+    truncation: Annotated[float, Option(min=0, help="Built into such a file.")] = 1.0,
 ) -> None:
     """Write the averaged generator, or a script's models, as plain safetensors and JSON."""
     require_unused(out)
-    if (model := chosen_model(run, checkpoint)).is_of_script:
+    if form == "safetensors" and truncation != 1:
+        raise Refusal("Weights have no truncation.", "Leave it out, or add --format onnx or pt2.")
+    if (model := chosen_model(run, checkpoint)).is_of_script and form == "safetensors":
         _export_script(model, out)
         return
     trainer, settings = trainer_and_settings(model, assignments, module=module)
@@ -36,10 +47,25 @@ def export(
     from common.runs.export import write_export
 
     parts = trainer.exported(settings, model, torch.device("cpu"))
-    with refusing_os_errors(f"write {out}", "Choose another --out."):
-        write_export(model, settings, parts, out.resolve())
+    add = None if form == "safetensors" else _portable(trainer, settings, model, form, truncation)
+    with refusing_os_errors(f"write {out}", "Choose another --out."), talking():
+        write_export(model, settings, parts, out.resolve(), add)
     call = f"anyrank.load_generator({str(out)!r}{f', trainer={trainer.__name__}' * bool(module)})"
     print(f"Exported step {model.step} to {out}. In Python: {call}")
+
+
+def _portable(
+    trainer: Any, settings: RunSettings, model: StoredModel, form: str, truncation: float
+) -> Callable[[Path], None]:
+    import torch
+
+    from common.pictures.sampling.portable import write_portable
+    from common.pictures.trainer import PictureTrainer
+
+    if not issubclass(trainer, PictureTrainer):
+        raise Refusal(f"--format {form} is for generators of pictures.", "Leave it out.")
+    sampler = trainer.stored_sampler(settings, model, torch.device("cpu"), truncation)
+    return partial(write_portable, sampler, form)
 
 
 def _export_script(model: StoredModel, out: Path) -> None:

@@ -1,5 +1,6 @@
 """What the commands that use a trained model have in common."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,3 +79,12 @@ def require_unused(folder: Path) -> None:
         raise Refusal(
             f"{folder} exists, and is not an empty folder.", "Choose another place to write to."
         )
+
+
+def require_apart(outputs: list[Path], inputs: list[Path]) -> None:
+    for output, source in itertools.product(outputs, inputs):
+        if output.resolve().is_relative_to(source.resolve()):
+            raise Refusal(
+                f"Writing {output} would change your pictures or takes in {source}.",
+                "Choose another place.",
+            )

@@ -1,6 +1,5 @@
 """anyrank sample"""
 
-import itertools
 import math
 import re
 import sys
@@ -14,7 +13,7 @@ from common.distributed.environment import DeviceChoice, Placement, choose_devic
 from common.errors import Refusal, refusing_os_errors
 from common.extras import import_extra
 from common.training.sample_request import SampleRequest
-from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model
+from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model, require_apart
 from launch.sample_flags import call_with_declared, output_files, request_fields
 from launch.talking import talking
 
@@ -78,7 +77,7 @@ def sample(
     rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
     trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
 
-    count = count or trainer.usual_count
+    count = count or trainer.count_for(declared)
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
     inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
     files = [
@@ -89,7 +88,7 @@ def sample(
     ]
     for flag, path, endings in files:
         _require_ending(flag, path, *endings)
-    _require_apart([out, *(path for _, path, _ in files if path)], inputs)
+    require_apart([out, *(path for _, path, _ in files if path)], inputs)
     if any(out.rglob("*seed*.png")):
         print(
             f"Warning: {out} holds samples already. Those of this seed are replaced.",
@@ -141,12 +140,3 @@ def _require_ending(flag: str, path: Path | None, *endings: str) -> None:
         raise Refusal(f"{flag} is {path}.", f"End it in {' or '.join(endings)}.")
     if path and path.suffix.lower() == ".mp4":
         import_extra("av", "video", "MP4")
-
-
-def _require_apart(outputs: list[Path], inputs: list[Path]) -> None:
-    for output, source in itertools.product(outputs, inputs):
-        if output.resolve().is_relative_to(source.resolve()):
-            raise Refusal(
-                f"Writing {output} would change your pictures or takes in {source}.",
-                "Choose another place.",
-            )

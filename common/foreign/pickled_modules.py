@@ -22,6 +22,7 @@ _INERT = re.compile(
     r"|torch\.distributed\.algorithms\.join\._JoinConfig"
     r"|omegaconf\.(base\.(Container)?Metadata|dictconfig\.DictConfig|listconfig\.ListConfig)"
     r"|omegaconf\.nodes\.\w+Node|typing\.Any|builtins\.(dict|list|int|str|float|bool|object)"
+    r"|(pg_modules|timm|torch\.ao)\.[\w.]+|torch\.nn\.utils\.spectral_norm\.\w+"
     r"|training\.(diffusion\.Identity|augment\.Identity|diffaug\.DiffAugment)"
 )
 
@@ -50,6 +51,11 @@ def _dictionary(*_: Any) -> dict[Any, Any]:
     return {}
 
 
+def _named_type(name: str) -> object:
+    """dill writes even a set's type as a call."""
+    return {"set": set, "dict": _dictionary}.get(name, Inert)
+
+
 _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "torch_utils.persistence._reconstruct_persistent_obj": _Persistent,
     "dnnlib.util.EasyDict": _AttributeDict,
@@ -57,6 +63,8 @@ _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     **REBUILDERS,
     "collections.defaultdict": _dictionary,
     "collections.Counter": _dictionary,
+    "dill._dill._load_type": _named_type,
+    "dill._dill._create_array": Inert,
 }
 
 

@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
+from pydantic import model_validator
 from torch import nn
+from typing_extensions import Self
 
 from common.distributed.world import World
 from common.errors import Refusal
@@ -26,6 +28,16 @@ from common.training.trainer import Trainer
 class PictureRunSettings(RunSettings):
     data: PictureSettings = PictureSettings()
     scores: PictureScoreSettings = PictureScoreSettings()
+
+    # Whether the networks can be built for pictures that are not square, or have transparency.
+    takes_any_picture: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _check_pictures(self) -> Self:
+        height, width = self.data.size
+        if (height != width or self.data.channels == 4) and not self.takes_any_picture:
+            raise ValueError("data.aspect and data.channels=4 are for the StyleGAN2 family")
+        return self
 
 
 S = TypeVar("S", bound=PictureRunSettings)
@@ -54,6 +66,16 @@ class PictureTrainer(Trainer[S, Pictures]):
         """Built from copies of the parts that `read` gives; the averaged one is `generator`."""
 
     @classmethod
+    def uses_average(cls, settings: S) -> bool:
+        """If not, the attribute `G` takes the place of the averaged generator."""
+        return True
+
+    @classmethod
+    def further_scores(cls, settings: S, sampler: Sampler, world: World) -> Evaluation | None:
+        """On every rank: any that need the generator itself, and not only its pictures."""
+        return None
+
+    @classmethod
     def open_data(cls, settings: S, world: World) -> Pictures:
         return cls.real_pictures(settings, world)
 
@@ -77,7 +99,7 @@ class PictureTrainer(Trainer[S, Pictures]):
         scores, data = self.settings.scores, self.data.whole
         scorer = PictureScorer(scores, self.settings.data, data.facts, lambda: data, world)
         scorer.require_suits(self.live_sampler(scores.truncation))
-        return lambda: scorer.score_model(self.live_sampler(scores.truncation))
+        return lambda: self._scored(self.settings, scorer, self.live_sampler(scores.truncation))
 
     @classmethod
     def evaluate(cls, settings: S, model: StoredModel, world: World) -> Evaluation:
@@ -93,7 +115,15 @@ class PictureTrainer(Trainer[S, Pictures]):
         sampler = cls.stored_sampler(settings, model, world.device, settings.scores.truncation)
         scorer = PictureScorer(settings.scores, settings.data, model.facts, training_data, world)
         scorer.require_suits(sampler)
-        return scorer.score_model(sampler)
+        return cls._scored(settings, scorer, sampler)
+
+    @classmethod
+    def _scored(cls, settings: S, scorer: PictureScorer, sampler: Sampler) -> Evaluation:
+        usual = scorer.score_model(sampler)
+        if further := cls.further_scores(settings, sampler, scorer.world):
+            usual.scores |= further.scores
+            usual.method |= further.method
+        return usual
 
     @classmethod
     def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
@@ -109,7 +139,9 @@ class PictureTrainer(Trainer[S, Pictures]):
         return cls.stored_sampler(settings, model, device, 1.0).parts()
 
     def live_sampler(self, truncation: float) -> Sampler:
-        read = self.live_reader(self.averaged_generator)
+        read = self.live_reader(
+            self.averaged_generator if self.uses_average(self.settings) else "G"
+        )
         return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
 
     _live = live_sampler  # Its earlier name, which a subclass may call.
@@ -118,5 +150,8 @@ class PictureTrainer(Trainer[S, Pictures]):
     def stored_sampler(
         cls, settings: S, model: StoredModel, device: torch.device, truncation: float
     ) -> Sampler:
-        read = model.reader(cls.averaged_generator)
+        averaged = cls.uses_average(settings)
+        if model.is_export and averaged != cls.uses_average(cast(S, model.settings(cls.schema))):
+            raise Refusal(f"{model.path} holds only one generator.", "Use the run that it is from.")
+        read = model.reader(cls.averaged_generator if averaged else "G")
         return cls.sampler(settings, model.facts, read, device, truncation)

@@ -1,6 +1,6 @@
 """Exports: a generator as plain safetensors, beside JSON that says how it is built."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -17,10 +17,15 @@ from common.step.state import Tensors
 
 
 def write_export(
-    model: StoredModel, settings: RunSettings, parts: Mapping[str, nn.Module], target: Path
+    model: StoredModel,
+    settings: RunSettings,
+    parts: Mapping[str, nn.Module],
+    target: Path,
+    add: Callable[[Path], None] | None = None,
 ) -> None:
+    """`add` puts further files into the folder, before it appears."""
     tensors = {name: dict(part.state_dict()) for name, part in parts.items()}
-    _write(model, _without_paths(settings), tensors, {}, target)
+    _write(model, _without_paths(settings), tensors, {}, target, add)
 
 
 def write_script_export(model: StoredModel, settings: RunSettings, target: Path) -> list[str]:
@@ -41,6 +46,7 @@ def _write(
     parts: Tensors,
     records: dict[str, Record],
     target: Path,
+    add: Callable[[Path], None] | None = None,
 ) -> None:
     with building(target) as folder:
         for name, tensors in parts.items():
@@ -53,6 +59,8 @@ def _write(
             write_parts(folder, {name: plain})
         if records:
             write_records(folder, records)
+        if add:
+            add(folder)
         about = ExportDescription(
             trainer=model.trainer,
             step=model.step,

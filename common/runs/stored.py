@@ -82,7 +82,7 @@ class StoredModel:
         from common.runs.loading import load_into
 
         # An export does not know what its run called the generator.
-        has_chief = self._is_export and part not in self.parts and GENERATOR in self.parts
+        has_chief = self.is_export and part not in self.parts and GENERATOR in self.parts
         name = GENERATOR if has_chief else part
         try:
             return load_into(module, self.path, name, self._require(name))
@@ -97,11 +97,11 @@ class StoredModel:
 
         A run may have another part of that name, such as its live network.
         """
-        chief = GENERATOR if self._is_export else generator
+        chief = GENERATOR if self.is_export else generator
         return lambda part: self._require(chief if part == GENERATOR else part)
 
     @property
-    def _is_export(self) -> bool:
+    def is_export(self) -> bool:
         return (self.path / EXPORT_FILE).is_file()
 
     def _require(self, part: str) -> dict[str, "Tensor"]:

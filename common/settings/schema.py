@@ -1,11 +1,18 @@
 """The building blocks of a trainer's settings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic.fields import FieldInfo
 
 FIXED = "fixed"
@@ -33,6 +40,7 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
         defer_build=True,
+        validate_default=True,
     )
 
     @field_validator("*", mode="before")
@@ -44,6 +52,19 @@ class Section(BaseModel):
         if get_origin(annotation) is tuple and not isinstance(value, list | tuple):
             return re.findall(r"[^,\s]+", "" if value is None else str(value))
         return value
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _trusting_defaults(
+        cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo
+    ) -> Any:
+        """A default is converted as a given value is. One of another type is still taken."""
+        try:
+            return check(value)
+        except ValidationError:
+            if value is cls.model_fields[str(info.field_name)].default:
+                return value
+            raise
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.manifest import Damaged, Manifest
 from common.runs.remote.fetching import fetch_model
+from common.runs.stored import EXPORT_FILE, GENERATOR, find_model
 from common.runs.tensor_files import read_parts
 from common.step.state import State, Tensors
 from common.training.trainer import AnyTrainer
@@ -26,15 +27,33 @@ log = logging.getLogger("anyrank")
 class Source(NamedTuple):
     tensors: Tensors
     origin: Path
+    is_export: bool = False
+
+    def offered_to(self, state: State) -> Tensors:
+        """An export's generator goes to the parts that it fits best, such as G and G_ema."""
+        if not (self.is_export and (generator := self.tensors.get(GENERATOR))):
+            return self.tensors
+        fits = {
+            part: sum(
+                t.numel()
+                for k, t in own.items()
+                if k in generator and generator[k].shape == t.shape
+            )
+            for part, own in state.weights().items()
+        }
+        best = max(fits.values(), default=0)
+        return self.tensors | {part: generator for part, fit in fits.items() if fit == best > 0}
 
 
 def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Source:
-    """Of a run, a checkpoint or an original's file. Call this on every rank."""
+    """Of a run, a checkpoint, an export or an original's file. Call this on every rank."""
     path = world.on_main(lambda: fetch_model(path).absolute() if address_of(path) else path)
     if world.any([not path.exists()])[0]:
         return world.on_main(lambda: _weights_at(trainer, path))
     if (original := world.together(lambda: trainer.original_weights(path))) is not None:
         return Source(original, path)
+    if world.on_main(lambda: _is_export(path)):
+        return world.on_main(lambda: _weights_at(trainer, path))
     checkpoint = world.on_main(lambda: find_checkpoint(path))
     if world.any([not _is_here(checkpoint)])[0]:
         return world.on_main(lambda: Source(_read(checkpoint), checkpoint.path))
@@ -44,8 +63,15 @@ def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -
 def _weights_at(trainer: type[AnyTrainer], path: Path) -> Source:
     if (original := trainer.original_weights(path)) is not None:
         return Source(original, path)
+    if _is_export(path):
+        model = find_model(path)
+        return Source({part: model.read(part) for part in model.parts}, path, is_export=True)
     checkpoint = find_checkpoint(path)
     return Source(_read(checkpoint), checkpoint.path)
+
+
+def _is_export(path: Path) -> bool:
+    return (path / EXPORT_FILE).is_file() and not (path / "checkpoints").exists()
 
 
 def _is_here(checkpoint: Checkpoint) -> bool:

@@ -51,6 +51,8 @@ class SampleRequest:
     mesh: Path | None = None
     flight_frames: int = 36
     flags: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    projected: Path | None = None
+    video: bool = False
 
     def own(self, declared: type[Flags]) -> Flags:
         """The values of the trainer's `sample_flags`."""

@@ -160,7 +160,8 @@ class Start:
         trainer.check_parts()
         self.fill(state, list(state.parts))
         if self.source:
-            take_from(state, trainer.fit_weights(self.source.tensors), self.source.origin)
+            offered = trainer.fit_weights(self.source.offered_to(state))
+            take_from(state, offered, self.source.origin)
         if not self.checkpoint:
             trainer.begin()
         return trainer, state

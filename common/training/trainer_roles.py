@@ -1,7 +1,7 @@
 """What a trainer may do besides training. Each has a default, or refuses with a remedy."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from common.settings.presets import Presets
 from common.settings.run import RunSettings
 from common.settings.schema import Section
 from common.step.state import Tensors
+from common.training.project_request import ProjectRequest
 from common.training.sample_request import SampleRequest
 
 S = TypeVar("S", bound=RunSettings)
@@ -81,6 +82,18 @@ class Sampled(_Optional, Generic[S]):
     def sample(cls, settings: S, model: StoredModel, request: SampleRequest) -> None:
         """Serve `anyrank sample`, without needing the training data."""
         raise cls._lacking("sample", "sample")
+
+    @classmethod
+    def count_for(cls, flags: Mapping[str, Any]) -> int:
+        """Without --count, where that follows from its `sample_flags` as they were typed."""
+        return cls.usual_count
+
+    @classmethod
+    def project(cls, settings: S, model: StoredModel, request: ProjectRequest) -> None:
+        """Serve `anyrank project`."""
+        raise Refusal(
+            f"The trainer {cls.name} cannot project.", "The StyleGAN2 family and StyleNeRF can."
+        )
 
     @classmethod
     def can_sample(cls) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.nn.constants import constant
 from common.nn.noise_schedules import cosine_betas
 
 STEPS = 1000
@@ -25,7 +26,7 @@ def noised(clean: Tensor, noise: Tensor, t: Tensor, schedule: str) -> Tensor:
     return factors[0] * clean + factors[1] * noise
 
 
-@cache
+@constant
 def _roots_of_shares(schedule: str, device: torch.device) -> Tensor:
     share = torch.from_numpy(signal_shares(schedule))
     return torch.stack([share, 1 - share]).sqrt().float().to(device, non_blocking=True)

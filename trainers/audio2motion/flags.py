@@ -10,6 +10,8 @@ from anyrank import Section
 class SpeechFlags(Section):
     audio: Path | None = None
     """For motion: the speech, of any length."""
+    video: bool = False
+    """For motion: also an MP4 with the sound, of the skeleton or else of the channels."""
 
 
 class MotionFlags(SpeechFlags):

@@ -19,6 +19,7 @@ from trainers.audio2motion.data.skeletons import format_bvh
 from trainers.audio2motion.data.synthetic import survey_synthetic
 from trainers.audio2motion.data.tables import format_motion
 from trainers.audio2motion.flags import SpeechFlags
+from trainers.audio2motion.video import write_video
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def write_motions(
         write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
         if skeleton:
             write_atomically(request.out / f"{stem}.bvh", format_bvh(motion, skeleton, fps))
+        if request.video:
+            write_video(request.out / f"{stem}.mp4", speech.recording, motion, names, fps, skeleton)
         seconds = (0, len(motion) / fps)
         draw_curves(request.out / f"{stem}.png", speech.recording, seconds, names, motion)
 

@@ -1,12 +1,12 @@
 """The transformer that the denoiser and the guide share, under the original's key names."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.constants import constant
 from trainers.audio2motion.settings import TransformerSettings
 
 
@@ -24,7 +24,7 @@ class Memory(NamedTuple):
         return cls(torch.addcmul(tokens * cos, swapped, sin), tokens)
 
 
-@lru_cache(maxsize=256)
+@constant
 def _turns(length: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     angles = torch.arange(length)[:, None] * 10000 ** -(torch.arange(0, width, 2) / width)
     signed = torch.stack([-angles.sin(), angles.sin()], -1).flatten(1)

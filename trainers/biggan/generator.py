@@ -51,16 +51,42 @@ class GeneratorBlock(nn.Module):
         return h.add_(F.interpolate(self.conv_sc(x), scale_factor=2))
 
 
+class DeepGeneratorBlock(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, project: Projection, settings: GeneratorSettings, up: bool
+    ) -> None:
+        super().__init__()
+        norm, middle = settings.norm_of_weights, inputs // 4
+        self.outputs = outputs
+        self.up = up
+        self.conv1 = Conv(inputs, middle, 1, norm)
+        self.conv2 = Conv(middle, middle, 3, norm, resample="up" if up else None)
+        self.conv3 = Conv(middle, middle, 3, norm)
+        self.conv4 = Conv(middle, outputs, 1, norm)
+        self.bn1, self.bn2, self.bn3, self.bn4 = (
+            ConditionalNorm(width, project, settings) for width in (inputs, middle, middle, middle)
+        )
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        h = self.conv1(self.bn1(x, condition).relu_())
+        h = self.conv2(self.bn2(h, condition).relu_())
+        h = self.conv3(self.bn3(h, condition).relu_())
+        h = self.conv4(self.bn4(h, condition).relu_())
+        x = x[:, : self.outputs]
+        return h.add_(F.interpolate(x, scale_factor=2) if self.up else x)
+
+
 class Generator(nn.Module):
     def __init__(self, settings: GeneratorSettings, shapes: Shapes) -> None:
         super().__init__()
         norm, widths = settings.norm_of_weights, settings.widths(shapes.resolution)
         self.shapes = shapes
-        self.chunks = len(widths) if settings.hierarchical else 1
+        self.is_deep = settings.architecture == "deep"
+        self.chunks = len(widths) if settings.hierarchical and not self.is_deep else 1
         chunk = settings.latent // self.chunks
         self.latent = chunk * self.chunks
 
-        condition = chunk if settings.hierarchical else 0
+        condition = chunk if settings.hierarchical or self.is_deep else 0
         self.shared: nn.Module | None = None
         self.shared_feat: nn.Module | None = None
         if shapes.classes and settings.shared_embedding:
@@ -76,11 +102,17 @@ class Generator(nn.Module):
                 return Linear(condition, channels, norm, bias=False)
             return Embedding(shapes.classes, channels, None)
 
-        self.linear = Linear(chunk, widths[0] * 16, norm)
+        self.linear = Linear(condition if self.is_deep else chunk, widths[0] * 16, norm)
         self.blocks = nn.ModuleList()
         tags = settings.block_tags(shapes.resolution)
         for (inputs, outputs), tag in zip(itertools.pairwise(widths), tags, strict=True):
-            stage = nn.ModuleList([GeneratorBlock(inputs, outputs, project, settings)])
+            stage = nn.ModuleList()
+            if self.is_deep:
+                first = DeepGeneratorBlock(inputs, inputs, project, settings, up=False)
+                self.blocks.append(nn.ModuleList([first]))
+                stage.append(DeepGeneratorBlock(inputs, outputs, project, settings, up=True))
+            else:
+                stage.append(GeneratorBlock(inputs, outputs, project, settings))
             if tag in settings.attention:
                 stage.append(Attention(outputs, norm))
             self.blocks.append(stage)
@@ -98,6 +130,8 @@ class Generator(nn.Module):
         if self.shared_feat:
             embedded.append(self.shared_feat(features))
         stem, *chunks = z.chunk(self.chunks, dim=1)
+        if self.is_deep:
+            embedded = [stem := torch.cat([*embedded, z], dim=1)]
         x = self.linear(stem).unflatten(1, (-1, 4, 4)).contiguous(memory_format=torch.channels_last)
         for index, stage in enumerate(self.blocks):
             parts = embedded + chunks[index : index + 1]

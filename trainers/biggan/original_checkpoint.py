@@ -30,7 +30,7 @@ class OriginalCheckpoint:
     def __init__(self, folder: Path, ending: str, config: Path | None) -> None:
         self.folder = folder
         self.ending = ending
-        record = self._record(folder, ending)
+        record = _record(folder, ending)
         self.step = int(record.get("itr", 0))
         stored = record.get("config")
         if not (config or (isinstance(stored, dict) and "G_ch" in stored)):
@@ -43,14 +43,8 @@ class OriginalCheckpoint:
 
     @classmethod
     def find(cls, request: ImportRequest) -> "OriginalCheckpoint | None":
-        """A generator's file names its copy. Of a folder, the copy that has come furthest."""
-        path = request.path
-        folder, files = (path, sorted(path.iterdir())) if path.is_dir() else (path.parent, [path])
-        matches = (_GENERATOR_FILE.fullmatch(file.name) for file in files)
-        if not (endings := sorted({match[1] or "" for match in matches if match})):
-            return None
-        furthest = max(endings, key=lambda ending: cls._record(folder, ending).get("itr", 0))
-        return cls(folder, furthest, request.config)
+        copy = _find_copy(request.path)
+        return cls(*copy, request.config) if copy else None
 
     @property
     def evident_settings(self) -> Layer:
@@ -97,24 +91,8 @@ class OriginalCheckpoint:
     def _file(self, name: str) -> Path:
         return self.folder / f"{name}{self.ending}.pth"
 
-    @staticmethod
-    def _record(folder: Path, ending: str) -> dict[str, Any]:
-        path = folder / f"state_dict{ending}.pth"
-        record = read_torch_pickle(path) if path.exists() else {}
-        if not isinstance(record, dict) or not isinstance(record.get("itr", 0), int):
-            raise Refusal(
-                f"{path} is not BigGAN's record of a run.", "Move it away, and add --config."
-            )
-        return record
-
     def _weights(self, name: str) -> dict[str, Tensor]:
-        """Under our names. With `mybn`, statistics lie a level deeper and may be running sums."""
-        weights = read_weights(self._file(name)) if self._file(name).exists() else {}
-        for key, tensor in weights.items():
-            count = weights.get(key.rpartition(".")[0] + ".accumulation_counter")
-            if ".stored_" in key and count is not None and count > 0:
-                weights[key] = tensor / count
-        return {key.replace(".bn.", "."): tensor.float() for key, tensor in weights.items()}
+        return _weights_of(self._file(name))
 
     def _fitted(
         self, name: str, weights: dict[str, Tensor], network: nn.Module, one_class: bool
@@ -162,3 +140,44 @@ class OriginalCheckpoint:
         except (KeyError, TypeError, ValueError, AttributeError):
             return {}
         return moments
+
+
+def weights_in(path: Path) -> Tensors | None:
+    """To start from, which needs no config."""
+    if not (copy := _find_copy(path)):
+        return None
+    found = {name: _weights_of(copy[0] / f"{name}{copy[1]}.pth") for name in ("G", "G_ema", "D")}
+    found = {
+        "G": found["G"] or found["G_ema"],
+        "G_ema": found["G_ema"] or found["G"],
+        "D": found["D"],
+    }
+    return {n: {k: t for k, t in w.items() if not _NEEDLESS.fullmatch(k)} for n, w in found.items()}
+
+
+def _find_copy(path: Path) -> tuple[Path, str] | None:
+    """A generator's file names its copy. Of a folder, the copy that has come furthest."""
+    folder, files = (path, sorted(path.iterdir())) if path.is_dir() else (path.parent, [path])
+    matches = (_GENERATOR_FILE.fullmatch(file.name) for file in files)
+    if not (endings := sorted({match[1] or "" for match in matches if match})):
+        return None
+    furthest = max(endings, key=lambda ending: _record(folder, ending).get("itr", 0))
+    return folder, furthest
+
+
+def _record(folder: Path, ending: str) -> dict[str, Any]:
+    path = folder / f"state_dict{ending}.pth"
+    record = read_torch_pickle(path) if path.exists() else {}
+    if not isinstance(record, dict) or not isinstance(record.get("itr", 0), int):
+        raise Refusal(f"{path} is not BigGAN's record of a run.", "Move it away, and add --config.")
+    return record
+
+
+def _weights_of(file: Path) -> dict[str, Tensor]:
+    """Under our names. With `mybn`, statistics lie a level deeper and may be running sums."""
+    weights = read_weights(file) if file.exists() else {}
+    for key, tensor in weights.items():
+        count = weights.get(key.rpartition(".")[0] + ".accumulation_counter")
+        if ".stored_" in key and count is not None and count > 0:
+            weights[key] = tensor / count
+    return {key.replace(".bn.", "."): tensor.float() for key, tensor in weights.items()}

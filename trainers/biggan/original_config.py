@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from anyrank import Layer, Refusal
-from common.settings.layers import show
+from common.foreign.configs import FlatConfig, is_for_stylegan2
 
 _HALLMARKS = re.compile(r"[GD]_(ch|lr|attn)|dim_z|num_D_steps|(class|instance)_cond|hier")
+_BIGGANS_OWN = {"G_ch", "G_lr", "dim_z", "generator"}
 _NORMS = {"bn": "batch", "in": "instance", "gn": "group", "nonorm": "none"}
 _INITS = {"ortho": "ortho", "N02": "N02", "xavier": "xavier", "glorot": "xavier"}
 _RELUS = ("relu", "inplace_relu", "ir")
@@ -27,33 +28,7 @@ _HINTS = {
 }
 
 
-class Original:
-    """Notes which keys were asked for. A switch that is absent is off."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
-        self.used: set[str] = set()
-        self.notices: list[str] = []
-
-    def __call__(self, key: str, default: Any = False) -> Any:
-        self.used.add(key)
-        value = self.values.get(key)
-        if value is None:
-            return default
-        if isinstance(default, int | float) and not isinstance(value, int | float):
-            kind = "true or false" if isinstance(default, bool) else "a number"
-            raise Refusal(f"{key} is {show(value)}.", f"Make it {kind}.")
-        return value
-
-    def choice(self, key: str, options: dict[str, Any]) -> Any:
-        """The first option is the default."""
-        value = str(self(key, next(iter(options))))
-        if value not in options:
-            raise Refusal(
-                f"{key} is '{value}', which anyrank lacks.", f"It has {', '.join(options)}."
-            )
-        return options[value]
-
+class Original(FlatConfig):
     @property
     def is_brocks(self) -> bool:
         """BigGAN-PyTorch always has classes, names its data set, and counts intervals in steps."""
@@ -67,6 +42,9 @@ def translate(
 
     A config of our own comes back as it is.
     """
+    if is_for_stylegan2(values) and not _BIGGANS_OWN & values.keys():
+        trainer = "icgan_stylegan2" if values.get("instance_cond") else "stylegan2"
+        raise Refusal("This config is for a StyleGAN2, not a BigGAN.", f"Use trainers.{trainer}.")
     if not any(_HALLMARKS.fullmatch(str(key)) for key in values):
         return values, []
     get = Original(values)
@@ -75,20 +53,22 @@ def translate(
         raise Refusal(
             f"By its instance_cond, this config is for {trainer}.", f"Use trainers.{trainer}."
         )
-    get.choice("model", {"BigGAN": None})
     layer = _networks(get) | _training(get) | _classes(get) | _schedule(get)
     layer |= instances(get) if instances else {}
-    for key in sorted(map(str, values.keys() - get.used)):
-        hint = f": {_HINTS[key]}" if key in _HINTS else ""
-        get.notices.append(f"Notice: {key} has no meaning here{hint}.")
-    return layer, get.notices
+    return layer, get.notices_with(_HINTS)
 
 
 def _networks(get: Original) -> Layer:
     digits = re.match(r"I(\d+)", str(get.values.get("dataset")))
     resolution = get("resolution", (int(digits[1]) if digits else 32) if get.is_brocks else 64)
     latent, shared = get("dim_z", 128 if get.is_brocks else 120), get("G_shared", not get.is_brocks)
+    architecture = get.choice("model", {"BigGAN": "plain", "BigGANdeep": "deep"})
+    if architecture == "deep":
+        get.choice("G_depth", {"2": None})
     layer = {
+        "generator.architecture": architecture,
+        "discriminator.architecture": architecture,
+        "discriminator.depth": get("D_depth", 2) if architecture == "deep" else 2,
         "data.resolution": resolution,
         "data.channels": 3,
         "generator.latent": latent,
@@ -118,6 +98,12 @@ def _networks(get: Original) -> Layer:
 
 def _training(get: Original) -> Layer:
     micro_batch, accumulations = get("batch_size", 64), get("num_D_accumulations", 1)
+    # IC-GAN multiplies batch_size for its loader before it saves the config.
+    of_g, d_steps = get("G_batch_size", 0), get("num_D_steps", 2)
+    if not get.is_brocks and micro_batch == of_g * accumulations * d_steps:
+        micro_batch = of_g
+    elif of_g not in (0, micro_batch):
+        get.notices.append("Notice: G takes the same batch as D, whatever G_batch_size says.")
     if get("num_G_accumulations", 1) != accumulations:
         get.notices.append(
             "Notice: G takes the same batch as D, whatever num_G_accumulations says."
@@ -129,7 +115,7 @@ def _training(get: Original) -> Layer:
         "batch": micro_batch * accumulations * get("n_nodes", 1) * get("n_gpus_per_node", 1),
         "micro_batch": micro_batch,
         "seed": get("seed", 0),
-        "d_steps": get("num_D_steps", 2),
+        "d_steps": d_steps,
         "data.mirror": get("hflips"),
         "augment": policies if get("DA") else [],
         "ema.decay": decay if get("ema") else 0,

@@ -36,6 +36,8 @@ _D_MULTIPLIERS = {
 
 
 class NetworkSettings(Section):
+    architecture: Literal["plain", "deep"] = "plain"
+    """BigGAN's blocks, or BigGAN-deep's bottlenecks, of which each resolution has several."""
     width: PositiveInt = 64
     """Every layer's channel count is a multiple of this."""
     multipliers: tuple[PositiveInt, ...] = ()
@@ -85,13 +87,15 @@ class DiscriminatorSettings(NetworkSettings):
     """Widen in a block's first convolution, not its second."""
     pooling_blocks: PositiveInt | None = None
     """How many blocks halve the resolution; null for the published number."""
+    depth: PositiveInt = 2
+    """For deep: bottlenecks at each resolution."""
 
     def widths(self, resolution: int) -> list[int]:
         return [self.width * m for m in self.multipliers or _D_MULTIPLIERS[resolution]]
 
     def block_tags(self, resolution: int) -> list[int]:
         # The published 32 px model calls all its blocks 16, whatever their real size.
-        blocks = range(1, len(_D_MULTIPLIERS[resolution]) + 1)
+        blocks = range(1, len(_D_MULTIPLIERS[resolution]) + (self.architecture == "plain"))
         if resolution == 32 and not self.pooling_blocks:
             return [16 for _ in blocks]
         return [resolution >> min(block, self.pooled(resolution)) for block in blocks]
@@ -119,6 +123,8 @@ class AverageSettings(Section):
     """Decay per step of the averaged generator; 0 turns averaging off."""
     start: NonNegativeInt = 20000
     """Before this step the average is a plain copy."""
+    use: bool = True
+    """Preview, sample, score and export the average. Otherwise the generator itself."""
 
 
 class BigGANSettings(PictureRunSettings):
@@ -136,6 +142,8 @@ class BigGANSettings(PictureRunSettings):
     ema: AverageSettings = AverageSettings()
     standing_batches: NonNegativeInt = 0
     """Micro-batches over which sampling measures batch-norm statistics; 0 uses running ones."""
+    latent_limit: PositiveFloat | None = None
+    """Outside training, z is normal but truncated to this, before --truncation scales it."""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
@@ -151,6 +159,12 @@ class BigGANSettings(PictureRunSettings):
             raise ValueError("generator.hierarchical needs generator.shared_embedding")
         if generator.hierarchical and generator.latent < len(widths):
             raise ValueError(f"generator.latent must be at least {len(widths)}, one per chunk")
+        if generator.architecture == "deep":
+            if not generator.shared_embedding or widths != sorted(widths, reverse=True):
+                raise ValueError(
+                    "a deep generator needs shared_embedding, and widths that never rise"
+                )
+            widths = [*widths, *(width // 4 for width in widths[:-1])]
         if generator.norm == "group" and any(width % generator.norm_groups for width in widths):
             raise ValueError(f"generator.norm_groups must divide each of the widths {widths}")
         return self
@@ -162,7 +176,14 @@ def _check_network(
     count = len(_G_MULTIPLIERS[resolution])
     if network.multipliers and len(network.multipliers) != count:
         raise ValueError(f"{name}.multipliers needs {count} values at {resolution} px")
-    tags = network.block_tags(resolution)
+    tags, widths = network.block_tags(resolution), network.widths(resolution)
+    if (
+        network.architecture == "deep"
+        and min(widths[:-1] if name == "generator" else widths[1:]) < 4
+    ):
+        raise ValueError(f"a bottleneck needs 4 channels or more; raise {name}.width")
+    if network.architecture == "deep" and name == "discriminator" and widths != sorted(widths):
+        raise ValueError("the widths of a deep discriminator cannot fall")
     if not set(network.attention) <= set(tags):
         raise ValueError(
             f"{name}.attention is {list(network.attention)}, but at {resolution} px the blocks "

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from trainers.biggan import original_config
 from trainers.biggan.discriminator import Discriminator
 from trainers.biggan.generator import Generator
 from trainers.biggan.layers import Shapes, add_ortho_gradient, initialize
-from trainers.biggan.original_checkpoint import OriginalCheckpoint
+from trainers.biggan.original_checkpoint import OriginalCheckpoint, weights_in
 from trainers.biggan.sampling import BigGANSampler, class_names
 from trainers.biggan.settings import BigGANSettings, OptimizerSettings
 
@@ -132,6 +133,14 @@ class BigGAN(PictureTrainer[S]):
     ) -> BigGANSampler:
         shapes, names = cls.shapes(settings, facts), class_names(settings, facts)
         return BigGANSampler(settings, shapes, names, read(GENERATOR), device, truncation)
+
+    @classmethod
+    def uses_average(cls, settings: S) -> bool:
+        return settings.ema.use
+
+    @classmethod
+    def original_weights(cls, path: Path) -> Tensors | None:
+        return weights_in(path)
 
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

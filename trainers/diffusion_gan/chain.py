@@ -26,11 +26,16 @@ class Chain(nn.Module):
         self.rebuild(p)
 
     def rebuild(self, p: float) -> None:
-        """Fit the length to the strength, and draw the half of the pool that is not 0."""
+        """Fit the length to the strength, and draw the part of the pool that is not 0."""
         length = length_at(self.settings, p)
         chances = timestep_weights(self.settings, length)
         self.length.fill_(length)
-        self.pool[_POOL // 2 :] = 1 + chances.multinomial(_POOL // 2, replacement=True)
+        self.pool.zero_()
+        if count := self.drawn_at(p):
+            self.pool[-count:] = 1 + chances.multinomial(count, replacement=True)
+
+    def drawn_at(self, p: float) -> int:
+        return _POOL // 2
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The diffused pictures, and their timesteps as a column of floats."""

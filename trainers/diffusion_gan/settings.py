@@ -33,7 +33,7 @@ class ChainSettings(Section):
     noise: NonNegativeFloat = 0.05
     """The noise's standard deviation."""
     timesteps: Literal["priority", "uniform"] = "priority"
-    """Whether later timesteps are drawn more often. Half of the pictures get none either way."""
+    """Whether later timesteps are drawn more often. Some of the draws are 0 either way."""
 
     @model_validator(mode="after")
     def _check_chain(self) -> Self:

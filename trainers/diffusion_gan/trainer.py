@@ -1,6 +1,8 @@
 """Diffusion-GAN: StyleGAN2 whose discriminator sees diffused pictures and their timesteps."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,6 @@ _ORIGINAL_NAMES = {
     "t_max": "chain.t_max",
     "noise_std": "chain.noise",
     "ts_dist": "chain.timesteps",
-    "ada_maxp": "augment_limit",
 }
 _ORIGINAL_AUGMENTATIONS = {"no": "none", "ada": "bgc", "diff": "diffaugment"}
 
@@ -85,11 +86,17 @@ class DiffusionGAN(StyleGAN2[S]):
         del layer["augment"]
         if (kind := str(given.get("aug")).lower()) in _ORIGINAL_AUGMENTATIONS:
             layer["augment"] = _ORIGINAL_AUGMENTATIONS[kind]
-        names = _ORIGINAL_NAMES.items()
-        return layer | {ours: given[name] for name, ours in names if given.get(name) is not None}
+        if given.get("ada_maxp") is not None:
+            layer["augment_limit"] = given["ada_maxp"]
+        return layer | chain_settings_of(given)
 
     @classmethod
     def parts_from(cls, snapshot: Snapshot, settings: S) -> Tensors:
         with seeded(torch.device("cpu"), settings.seed, "imported pool"):
             chain = Chain(settings.chain, snapshot.p)
         return super().parts_from(snapshot, settings) | {"chain": chain.state_dict()}
+
+
+def chain_settings_of(arguments: Mapping[str, Any]) -> Layer:
+    names = _ORIGINAL_NAMES.items()
+    return {ours: arguments[name] for name, ours in names if arguments.get(name) is not None}

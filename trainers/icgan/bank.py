@@ -45,6 +45,15 @@ class Bank(nn.Module):
             }
         )
 
+    @classmethod
+    def for_training(cls, data: Instances, classes: int) -> "Bank":
+        """On other hardware k-means may choose differently, but a resumed run keeps its own."""
+        bank = cls.of(data, classes)
+        bank.register_load_state_dict_post_hook(  # type: ignore[no-untyped-call]
+            lambda loaded, _: data.keep(loaded.indices.numpy())
+        )
+        return bank
+
     def features_for(self, label: int | None, source: torch.Generator) -> Tensor:
         if label is None:
             return _any_of(self.features, source)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyrank import Refusal, World
-from anyrank.pictures import Drawing, PictureBatch, Pictures
+from anyrank.pictures import Drawing, PictureBatch, Pictures, open_pictures
 from common.data import cache
 from common.data.shared_rows import digest_of_rows, rows_in_chunks, shared_rows
 from common.pictures.data.balance import Frequencies
@@ -16,13 +16,13 @@ from common.pictures.scores.extraction import arithmetic_of, features_of
 from common.pictures.scores.extractors import load_extractor
 from common.pictures.scores.reference import evenly_chosen
 from trainers.icgan import files, geometry
-from trainers.icgan.settings import ICGANSettings
+from trainers.icgan.settings import InstanceRunSettings
 
 
 class Instances(Pictures):
     """Built on every rank. `kept` indexes the instances that checkpoints hold."""
 
-    def __init__(self, pictures: Pictures, settings: ICGANSettings, world: World) -> None:
+    def __init__(self, pictures: Pictures, settings: InstanceRunSettings, world: World) -> None:
         super().__init__(pictures.pixels, pictures.inventory, pictures.settings, pictures.shards)
         self.rules = rules = settings.instances
         self.frequencies = settings.classes
@@ -34,6 +34,12 @@ class Instances(Pictures):
         self.source, self.views = _features(pictures, settings, world)
         self.neighbours = self._find_neighbours(world)
         self.keep(self._select(world))
+
+    @classmethod
+    def open(cls, settings: InstanceRunSettings, world: World) -> "Instances":
+        if settings.features.extractor != "file":
+            world.on_main(settings.features.choice.find_weights)
+        return cls(open_pictures(settings.data, world), settings, world)
 
     def keep(self, indices: np.ndarray) -> None:
         self.kept = indices
@@ -101,7 +107,7 @@ class Instances(Pictures):
 
 
 def _features(
-    pictures: Pictures, settings: ICGANSettings, world: World
+    pictures: Pictures, settings: InstanceRunSettings, world: World
 ) -> tuple[dict[str, Any], list[np.memmap]]:
     """Where they come from; then those of the pictures, and perhaps of their mirror images."""
     own = settings.features

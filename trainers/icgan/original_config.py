@@ -1,7 +1,7 @@
 """The keys that IC-GAN's JSON configs add to BigGAN's."""
 
 from anyrank import Layer
-from trainers.biggan.original_config import Original
+from common.foreign.configs import FlatConfig
 
 _EXTRACTORS = {"classification": "resnet50", "selfsupervised": "dinov2"}
 _STRATEGIES = {
@@ -11,7 +11,7 @@ _STRATEGIES = {
 }
 
 
-def instance_settings(get: Original) -> Layer:
+def instance_settings(get: FlatConfig) -> Layer:
     extractor = get.choice("feature_extractor", _EXTRACTORS)
     get.notices.append(
         f"Notice: training extracts {extractor} features. For the original's own, "

@@ -6,6 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
 from anyrank import FIXED, PATH, Section
+from anyrank.pictures import PictureRunSettings
 from common.pictures.data.balance import ClassSettings
 from common.pictures.scores.extractors import ExtractorChoice
 from common.settings.schema import PATH_OR_WORD
@@ -24,7 +25,7 @@ class FeatureSettings(Section):
     mirror: bool = False
     """Condition half of the time on the features of the mirror image."""
     embedding: Annotated[NonNegativeInt, FIXED] = 512
-    """Width to which G projects the features; 0 takes them as they are."""
+    """Width to which BigGAN's G projects the features; 0 takes them as they are."""
     batch: PositiveInt = 32
     """Pictures per pass through the extractor."""
 
@@ -56,12 +57,17 @@ class InstanceSettings(Section):
     """In training too, draw only the kept pictures."""
 
 
-class ICGANSettings(BigGANSettings):
-    conditional: Annotated[bool, FIXED] = False
-    """Condition on the data's classes as well as on instances."""
+class InstanceRunSettings(PictureRunSettings):
+    """What instances add to any backbone."""
+
     classes: ClassSettings = ClassSettings(fake="data")
     features: FeatureSettings = FeatureSettings()
     instances: InstanceSettings = InstanceSettings()
+
+
+class ICGANSettings(InstanceRunSettings, BigGANSettings):
+    conditional: Annotated[bool, FIXED] = False
+    """Condition on the data's classes as well as on instances."""
 
     @model_validator(mode="after")
     def _check_conditions(self) -> Self:

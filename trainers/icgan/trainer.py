@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from anyrank import PartReader, Tensors, World, numpy_generator
-from anyrank.pictures import Drawing, PictureBatch, open_pictures
+from anyrank.pictures import Drawing, PictureBatch
 from trainers.biggan import original_config
 from trainers.biggan.layers import Shapes
 from trainers.biggan.sampling import class_names
 from trainers.biggan.trainer import BigGAN
 from trainers.icgan.bank import Bank
+from trainers.icgan.examples import BANK
 from trainers.icgan.instances import Instances
 from trainers.icgan.original_config import instance_settings
-from trainers.icgan.sampling import BANK, ICGANSampler
+from trainers.icgan.sampling import ICGANSampler
 from trainers.icgan.settings import ICGANSettings
 
 
@@ -31,11 +32,7 @@ class ICGAN(BigGAN[ICGANSettings]):
 
     def __init__(self, settings: ICGANSettings, data: Instances, device: torch.device) -> None:
         super().__init__(settings, data, device)
-        self.instances = Bank.of(data, self.G.shapes.classes)
-        # On other hardware k-means may choose differently, but a resumed run keeps its own.
-        self.instances.register_load_state_dict_post_hook(  # type: ignore[no-untyped-call]
-            lambda bank, _: data.keep(bank.indices.numpy())
-        )
+        self.instances = Bank.for_training(data, self.G.shapes.classes)
 
     @classmethod
     def shapes(cls, settings: ICGANSettings, facts: Mapping[str, Any]) -> Shapes:
@@ -45,9 +42,7 @@ class ICGAN(BigGAN[ICGANSettings]):
 
     @classmethod
     def open_data(cls, settings: ICGANSettings, world: World) -> Instances:
-        if settings.features.extractor != "file":
-            world.on_main(settings.features.choice.find_weights)
-        return Instances(open_pictures(settings.data, world), settings, world)
+        return Instances.open(settings, world)
 
     @classmethod
     def parts_from_data(cls, data: Any, shapes: Shapes) -> Tensors:

@@ -12,6 +12,9 @@ def resolve_auto(values: dict[str, Any]) -> dict[str, Any]:
     data = values.get("data")
     given = data.get("resolution") if isinstance(data, dict) else getattr(data, "resolution", None)
     side = _count(given, PictureSettings().resolution)
+    aspect = data.get("aspect") if isinstance(data, dict) else getattr(data, "aspect", None)
+    across, _, down = str(aspect).partition(":")
+    area = side**2 * _count(across, 1) / _count(down, 1)
     fits_one_gpu = max(1, min(4096 // side, 32))
     batch = _count(values.get("batch"), min(8 * fits_one_gpu, 64))
     # Eight processes get a share each, unless that would split a deviation group.
@@ -25,7 +28,7 @@ def resolve_auto(values: dict[str, Any]) -> dict[str, Any]:
         "discriminator": widths,
         "g_optimizer": rate,
         "d_optimizer": rate,
-        "r1": {"gamma": 0.0002 * side**2 / batch},
+        "r1": {"gamma": 0.0002 * area / batch},
         "ema": {"kimg": 10 * batch / 32},
     }
     return _filled(values, meanings)

@@ -42,10 +42,10 @@ class Discriminator(Trunk):
     def __init__(self, settings: DiscriminatorSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         width = settings.width(4)
-        self.mapping = (
-            Mapping(0, shapes.classes, width, settings.label_layers) if shapes.classes else None
-        )
-        self.b4 = Epilogue(settings, width if shapes.classes else 1)
+        self.mapping = None
+        if shapes.classes or shapes.features:
+            self.mapping = Mapping(0, shapes.classes, width, settings.label_layers, shapes.features)
+        self.b4 = Epilogue(settings, width if self.mapping else 1, math.prod(shapes.base))
         self.freeze(settings.freeze)
 
     def freeze(self, count: int) -> None:
@@ -101,12 +101,12 @@ class Shortcut(nn.Module):
 
 
 class Epilogue(nn.Module):
-    def __init__(self, settings: DiscriminatorSettings, outputs: int) -> None:
+    def __init__(self, settings: DiscriminatorSettings, outputs: int, area: int = 16) -> None:
         super().__init__()
         width = settings.width(4)
         self.group = settings.group
         self.conv = Conv(width + 1, width, 3, settings.clamp)
-        self.fc = Dense(16 * width, width, activate=True)
+        self.fc = Dense(area * width, width, activate=True)
         self.out = Dense(width, outputs)
 
     def forward(self, x: Tensor, sets: int) -> Tensor:
@@ -119,4 +119,4 @@ class Epilogue(nn.Module):
         groups = x.unflatten(0, (sets, size, -1))
         variance = (groups - groups.mean(1, keepdim=True)).square().mean(1, keepdim=True)
         deviation = (variance + 1e-8).sqrt().mean((3, 4, 5)).expand(-1, size, -1)
-        return deviation.reshape(-1, 1, 1, 1).expand(-1, 1, 4, 4)
+        return deviation.reshape(-1, 1, 1, 1).expand(-1, 1, *x.shape[2:])

@@ -48,11 +48,23 @@ class ReadsSnapshots(PictureTrainer[S]):
     @classmethod
     def continues(cls, snapshot: Snapshot) -> bool:
         """Whether it has all that this trainer adds. Import asks the variants first."""
-        return True
+        # ProjectedGAN's discriminator has no arguments, but may come with StyleGAN2's generator.
+        return "feature_network" not in getattr(snapshot.modules.get("D"), "children", {})
 
     @classmethod
     def settings_from(cls, snapshot: Snapshot) -> Layer:
         return shared_settings(snapshot) | widths("generator", arguments_of(snapshot, "G"))
+
+    @classmethod
+    def facts_from(cls, snapshot: Snapshot) -> dict[str, Any]:
+        built = snapshot.generator.arguments
+        facts = {"channels": int(built["img_channels"]), "bundled": False}
+        return facts | ({"class_count": int(built["c_dim"])} if built["c_dim"] else {})
+
+    @classmethod
+    def parts_from_data(cls, data: Any, shapes: Shapes) -> Tensors:
+        """The state that only the training data can give."""
+        return {}
 
     @classmethod
     def weights_from(cls, snapshot: Snapshot) -> Tensors:
@@ -102,11 +114,9 @@ def import_snapshot(
     if request.config:
         raise Refusal("A snapshot says itself how it is built.", "Leave out --config.")
     with snapshot.understanding():
-        built = snapshot.generator.arguments
         preset = trainer.presets().layer(trainer.import_preset)
         settings = request.settings(trainer.schema, preset, trainer.settings_from(snapshot))
-        facts = {"channels": int(built["img_channels"]), "bundled": False}
-        facts |= {"class_count": int(built["c_dim"])} if built["c_dim"] else {}
+        facts = trainer.facts_from(snapshot)
         shapes, weights = trainer.shapes_of(settings, facts), trainer.weights_from(snapshot)
         with torch.device("meta"):
             G = trainer.make_generator(settings, shapes)
@@ -119,7 +129,9 @@ def import_snapshot(
         tensors |= trainer.parts_from(snapshot, settings)
         samples = snapshot.samples
     if settings.data.path:
-        facts = merged_facts(facts, trainer.open_data(settings, World()).facts)
+        data = trainer.open_data(settings, World())
+        facts = merged_facts(facts, data.facts)
+        tensors |= trainer.parts_from_data(data, shapes)
     notices = [
         f"Read {', '.join(snapshot.modules)} from {snapshot.path.name}. A snapshot has neither the "
         f"optimisers nor their settings: training goes on with those of {trainer.import_preset}."

@@ -115,11 +115,17 @@ class StyledConv(Modulated):
     noise_const: Tensor
 
     def __init__(
-        self, inputs: int, outputs: int, w_width: int, side: int, clamp: float | None, up: bool
+        self,
+        inputs: int,
+        outputs: int,
+        w_width: int,
+        size: int | tuple[int, int],
+        clamp: float | None,
+        up: bool,
     ) -> None:
         super().__init__(inputs, outputs, 3, w_width)
         self.noise_strength = nn.Parameter(torch.zeros(()))
-        self.noise_const = nn.Buffer(torch.randn(side, side))
+        self.noise_const = nn.Buffer(torch.randn((size, size) if isinstance(size, int) else size))
         self.clamp = clamp
         self.up = up
 
@@ -162,4 +168,4 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _noise_for(x: Tensor) -> Tensor:
-    return torch.randn(len(x), 1, *x.shape[2:], device=x.device)
+    return torch.randn(x.shape[0], 1, *x.shape[2:], device=x.device)

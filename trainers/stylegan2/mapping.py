@@ -11,12 +11,16 @@ _AVERAGE_DECAY = 0.995
 
 
 class Mapping(nn.Module):
-    """Either `latent` or `classes` may be 0."""
+    """Any two of `latent`, `classes` and `features` may be 0."""
 
-    def __init__(self, latent: int, classes: int, width: int, depth: int) -> None:
+    def __init__(
+        self, latent: int, classes: int, width: int, depth: int, features: int = 0
+    ) -> None:
         super().__init__()
+        self.classes = classes
         self.embed = Dense(classes, width) if classes else None
-        inputs = latent + (width if classes else 0)
+        self.embed_feats = Dense(features, width) if features else None
+        inputs = latent + width * (bool(classes) + bool(features))
         self.layers = [
             Dense(width if n else inputs, width, activate=True, rate=_RATE) for n in range(depth)
         ]
@@ -24,8 +28,13 @@ class Mapping(nn.Module):
             self.add_module(f"fc{n}", layer)
 
     def forward(self, z: Tensor | None, labels: Tensor | None) -> Tensor:
+        """A row of `labels` is one-hot, and followed by any features."""
         parts = [] if z is None else [z]
-        parts += [self.embed(labels)] if self.embed else []
+        if labels is not None and self.embed_feats:
+            of_class = [self.embed(labels[:, : self.classes])] if self.embed else []
+            parts.append(torch.cat([*of_class, self.embed_feats(labels[:, self.classes :])], 1))
+        elif self.embed:
+            parts.append(self.embed(labels))
         x = torch.cat([normalized(part) for part in parts], 1)
         for layer in self.layers:
             x = layer(x)
@@ -35,8 +44,10 @@ class Mapping(nn.Module):
 class StyleMapping(Mapping):
     """A generator's mapping, which knows its average."""
 
-    def __init__(self, latent: int, classes: int, width: int, depth: int) -> None:
-        super().__init__(latent, classes, width, depth)
+    def __init__(
+        self, latent: int, classes: int, width: int, depth: int, features: int = 0
+    ) -> None:
+        super().__init__(latent, classes, width, depth, features)
         self.w_avg = nn.Buffer(torch.zeros(width))
 
     def track(self, w: Tensor) -> None:

@@ -11,12 +11,28 @@ from anyrank import FIXED, Section
 
 @dataclass(frozen=True)
 class Shapes:
-    """`classes` is 0 without labels. `half` is the type of the high resolutions' feature maps."""
+    """`classes` is 0 without labels. `half` is the type of the high resolutions' feature maps.
+
+    `resolution` names the last block, as if the first were 4 x 4; `base` is its true size.
+    `features` is the length of an instance's, which follow the label in a condition.
+    """
 
     resolution: int
     channels: int
     classes: int = 0
     half: torch.dtype = torch.float32
+    base: tuple[int, int] = (4, 4)
+    features: int = 0
+
+    @classmethod
+    def of(cls, size: tuple[int, int], channels: int, classes: int = 0) -> "Shapes":
+        (height, width), resolution = size, 4
+        while max(height, width) >= 8 and not (height % 2 or width % 2):
+            height, width, resolution = height // 2, width // 2, 2 * resolution
+        return cls(resolution, channels, classes, base=(height, width))
+
+    def size_at(self, side: int) -> tuple[int, int]:
+        return self.base[0] * side // 4, self.base[1] * side // 4
 
     @property
     def sides(self) -> list[int]:

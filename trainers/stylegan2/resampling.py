@@ -1,11 +1,12 @@
 """Blurring, doubling and halving with the filter [1, 3, 3, 1] on both axes."""
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.nn.constants import constant
 from trainers.stylegan2.linear_map import linear_map
 
 
@@ -35,7 +36,7 @@ def _spread(x: Tensor, gain: float) -> Tensor:
     return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=len(kernel))
 
 
-@cache
+@constant
 def _kernel(channels: int, gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     taps = torch.tensor([1.0, 3.0, 3.0, 1.0]) / 8
     return (gain * taps.outer(taps)).repeat(channels, 1, 1, 1).to(device, dtype, non_blocking=True)

@@ -1,12 +1,21 @@
 """StyleGAN2-ADA's settings."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from typing_extensions import Self
 
 from anyrank import FIXED, Section, Span
 from anyrank.pictures import PictureRunSettings
+from common.pictures.scores.perceptual import PerceptualSettings
 from trainers.stylegan2.ada.draws import Pipeline
 from trainers.stylegan2.auto import resolve_auto
 from trainers.stylegan2.layers import Noise
@@ -14,6 +23,7 @@ from trainers.stylegan2.network_settings import (
     DiscriminatorSettings,
     GeneratorSettings,
     MappingSettings,
+    Shapes,
     WidthSettings,
 )
 
@@ -47,6 +57,18 @@ class AverageSettings(Section):
     """Half-life of the averaged generator, in thousands of pictures; 0 turns averaging off."""
     ramp: NonNegativeFloat = 0
     """Keeps the half-life below this share of the pictures so far. Off at 0 or with init_from."""
+    use: bool = True
+    """Preview, sample, score and export the average. Otherwise the generator itself."""
+
+    @property
+    def is_used(self) -> bool:
+        return self.use and self.kimg > 0
+
+    def decay(self, batch: int, samples_seen: int, ramps: bool) -> float:
+        half_life = 1000 * self.kimg
+        if self.ramp and ramps:
+            half_life = min(half_life, self.ramp * samples_seen)
+        return 0.5 ** (batch / max(half_life, 1e-8))
 
 
 class StrengthSettings(Section):
@@ -79,6 +101,17 @@ class SamplingSettings(Section):
     """Truncation acts on the rows of w below this; null for all."""
 
 
+class PPLSettings(Section):
+    count: NonNegativeInt = 0
+    """Samples for the perceptual path length, as a further score; 0 for none. Published: 50000."""
+    space: Literal["w", "z"] = "w"
+    """Where the path runs."""
+    points: Literal["end", "full"] = "end"
+    """Measure at its start, or anywhere along it."""
+    crop: bool = False
+    """Keep only the middle, where an aligned face is."""
+
+
 class StyleSettings(PictureRunSettings):
     """What every trainer with StyleGAN2's step has."""
 
@@ -104,6 +137,8 @@ class StyleSettings(PictureRunSettings):
     """ADA's probability is the strength p, but at most this."""
     strength: StrengthSettings = StrengthSettings()
     sampling: SamplingSettings = SamplingSettings()
+    perceptual: PerceptualSettings = PerceptualSettings()
+    ppl: PPLSettings = PPLSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -112,8 +147,16 @@ class StyleSettings(PictureRunSettings):
 
     @model_validator(mode="after")
     def _check_style(self) -> Self:
-        side, group = self.data.resolution, self.discriminator.group
-        if side < self.smallest_resolution or side & (side - 1):
+        (side, width), group = self.data.size, self.discriminator.group
+        if side != width:
+            shapes = Shapes.of(self.data.size, 3)
+            if shapes.resolution < self.smallest_resolution or math.prod(shapes.base) > 256:
+                raise ValueError(
+                    f"pictures of {width} x {side} cannot be halved to 256 pixels or fewer; choose "
+                    "a data.resolution that makes both sides multiples of a larger power of two"
+                )
+            side = shapes.resolution
+        elif side < self.smallest_resolution or side & (side - 1):
             raise ValueError(
                 f"data.resolution is {side}, but must be a power of two, "
                 f"from {self.smallest_resolution} up"
@@ -126,10 +169,12 @@ class StyleSettings(PictureRunSettings):
                 f"discriminator.group {group} does not divide micro_batch {self.micro_batch}; "
                 f"--set discriminator.group={self.micro_batch} would"
             )
-        if side < 32 and self.augment.startswith(("filter", "bgcf")):
+        if min(self.data.size) < 32 and self.augment.startswith(("filter", "bgcf")):
             raise ValueError(f"augment={self.augment} needs 32 px or more, for its filter")
         return self
 
 
 class StyleGAN2Settings(StyleSettings):
+    takes_any_picture = True
+
     generator: GeneratorSettings = GeneratorSettings()

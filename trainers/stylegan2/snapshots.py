@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from common.foreign.pickled_modules import PickledModule, read_modules
 from common.foreign.pickles import Inert
 
 _CONSTANT = "resample_filter"
+# Where IC-GAN keeps the number of pictures so far.
+_COUNTS = {"last_net.pkl": "last_netlast_itr.npy", "best-network-snapshot.pkl": "best_fid_itr.npy"}
 
 
 class Snapshot:
@@ -35,7 +38,11 @@ class Snapshot:
     def find(path: Path) -> "Snapshot | None":
         """A .pkl file, or the last snapshot in a folder."""
         if path.is_dir():
-            path = max(path.glob("network-snapshot*.pkl"), default=path)
+            # IC-GAN's last one, or else its best, has a name of its own.
+            others = (path / name for name in ("last_net.pkl", "best-network-snapshot.pkl"))
+            path = max(
+                path.glob("network-snapshot*.pkl"), default=next(filter(Path.is_file, others), path)
+            )
         if path.suffix.lower() != ".pkl" or not path.is_file():
             return None
         return _read(path, repr(stamp_of(path)))
@@ -64,6 +71,8 @@ class Snapshot:
 
     @property
     def samples(self) -> int:
+        if (name := _COUNTS.get(self.path.name)) and self.path.with_name(name).is_file():
+            return int(np.load(self.path.with_name(name), allow_pickle=False)[1])
         kimg = re.fullmatch(r"network-snapshot-([0-9]+)", self.path.stem)
         return int(self.progress.get("cur_nimg", 1000 * int(kimg[1]) if kimg else 0))
 

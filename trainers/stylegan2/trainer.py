@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,25 +12,33 @@ from typing_extensions import TypeVar
 
 from anyrank import (
     GENERATOR,
+    Evaluation,
     Method,
     MicroBatch,
     PartReader,
+    ProjectRequest,
+    Section,
     Step,
+    StoredModel,
     World,
     differentiable_twice,
     follow,
     frozen_copy,
-    samples_in,
     untraced,
 )
 from anyrank.pictures import PictureBatch, Pictures, class_names_of, diff_augment
+from trainers.stylegan2 import original_config
 from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.ada.strength import Strength
 from trainers.stylegan2.discriminator import Discriminator
+from trainers.stylegan2.flags import StyleFlags
 from trainers.stylegan2.generator import Generator, StyleGenerator
 from trainers.stylegan2.importing import ReadsSnapshots
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.path_length import PathLength
+from trainers.stylegan2.ppl import perceptual_path_length
+from trainers.stylegan2.projection import Projection, project
+from trainers.stylegan2.projections import read_projected
 from trainers.stylegan2.sampling import StyleSampler
 from trainers.stylegan2.settings import OptimizerSettings, StyleGAN2Settings, StyleSettings
 
@@ -59,6 +68,8 @@ class StyleGAN2(ReadsSnapshots[S]):
     inherits_presets = True
     shows_kimg = True
     sampler_class = StyleSampler
+    projection_class = Projection
+    sample_flags: ClassVar[type[Section]] = StyleFlags
 
     def __init__(self, settings: S, data: Pictures, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -78,7 +89,8 @@ class StyleGAN2(ReadsSnapshots[S]):
     def step(self, step: Step) -> None:
         self.train_generator(step)
         self.train_discriminator(step)
-        follow(self.G_ema, self.G, self._average_decay(step.samples_seen))
+        ema, ramps = self.settings.ema, not self.settings.init_from
+        follow(self.G_ema, self.G, ema.decay(self.settings.batch, step.samples_seen, ramps))
         if self.uses_strength:
             step.log("p", float(self.strength))
             if (step.index + 1) % self.settings.strength.interval == 0:
@@ -181,13 +193,7 @@ class StyleGAN2(ReadsSnapshots[S]):
         return self.settings.augment not in ("none", "diffaugment")
 
     def adapt(self, step: Step) -> None:
-        settings, batch = self.settings.strength, self.settings.batch
-        kimg = settings.kimg or (100 if self.settings.init_from else 500)
-        ramp, run = (
-            samples_in(s, batch, len(self.data)) for s in (settings.ramp, self.settings.steps)
-        )
-        stride = settings.interval * batch / (1000 * kimg)
-        self.strength.update(stride, (step.samples_seen + batch) / (ramp or run))
+        self.strength.adapt(self.settings, step.samples_seen, len(self.data))
 
     def methods_to_compile(self) -> list[Method]:
         return [self.G.synthesis.forward, self.D.features]
@@ -199,10 +205,10 @@ class StyleGAN2(ReadsSnapshots[S]):
 
     def adam_like_g(self, network: nn.Module) -> torch.optim.Adam:
         settings = self.settings
-        return _adam(network.parameters(), settings.g_optimizer, settings.path_length.interval)
+        return lazy_adam(network.parameters(), settings.g_optimizer, settings.path_length.interval)
 
     def adam_like_d(self, network: nn.Module) -> torch.optim.Adam:
-        return _adam(network.parameters(), self.settings.d_optimizer, self.settings.r1.interval)
+        return lazy_adam(network.parameters(), self.settings.d_optimizer, self.settings.r1.interval)
 
     def _draw_labels(self, count: int) -> Tensor:
         labels = self.data.labels[torch.randint(len(self.data), [count]).numpy()]
@@ -226,17 +232,10 @@ class StyleGAN2(ReadsSnapshots[S]):
         """Without classes, the rows are empty."""
         return (labels[:, None] == torch.arange(self.shapes.classes, device=self.device)).float()
 
-    def _average_decay(self, samples_seen: int) -> float:
-        ema = self.settings.ema
-        half_life = 1000 * ema.kimg
-        if ema.ramp and not self.settings.init_from:
-            half_life = min(half_life, ema.ramp * samples_seen)
-        return 0.5 ** (self.settings.batch / max(half_life, 1e-8))
-
     @classmethod
     def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
         classes = len(class_names_of(facts)) if settings.conditional else 0
-        return Shapes(settings.data.resolution, facts["channels"], classes)
+        return Shapes.of(settings.data.size, facts["channels"], classes)
 
     @classmethod
     def make_generator(cls, settings: Any, shapes: Shapes) -> StyleGenerator:
@@ -252,6 +251,34 @@ class StyleGAN2(ReadsSnapshots[S]):
         return data.subset(settings.subset, settings.seed) if settings.subset else data
 
     @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        return original_config.translate(values, cls.schema)
+
+    @classmethod
+    def uses_average(cls, settings: S) -> bool:
+        return settings.ema.use
+
+    @classmethod
+    def check_scoring(cls, settings: S) -> None:
+        super().check_scoring(settings)
+        if settings.ppl.count:
+            settings.perceptual.find_weights()
+
+    @classmethod
+    def further_scores(cls, settings: S, sampler: Any, world: World) -> Evaluation | None:
+        return perceptual_path_length(settings, sampler, world) if settings.ppl.count else None
+
+    @classmethod
+    def count_for(cls, flags: Mapping[str, Any]) -> int:
+        given = flags.get("projected")
+        return len(read_projected(Path(given))) if given else super().count_for(flags)
+
+    @classmethod
+    def project(cls, settings: S, model: StoredModel, request: ProjectRequest) -> None:
+        sampler = cast(StyleSampler, cls.stored_sampler(settings, model, request.device, 1.0))
+        project(cls.projection_class, settings, sampler, request)
+
+    @classmethod
     def sampler(
         cls,
         settings: S,
@@ -265,10 +292,10 @@ class StyleGAN2(ReadsSnapshots[S]):
         return cls.sampler_class(generator, settings, facts, device, truncation)
 
 
-def _adam(
-    parameters: Iterable[nn.Parameter], settings: OptimizerSettings, interval: int
+def lazy_adam(
+    parameters: Iterable[nn.Parameter], settings: OptimizerSettings, interval: int | None = None
 ) -> torch.optim.Adam:
     """A lazy regulariser adds one update to every `interval`, which the rates make up for."""
-    share = interval / (interval + 1)
+    share = interval / (interval + 1) if interval else 1
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     return torch.optim.Adam(trained, share * settings.lr, (0.0, settings.beta2**share), fused=True)

@@ -5,12 +5,13 @@ from typing import Annotated
 
 from pydantic import field_validator
 
-from anyrank import OutputFile, Section
+from anyrank import OutputFile
+from trainers.stylegan2.flags import StyleFlags
 
 Flight = Annotated[Path | None, OutputFile(".png", ".gif", ".webp", ".mp4")]
 
 
-class ViewFlags(Section):
+class ViewFlags(StyleFlags):
     camera: tuple[float, ...] = ()
     """For stylenerf: one view, as YAW,PITCH[,FOV[,ROLL]] in degrees, such as --camera=-20,5."""
     orbit: Flight = None

@@ -1,10 +1,11 @@
 """Progressive growing: which blocks are active, and real pictures at their resolution."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from common.nn.constants import constant
 
 _LOBES = 4
 # In a traced phase, a share below 1 is a tensor, so that one graph serves the whole fade.
@@ -52,7 +53,7 @@ def stretched(images: Tensor) -> Tensor:
     return images
 
 
-@lru_cache(maxsize=8)
+@constant
 def _lanczos(source: int, target: int, device: torch.device) -> Tensor:
     centres = (torch.arange(target)[:, None] + 0.5) * source / target - 0.5
     taps = centres.floor() + torch.arange(1 - _LOBES, 1 + _LOBES)

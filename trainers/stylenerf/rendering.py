@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.nn.constants import constant
 from trainers.stylenerf.cameras import Rays
 from trainers.stylenerf.fields import Probe
 from trainers.stylenerf.settings import CameraSettings, RenderingSettings
@@ -121,6 +121,6 @@ def _running_sums(values: Tensor) -> Tensor:
     return values @ _triangle(values.shape[-1], values.dtype, values.device)
 
 
-@lru_cache(maxsize=16)
+@constant
 def _triangle(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(count, count + 1, dtype=dtype, device=device).triu(1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from anyrank import seed_for
 from anyrank.pictures import Inputs, Subject
+from trainers.stylegan2.layers import Noise
 from trainers.stylegan2.sampling import StyleSampler
 from trainers.stylenerf.cameras import Rays, cast, draw_cameras
 from trainers.stylenerf.generator import Generator, Scene, Synthesis
+from trainers.stylenerf.growth import Stage
 from trainers.stylenerf.rendering import Traced
 
 _RAYS_AT_ONCE = 4096
@@ -22,6 +24,7 @@ class NeRFSampler(StyleSampler):
     """After StyleGAN2's inputs come the background's latent and the camera."""
 
     generator: Generator
+    other_inputs = ("background", "camera")
     # If set, every picture is taken with it.
     camera: Tensor | None = None
 
@@ -33,13 +36,20 @@ class NeRFSampler(StyleSampler):
         settings = self.synthesis.settings
         source = torch.Generator().manual_seed(seed_for(seed + index, "scene"))
         background = torch.randn(settings.generator.background_latent, generator=source)
-        camera = draw_cameras(settings.camera, 1, source)[0] if self.camera is None else self.camera
-        return *super().inputs(seed, index, subject), self.truncation * background, camera
+        usual = self.truncation * background, draw_cameras(settings.camera, 1, source)[0]
+        given = self.projected[index] if index < len(self.projected) else {}
+        background, camera = map(given.get, self.other_inputs, usual)
+        camera = camera if self.camera is None else self.camera
+        return *super().inputs(seed, index, subject), background, camera
 
-    def render(self, *inputs: Tensor) -> Tensor:
+    def from_styles(self, ws: Tensor, noise: Noise, *others: Tensor) -> Tensor:
         """At the data's resolution, however far the model has grown."""
-        images = self.synthesis.picture(self.scene(*inputs), {})
+        images = self.synthesis.picture(self.synthesis.scene(ws, self.stage, *others[::-1]), {})
         return F.interpolate(images, self.generator.shapes.resolution, mode="bilinear")
+
+    @cached_property
+    def stage(self) -> Stage:
+        return self.synthesis.stage
 
     def scene(self, *inputs: Tensor) -> Scene:
         *of_styles, backgrounds, cameras = inputs

@@ -33,6 +33,7 @@ from trainers.stylenerf.generator import Generator, grid_of_pixels
 from trainers.stylenerf.growth import Stage, is_fading, shrunk
 from trainers.stylenerf.importing import snapshot_settings
 from trainers.stylenerf.mesh import write_mesh
+from trainers.stylenerf.projection import NeRFProjection
 from trainers.stylenerf.sampling import NeRFSampler
 from trainers.stylenerf.settings import StyleNeRFSettings
 from trainers.stylenerf.toys import open_toys
@@ -49,6 +50,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
     inherits_presets = False
     import_preset = "ffhq"
     sampler_class = NeRFSampler
+    projection_class = NeRFProjection
     sample_flags = ViewFlags
     G: Generator
     D: SkipDiscriminator
@@ -166,6 +168,7 @@ class StyleNeRF(StyleGAN2[StyleNeRFSettings]):
         sampler = cast(
             NeRFSampler, cls.stored_sampler(settings, model, request.device, request.truncation)
         )
+        sampler.take_request(request)
         if flags.camera:
             usual = (0, 0, settings.camera.fov, 0)
             yaw, pitch, fov, roll = flags.camera + usual[len(flags.camera) :]

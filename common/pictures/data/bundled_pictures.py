@@ -20,9 +20,10 @@ def load(settings: PictureSettings) -> tuple[np.ndarray, Inventory]:
     with np.load(_FILE) as arrays:
         images, numbers = arrays["images"], arrays["labels"].astype(np.int64)
     pixels = np.pad(images, ((0, 0), (2, 2), (2, 2)))[:, None]
-    if settings.resolution != pixels.shape[-1]:
-        pixels = np.stack([decode(picture[0], settings, 1).pixels for picture in pixels])
-    channels = 3 if settings.channels == 3 else 1
+    channels = 1 if settings.channels == "auto" else settings.channels
+    if settings.size != pixels.shape[2:] or channels == 4:
+        own = 4 if channels == 4 else 1
+        pixels = np.stack([decode(picture[0], settings, own).pixels for picture in pixels])
     contents = hashlib.sha256(images.tobytes()).hexdigest()
     survey = Survey(contents=contents, channels=channels, conversions={}, unreadable={})
     labelled = settings.labels != "none"

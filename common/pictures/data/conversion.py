@@ -15,12 +15,14 @@ from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.survey import decode_all, identify
 
 
+def as_image(pixels: np.ndarray) -> Image.Image:
+    """From uint8 [C, H, W]. Of four channels, the colours have been multiplied by the alpha."""
+    picture = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    return Image.merge("RGBa", picture.split()).convert("RGBA") if len(pixels) == 4 else picture
+
+
 def encode_png(pixels: np.ndarray) -> bytes:
-    """From uint8 [C, H, W]."""
-    encoded = io.BytesIO()
-    Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(
-        encoded, "PNG"
-    )
+    as_image(pixels).save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()
 
 

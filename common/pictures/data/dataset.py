@@ -135,8 +135,9 @@ class Pictures(Dataset):
 
     @property
     def summary(self) -> str:
-        kind = "grey" if self.inventory.survey.channels == 1 else "colour"
-        side, classes = self.settings.resolution, len(self.class_names) or "no"
+        kind = {1: "grey", 3: "colour", 4: "RGBA"}[self.inventory.survey.channels]
+        (height, width), classes = self.settings.size, len(self.class_names) or "no"
+        side = height if height == width else f"{width} x {height}"
         return f"{self.origin}: {len(self):,} {kind} pictures at {side} px, {classes} classes"
 
     @property

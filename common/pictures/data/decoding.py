@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -64,7 +65,10 @@ def size_of(stored: Stored, settings: PictureSettings) -> tuple[int, int]:
 
 
 def decode(stored: Stored, settings: PictureSettings, channels: int) -> Decoded:
-    """uint8 [channels, resolution, resolution], and what had to be done to get there."""
+    """uint8 [channels, height, width], and what had to be done to get there.
+
+    Of four channels, the colours are multiplied by the alpha, so that nothing invisible is left.
+    """
     done: list[str] = []
     with (
         _opened(stored, settings) as opened,
@@ -72,10 +76,11 @@ def decode(stored: Stored, settings: PictureSettings, channels: int) -> Decoded:
     ):
         opened.load()
         alpha = _keyed_alpha(bytes(stored), opened) if has_odd_key(stored) else None
-        picture = _as_shown(opened, alpha, settings, done)
+        picture = _as_shown(opened, alpha, None if channels == 4 else settings.background, done)
         if _is_grey(opened) != (channels == 1):
             done.append("colour to grey" if channels == 1 else "grey to colour")
-        picture = _squared(picture.convert("L" if channels == 1 else "RGB"), settings, done)
+        picture = picture.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
+        picture = _fitted(picture.convert("RGBa") if channels == 4 else picture, settings, done)
     return Decoded(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), done)
 
 
@@ -151,7 +156,7 @@ def _keyed_alpha(png: bytes, opened: Image.Image) -> Image.Image | None:
 
 
 def _as_shown(
-    opened: Image.Image, alpha: Image.Image | None, settings: PictureSettings, done: list[str]
+    opened: Image.Image, alpha: Image.Image | None, background: str | None, done: list[str]
 ) -> Image.Image:
     picture = opened
     if opened.mode.startswith(("I", "F")):
@@ -167,9 +172,11 @@ def _as_shown(
     if transform := _transform_to_srgb(opened.info.get("icc_profile"), picture.mode):
         done.append("colour profile to sRGB")
         picture = transform.apply(picture)
-    if alpha and alpha.getextrema() != (255, 255):
-        done.append(f"transparency over {settings.background}")
-        backdrop = Image.new(picture.mode, picture.size, settings.background)
+    if alpha and not background:
+        picture = Image.merge("RGBA", (*picture.convert("RGB").split(), alpha))
+    elif alpha and alpha.getextrema() != (255, 255):
+        done.append(f"transparency over {background}")
+        backdrop = Image.new(picture.mode, picture.size, background)
         picture = Image.composite(picture, backdrop, alpha)
     if (turn := _uprighting(opened)) is not None:
         done.append("turned upright")
@@ -216,20 +223,22 @@ def _uprighting(picture: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _squared(picture: Image.Image, settings: PictureSettings, done: list[str]) -> Image.Image:
-    side, (width, height) = settings.resolution, picture.size
-    if width != height:
+def _fitted(picture: Image.Image, settings: PictureSettings, done: list[str]) -> Image.Image:
+    (width, height), target = picture.size, settings.size[::-1]
+    resampling = Image.Resampling[settings.filter.upper()]
+    factors = Fraction(target[0], width), Fraction(target[1], height)
+    if factors[0] != factors[1]:
         done.append({"crop": "cropped", "pad": "padded", "stretch": "stretched"}[settings.fit])
-    extent = max(width, height) if settings.fit == "pad" else min(width, height)
-    if extent != side:
-        done.append("enlarged" if extent < side else "shrunk")
+    if (factor := min(factors) if settings.fit == "pad" else max(factors)) != 1:
+        done.append("enlarged" if factor > 1 else "shrunk")
     if settings.fit == "crop":
-        left, top = (width - extent) // 2, (height - extent) // 2
-        picture = picture.crop((left, top, left + extent, top + extent))
+        across, down = (max(1, round(length / factor)) for length in target)
+        left, top = (width - across) // 2, (height - down) // 2
+        picture = picture.crop((left, top, left + across, top + down))
     if settings.fit != "pad":
-        return picture.resize((side, side), Image.Resampling[settings.filter.upper()])
-    width, height = (max(1, round(length * side / extent)) for length in (width, height))
-    sheet = Image.new(picture.mode, (side, side), settings.background)
-    inner = picture.resize((width, height), Image.Resampling[settings.filter.upper()])
-    sheet.paste(inner, ((side - width) // 2, (side - height) // 2))
+        return picture.resize(target, resampling)
+    across, down = (max(1, round(length * factor)) for length in (width, height))
+    sheet = Image.new(picture.mode, target, 0 if picture.mode == "RGBa" else settings.background)
+    inner = picture.resize((across, down), resampling)
+    sheet.paste(inner, ((target[0] - across) // 2, (target[1] - down) // 2))
     return sheet

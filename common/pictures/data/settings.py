@@ -2,7 +2,8 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
+from typing_extensions import Self
 
 from common.settings.run import DataSettings
 from common.settings.schema import FIXED, PATH_OR_WORD, Words
@@ -14,11 +15,13 @@ Background = Literal["white", "black"]
 
 class PictureSettings(DataSettings):
     resolution: Annotated[int, Field(gt=0, le=8192), FIXED] = 32
-    """Side of the square pictures that training sees, in pixels."""
-    channels: Annotated[Literal["auto", 1, 3], FIXED] = "auto"
-    """1 is grey and 3 colour; auto is grey only if every picture is stored as grey."""
+    """Height of the pictures that training sees, in pixels."""
+    aspect: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}:[1-9][0-9]{0,3}$"), FIXED] = "1:1"
+    """Their width to their height, such as 3:2. Only the StyleGAN2 family takes other than 1:1."""
+    channels: Annotated[Literal["auto", 1, 3, 4], FIXED] = "auto"
+    """1 is grey, 3 colour, and 4 keeps transparency; auto is 1 if every picture is grey, else 3."""
     fit: Annotated[Fit, FIXED] = "crop"
-    """How a picture becomes square: crop to its centre, pad with the background, or stretch."""
+    """How a picture gets that shape: crop to its centre, pad with the background, or stretch."""
     filter: Annotated[Literal["bilinear", "lanczos", "box"], FIXED] = "bilinear"
     """For resizing. StyleGAN2-ADA's sets use lanczos, but its FFHQ at 256 px uses box."""
     background: Annotated[Background, FIXED] = "white"
@@ -42,9 +45,25 @@ class PictureSettings(DataSettings):
     max_expansion: PositiveFloat = 100
     """An archive that unpacks to more than 256 MiB may be at most this many times its own size."""
 
+    @model_validator(mode="after")
+    def _check_aspect(self) -> Self:
+        across, down = map(int, self.aspect.split(":"))
+        if self.resolution * across % down or self.size[1] > 8192:
+            raise ValueError(
+                f"at a height of {self.resolution}, the aspect {self.aspect} gives no whole width "
+                "of up to 8192"
+            )
+        return self
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        across, down = map(int, self.aspect.split(":"))
+        return self.resolution, self.resolution * across // down
+
     @property
     def appearance(self) -> dict[str, object]:
         """What decides the pixels, besides the files and the number of channels."""
         # Stored scores name their method without the usual filter.
-        unusual = self.model_dump(include={"filter"}, exclude_defaults=True)
+        unusual = self.model_dump(include={"filter", "aspect"}, exclude_defaults=True)
         return self.model_dump(include={"resolution", "fit", "background"}) | unusual

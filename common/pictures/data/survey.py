@@ -203,6 +203,5 @@ def _decode(
         "conversions": Counter(what for result in readable for what in result.conversions),
         "nearly_black": sum(int(result.pixels.max() <= _NEARLY_BLACK) for result in readable),
     }
-    side = source.settings.resolution
     pixels = np.array([result.pixels for result in readable if keeps], np.uint8)
-    return Piece(chunk.stop, pixels.reshape(-1, channels, side, side), note)
+    return Piece(chunk.stop, pixels.reshape(-1, channels, *source.settings.size), note)

@@ -3,9 +3,9 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,14 @@ class Subject:
     folder: str = ""
     features: Tensor | None = None
     example: Tensor | None = None
+
+
+class Portable(NamedTuple):
+    """A module to export, some inputs by name, and the pictures that they should give."""
+
+    module: nn.Module
+    inputs: dict[str, Tensor]
+    images: Tensor
 
 
 class Sampler(ABC):
@@ -62,6 +70,16 @@ class Sampler(ABC):
 
     def parts(self) -> dict[str, nn.Module]:
         return {GENERATOR: self.generator}
+
+    def portable(self, count: int) -> Portable:
+        """For ONNX and torch.export. The first axis of each input is the batch, here of `count`."""
+        stacked = self.stacked(self.examples(count))
+        inputs = {f"input{n}": tensor for n, tensor in enumerate(stacked)}
+        return Portable(Calling(self.generator, self.render), inputs, self.render(*stacked))
+
+    def examples(self, count: int) -> list[Inputs]:
+        subjects = self.classes()
+        return [self.inputs(0, n, subjects[n % len(subjects)]) for n in range(count)]
 
     def take_request(self, request: SampleRequest) -> None:
         """Called before `anyrank sample` generates: the place to read the trainer's own flags."""
@@ -101,6 +119,18 @@ class Sampler(ABC):
 
     def stacked(self, inputs: Sequence[Inputs]) -> list[Tensor]:
         return [torch.stack(column).to(self.device) for column in zip(*inputs, strict=True)]
+
+
+class Calling(nn.Module):
+    """A function as a module. It holds the `generator` whose weights that function uses."""
+
+    def __init__(self, generator: nn.Module, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.generator = generator
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
 
 
 def as_pixels(images: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_extra
 from common.foreign.pretrained import OFFICIAL_FILES, find_weights, load_pretrained
+from common.pictures.channels import as_colour
 from common.pictures.scores.settings import resolve_extractor
 
 _LIBRARIES = {
@@ -69,9 +70,9 @@ class Extractor:
     network: Callable[[Tensor], Tensor]
 
     def __call__(self, pixels: Tensor) -> np.ndarray:
-        """From uint8 [N, 1 or 3, H, W]."""
+        """From uint8 [N, C, H, W]."""
         with torch.no_grad():
-            rows = self.network(pixels.to(self.device).expand(-1, 3, -1, -1).contiguous())
+            rows = self.network(as_colour(pixels.to(self.device)).contiguous())
         if not rows.isfinite().all():
             raise Refusal("The extractor's features are not finite.", "Check its weights.")
         return rows.float().cpu().numpy()

@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +16,12 @@ _LONGEST_HIERARCHY = 1 << 20
 
 def parse_bvh(raw: bytes, encoding: str = WINDOWS) -> Motion:
     """Channels are named like Hips.Zrotation. A ValueError says what is wrong."""
-    bvh = import_extra("bvh", "audio", "Reading BVH")
     text = io.StringIO(decode_text(raw, encoding), newline=None).read()
     if not (found := _MOTION.search(text[:_LONGEST_HIERARCHY])):
         raise ValueError("it is no BVH file: it lacks MOTION, Frames and Frame Time")
     skeleton = text[: found.start()].strip() + "\n"
     try:
-        # The library expects each brace on a line of its own.
-        joints = bvh.Bvh(re.sub("([{}])", r"\n\1\n", skeleton)).get_joints()
+        joints = _joints_in(skeleton)
         names = [
             printable(f"{' '.join(j.value[1:])}.{c}") for j in joints for c in j["CHANNELS"][1:]
         ]
@@ -48,3 +47,29 @@ def format_bvh(values: np.ndarray, skeleton: str, fps: float) -> str:
         " ".join(np.format_float_positional(x, trim="0") for x in row) + "\n" for row in values
     )
     return f"{skeleton}MOTION\nFrames: {len(values)}\nFrame Time: {1 / fps:.8f}\n{rows}"
+
+
+def bones_of(skeleton: str, values: np.ndarray) -> np.ndarray:
+    """[frames, bones, 2, 3]: where each begins and ends."""
+    rotation = import_extra("scipy.spatial.transform", "audio", "Drawing a skeleton").Rotation
+    columns, poses, bones = iter(values.T.astype(float)), dict[Any, Any](), []
+    origin = np.zeros((len(values), 3)), rotation.identity(len(values))
+    for joint in _joints_in(skeleton):
+        (start, outer), turn = poses.get(joint.parent, origin), origin[1]
+        offset = origin[0] + np.array(joint["OFFSET"], float)
+        for channel, column in zip(joint["CHANNELS"][1:], columns, strict=False):
+            if channel.lower().endswith("position"):
+                offset[:, "xyz".index(channel[0].lower())] = column
+            else:
+                turn = turn * rotation.from_euler(channel[0].lower(), column[:, None], degrees=True)
+        place, turn = poses[joint] = start + outer.apply(offset), outer * turn
+        bones.append([start if joint.parent in poses else place, place])
+        for end in joint.filter("End"):
+            bones.append([place, place + turn.apply(np.array(end["OFFSET"], float))])
+    return np.array(bones).transpose(2, 0, 1, 3)
+
+
+def _joints_in(skeleton: str) -> list[Any]:
+    bvh = import_extra("bvh", "audio", "Reading BVH")
+    # The library expects each brace on a line of its own.
+    return bvh.Bvh(re.sub("([{}])", r"\n\1\n", skeleton)).get_joints()

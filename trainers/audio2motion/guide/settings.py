@@ -18,7 +18,7 @@ class GuideNetworkSettings(TransformerSettings):
 
 class SourceSettings(Section):
     run: Annotated[str | None, PATH, FIXED] = None
-    """A run of audio2motion.vq, of which the guide keeps a copy. It decides the `vq` settings."""
+    """A run of audio2motion.vq, or the original's net_*.pth, to copy. It decides `vq`."""
     own_steps: Annotated[PositiveInt, FIXED] = 300_000
     """Without such a run, the guide's first steps train a codebook of its own."""
 

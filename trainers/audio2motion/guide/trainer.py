@@ -23,8 +23,10 @@ from anyrank import (
     as_layer,
     find_model,
 )
+from trainers.audio2motion import originals
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
 from trainers.audio2motion.data.clips import Clip, Clips
+from trainers.audio2motion.data.layouts import STATISTICS as STATISTICS_FILE
 from trainers.audio2motion.flags import SpeechFlags
 from trainers.audio2motion.guide.network import GuideTransformer
 from trainers.audio2motion.guide.sampling import propose_keyframes
@@ -97,6 +99,10 @@ class PoseGuide(MotionTrainer[GuideSettings]):
     def complete_settings(cls, layer: Layer) -> Layer:
         if not (path := layer.get("codebook.run")):
             return layer
+        if weights := _original_codebook(path):
+            tables = [t for key, t in weights.items() if key.endswith("._codebook.embed")]
+            codes, width = tables[0].shape
+            return layer | {"vq.codes": codes, "vq.width": width, "vq.stages": len(tables)}
         return layer | _decided_by(_codebook(path)[0])
 
     def begin(self) -> None:
@@ -106,6 +112,9 @@ class PoseGuide(MotionTrainer[GuideSettings]):
                 log.warning(
                     "Without codebook.run, training the codebook changes what its codes mean."
                 )
+            return
+        if weights := _original_codebook(path):
+            self._take_codebook(weights, path)
             return
         settings, model = _codebook(path)
         if any(model.facts[key] != self.data.facts[key] for key in ("channel_names", "fps")):
@@ -120,6 +129,23 @@ class PoseGuide(MotionTrainer[GuideSettings]):
         parts = PoseCodebook.exported(settings, model, self.device)
         self.vq.load_state_dict(parts[GENERATOR].state_dict())
         self.statistics.load_state_dict(parts[STATISTICS].state_dict(), strict=False)
+
+    def _take_codebook(self, weights: Mapping[str, Tensor], path: str) -> None:
+        """The original's has no statistics: they are those in its data's data_stats.pth."""
+        ours = self.vq.state_dict()
+        if misfits := [
+            k for k, t in ours.items() if k not in weights or weights[k].shape != t.shape
+        ]:
+            raise Refusal(
+                f"The codebook {path} does not fit in {misfits[0]}.",
+                "Give the guide the --data that it was trained on, with data.part=body.",
+            )
+        self.vq.load_state_dict({key: weights[key] for key in ours})
+        if not Path(self.settings.data.path or "", STATISTICS_FILE).is_file():
+            log.warning(
+                "The data has no %s, so the codebook may get poses at another scale.",
+                STATISTICS_FILE,
+            )
 
     @classmethod
     def networks(cls, settings: GuideSettings, facts: Mapping[str, Any]) -> Parts:
@@ -176,6 +202,15 @@ def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[
 
 def _decided_by(codebook: CodebookSettings) -> Layer:
     return {k: v for k, v in as_layer(codebook).items() if k.startswith(_OF_THE_CODEBOOK)}
+
+
+def _original_codebook(path: str) -> dict[str, Tensor] | None:
+    """None for a run of ours."""
+    if (parts := originals.read_weights(Path(path))) is None:
+        return None
+    if not any(key.endswith("._codebook.embed") for key in parts.get("vq", {})):
+        raise Refusal(f"codebook.run is {path}, which is no codebook.", "Name a net_*.pth file.")
+    return parts["vq"]
 
 
 def _codebook(path: str) -> tuple[CodebookSettings, StoredModel]:

@@ -1,7 +1,7 @@
 # The paper's STL-10, at 64 px.
 extends: cifar
 steps: 50000 kimg
-micro_batch: 32
+micro_batch: 16
 data: {resolution: 64}
 discriminator: {architecture: resnet}
 r1: {gamma: 0.05}

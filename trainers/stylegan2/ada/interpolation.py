@@ -1,7 +1,7 @@
 """Reading pictures between their pixels, by operations that can be differentiated twice."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.nn.constants import constant
 from trainers.stylegan2.linear_map import linear_map
 
 # The low-pass of the wavelet sym6.
@@ -120,7 +121,7 @@ def _halve(x: Tensor) -> Tensor:
     return F.conv2d(x, taps, stride=(1, 2), groups=len(taps))
 
 
-@lru_cache(maxsize=16)
+@constant
 def _taps(gain: float, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     taps = torch.from_numpy(gain * LOW_PASS).to(dtype).to(device, non_blocking=True)
     return taps.expand(channels, 1, 1, -1)
@@ -132,7 +133,7 @@ def _mirroring(
     return reflected(torch.eye(size, dtype=dtype, device=device), before, after)
 
 
-@lru_cache(maxsize=512)
+@constant
 def _matrix(
     along_last: Callable[[Tensor], Tensor], size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:

@@ -76,6 +76,10 @@ def _perform(images: Tensor, plan: Plan) -> Tensor:
 
 def _color_matrix(draws: Draws, channels: int) -> np.ndarray | None:
     """[N, channels, channels + 1], to multiply a pixel that has a 1 appended."""
+    if channels == 4 and (colors := _color_matrix(draws, 3)) is not None:
+        matrix = np.insert(np.insert(colors, 3, 0, axis=2), 3, 0, axis=1)
+        matrix[:, 3, 3] = 1
+        return matrix
     names = steps_of("color")
     if not (present := [draws[name] for name in names if name in draws]):
         return None

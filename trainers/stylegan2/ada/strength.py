@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from anyrank import report
+from anyrank import RunSettings, report, samples_in
 from trainers.stylegan2.settings import StrengthSettings
 
 _UPDATES_BEFORE_WARNING = 50
@@ -38,6 +38,13 @@ class Strength(nn.Module):
     def count(self, signs: Tensor) -> None:
         self.signs[0] += signs.sum()
         self.signs[1] += len(signs)
+
+    def adapt(self, run: RunSettings, samples_seen: int, epoch: int) -> None:
+        """At the end of every `interval` steps. `samples_seen` are those before this step."""
+        kimg = self.settings.kimg or (100 if run.init_from else 500)
+        ramp, whole = (samples_in(s, run.batch, epoch) for s in (self.settings.ramp, run.steps))
+        stride = self.settings.interval * run.batch / (1000 * kimg)
+        self.update(stride, (samples_seen + run.batch) / (ramp or whole))
 
     def update(self, stride: float, share_of_ramp: float) -> None:
         """An adaptive p moves by `stride`; a linear one goes to that share of its target."""

@@ -1,5 +1,6 @@
 """A source that rank 0 has opened, and that the other ranks open only if there is work for them."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -75,7 +76,7 @@ class SharedSource:
     ) -> Iterator[list[Piece]]:
         """Rank 0 gets the pieces. A node's own copy helps only where the results are checked."""
         self.join()
-        most = max(1, _BYTES_IN_A_CHUNK // (3 * self.settings.resolution**2))
+        most = max(1, _BYTES_IN_A_CHUNK // (3 * math.prod(self.settings.size)))
         chunks = self.world.on_main(lambda: self.source.chunks(start, most))
         helps = self.own is not None and (takes_copies or self._is_the_same)
         if isinstance(self.own, ShardPictures):

@@ -1,0 +1,71 @@
+"""anyrank project"""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from common.distributed.environment import DeviceChoice, Placement, choose_device
+from common.errors import Refusal, refusing_os_errors
+from common.extras import import_extra
+from common.training.project_request import ProjectRequest
+from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model, require_apart
+from launch.talking import talking
+
+
+def project(
+    run: Annotated[Path, Argument(help=MODEL_HELP)],
+    photos: Annotated[list[Path], Argument(help="Pictures, or folders of them.")],
+    out: Annotated[
+        Path | None, Option(help="Default: projections/RUN-STEP. Several photos get subfolders.")
+    ] = None,
+    steps: Annotated[int, Option(min=1, help="Of the optimisation.")] = 1000,
+    seed: int = 303,
+    classes: Annotated[
+        list[str] | None, Option("--class", help="Start from this class. Default: the likest.")
+    ] = None,
+    video: Annotated[bool, Option(help="Also write the optimisation as proj.mp4.")] = True,
+    checkpoint: Which = "latest",
+    assignments: Assignments = None,
+    device: DeviceChoice = "auto",
+    module: OwnTrainer = None,
+) -> None:
+    """Find the latents whose pictures look most like some photos."""
+    trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
+    out, files = out or Path("projections", model.name), [f for p in photos for f in _pictures(p)]
+    require_apart([out], [*photos, *([Path(settings.data.path)] if settings.data.path else [])])
+    if video:
+        import_extra("av", "video", "Without --no-video, projecting")
+    namesakes = Counter(file.stem for file in files)
+    folders = [
+        out / (f"{file.stem}-{n}" if namesakes[file.stem] > 1 else file.stem)
+        for n, file in enumerate(files)
+    ]
+
+    import torch
+
+    request = ProjectRequest(
+        dict(zip(folders if files[1:] else [out], files, strict=True)),
+        steps,
+        seed,
+        torch.device(choose_device(Placement(), device, torch.cuda.device_count())),
+        tuple(classes or ()),
+        video,
+    )
+    with refusing_os_errors("write the projections", "Choose another --out."), talking():
+        trainer.project(settings, model, request)
+    print(f"Next: `anyrank {shlex.join(['sample', str(run), '--projected', str(out)])}`.")
+
+
+def _pictures(path: Path) -> list[Path]:
+    from common.pictures.data.settings import PictureSettings
+    from common.pictures.data.sources.files import Folder
+
+    found = (
+        [path / name for name in Folder(path, PictureSettings()).names] if path.is_dir() else [path]
+    )
+    if not found:
+        raise Refusal(f"{path} holds no pictures.", "Name pictures to project.")
+    return found

@@ -1,0 +1,1 @@
+"""Diffusion-ProjectedGAN (Wang et al., 2023)."""

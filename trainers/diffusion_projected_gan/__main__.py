@@ -1,0 +1,3 @@
+from trainers import train
+
+train("diffusion_projected_gan")

@@ -1,0 +1,2 @@
+# Published: CIFAR-10.
+strength: {target: 0.45}

@@ -1,0 +1,2 @@
+# With a controller that is quick enough for so short a run.
+strength: {kimg: 30}

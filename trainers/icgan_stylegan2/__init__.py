@@ -1,0 +1,1 @@
+"""IC-GAN (Casanova et al., 2021) on StyleGAN2."""

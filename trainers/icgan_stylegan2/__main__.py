@@ -1,0 +1,3 @@
+from trainers import train
+
+train("icgan_stylegan2")

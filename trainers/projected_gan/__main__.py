@@ -1,0 +1,3 @@
+from trainers import train
+
+train("projected_gan")

@@ -1,0 +1,3 @@
+# Published: with half of FastGAN's convolutions.
+extends: fastgan
+generator: {lite: true}
