@@ -41,6 +41,12 @@ def dataset_of(data: object, world: World | None = None) -> Dataset:
         data.open(world or World())
     if isinstance(data, Dataset):
         return data
+    inner = data.dataset if isinstance(data, torch_data.DataLoader) else data
+    if any(kind.__module__.startswith("webdataset.") for kind in type(inner).__mro__):
+        raise Refusal(
+            "webdataset's own readers split, shuffle and batch in ways that cannot be resumed.",
+            "Give anyrank.Shards(urls, transform), which reads the same files.",
+        )
     if not isinstance(data, torch_data.DataLoader):
         return Stream(data) if isinstance(data, torch_data.IterableDataset) else TorchData(data)
     batch_size_of(data)

@@ -62,7 +62,7 @@ def find_on_hub(model: str, setting: str) -> Path:
             raise Refusal(f"{model} is no whole model.", remedy)
         return folder / _HUB_FILES[-1]
     hub = import_extra("huggingface_hub", "features", "This extractor")
-    hub.utils.disable_progress_bars()
+    importlib.import_module("huggingface_hub.utils").disable_progress_bars()
     with suppress(Exception):
         return Path([hub.hf_hub_download(model, f, local_files_only=True) for f in _HUB_FILES][-1])
     log.info("Fetching %s from Hugging Face", model)

@@ -7,6 +7,8 @@ from collections import Counter
 
 import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -153,6 +155,32 @@ def test_hugging_faces_own_files_give_class_names_and_only_the_training_split(tm
     assert (data.class_names, data.labels.tolist()) == (["dog", "cat"], [1, 0, 1])
     assert "other splits: data/test-" in data.inventory.warnings[0]
     assert load(tmp_path / "set/data/test*").class_names == []
+
+
+def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+    datasets = hugging_face(tmp_path / "cache")
+    for name in ("dog", "bird"):
+        features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=[name, "cat"])}
+        made = datasets.Dataset.from_dict(
+            {"image": [PNG], "label": [0]}, datasets.Features(features)
+        )
+        made.to_parquet(tmp_path / f"set/{name}.parquet")
+    with pytest.raises(Refusal, match="number their classes differently"):
+        load(tmp_path / "set")
+
+
+def test_a_column_of_lists_has_the_batch_first(tmp_path):
+    pq.write_table(pa.table({"ids": [[1, 2, 3], [4, 5, 6]]}), tmp_path / "a.parquet")
+    batch = anyrank.Shards(tmp_path).read(np.arange(2), np.random.default_rng(0))
+    assert batch["ids"].tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_shards_are_in_the_order_of_their_numbers_and_folders_can_be_classes(tmp_path):
+    for name in ("label=a/s-10", "label=a/s-2", "label=b/s-1", "train_val/val-0", "eval-0"):
+        write_tar(tmp_path / f"{name}.tar", [("0.png", PNG)])
+    assert [path[-6:] for path in list_shards(tmp_path).paths] == ["-2.tar", "10.tar", "-1.tar"]
+    assert load(tmp_path, labels="folders").labels.tolist() == [0, 0, 1]
+    assert "give no classes" in load(tmp_path).inventory.warnings[-1]
 
 
 def test_webdatasets_own_files_are_read_and_no_pickle_is_opened(tmp_path):

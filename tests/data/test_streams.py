@@ -138,3 +138,16 @@ def test_a_stream_that_splits_itself_between_ranks_is_refused():
             stream.require_same_on(world)
 
     on_ranks(2, attempt)
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return iter(random.SystemRandom().random, None)
+
+
+def test_a_stream_that_cannot_repeat_itself_is_refused_before_it_trains(run_dir, capsys):
+    with pytest.raises(SystemExit):
+        items_of(run_dir, Unseeded(), 2)
+    assert "other items each time" in "".join(capsys.readouterr())
+    for steps in (2, 4):
+        assert len(items_of(run_dir, anyrank.Stream(Unseeded(), check=False), steps)) == 16

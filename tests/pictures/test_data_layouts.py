@@ -62,6 +62,8 @@ def assert_is_the_set(data, names=("0", "1"), channels=slice(None)):
         {"row": "C:\\Users\\me\\set\\images\\{stem}.PNG,{label}"},
         {"row": "./images/{file},{label}\n{file},{label}"},
         {"row": "{file} {label}", "head": ""},
+        {"row": "{number},{file},{label}", "head": ",0,1\n"},
+        {"row": "{file},train,{label}", "head": "file,split,kind\n"},
     ],
     ids=ascii,
 )
@@ -99,6 +101,8 @@ def test_numbers_as_classes_are_sorted_as_numbers(flat):
         (table().replace(b"001.png,dog", b"001.png,#N/A"), "no class for 1 picture"),
         (b"001.png,1\n002.png,NA\n003.png,0\n004.png,0\n", "no class for 1 picture"),
         (table("{number},{file}", ",file\n"), "beside one of classes"),
+        (table("{file},1,2,{label}", "file,x,y,kind\n"), "Which column"),
+        (table().replace(b"003.png,", b'003.png,"'), "002.png lies inside a quotation"),
         (b"a.jpg,dog\n", "no column that names these pictures"),
         (b"", "no column that names these pictures"),
     ],
@@ -120,6 +124,11 @@ def test_the_column_can_be_named(flat):
     [
         ("4\nHat Kind Beard \n", "{file}  1 {label} -1", "Kind (number 3)"),
         ('"hat" "kind"\n', '"{file}" 1 "{label}"', "kind (number 3)"),
+        ('"file" "id" "kind"\n', '"{number}" "{file}" 7 "{label}"', "kind (number 4)"),
+        ("fname,kind\n", "{file},{label},0.9", "kind (number 2)"),
+        ("id_code,kind\n", "{file},{label},ok", "kind (number 2)"),
+        ("index,kind\n", "{file},{label}", "kind (number 2)"),
+        ("file,kind\n" + "gone.png,x\n" * 300, "{file},{label}", "kind (number 2)"),
         ("photo,kind,hat\n", "{other},{file},{label},1", "kind (number 3)"),
         ("kind,hat,\n", "{file},{label},1", "kind (number 2)"),
         ("file,kind\n", "{file},{label},a remark", "kind (number 2)"),
@@ -144,6 +153,7 @@ def test_a_column_without_a_heading_is_named_by_its_number(flat):
     ("head", "row"),
     [
         ("file_name,text\n", "{file},{label}"),
+        ("file,quality\n", "{file},0.{id}"),
         ("", "{file},A boat with {id} red sails"),
         ("image|Legende\n", "{file}|A boat, with {id} sails\n{file}|Some {id} red sails"),
     ],

@@ -61,11 +61,11 @@ ROOT Hips
 {
   OFFSET 0 0 0
   CHANNELS 6 Xposition Yposition Zposition Zrotation Xrotation Yrotation
-  JOINT Left arm {
+  JOINT Left arm
+  {
     OFFSET 1 0 0
     CHANNELS 3 Zrotation Xrotation Yrotation
-    End Site
-    {
+    End Site {
       OFFSET 0 1 0
     }
   }

@@ -196,6 +196,34 @@ def test_frames_that_a_clock_skips_are_missing(heading, stamp, skipped):
     assert np.flatnonzero(values != np.arange(100)).tolist() == skipped
 
 
+@pytest.mark.parametrize(
+    ("heading", "stamp", "fps"),
+    [
+        ("time", lambda n: f"{n / 90:.2f}", 90),
+        ("t", lambda n: f"{n / 120:.2f}", 120),
+        ("time", lambda n: f"{-(-n * 64 // 50) / 64:.4f}", 50),
+        ("frame,time", lambda n: f"{round(n * 1.2)},{n / 25}", 25),
+        ("timestamp_us", lambda n: 40000 * n, 25),
+        ("tc", lambda n: f"00:00:{n // 30:02}:{n % 30 + 1:02}", None),
+        (
+            "Timecode",
+            lambda n: "0:0:{:02.0f}:{:06.3f}".format(*divmod(n + 1.02 - n % 3 / 50, 60)),
+            None,
+        ),
+    ],
+)
+def test_a_coarse_or_jittery_clock_skips_nothing(heading, stamp, fps):
+    rows = "".join(f"{stamp(n)},{n % 7}\n" for n in range(600))
+    motion = parse_motion(f"{heading},a\n{rows}".encode())
+    assert (motion.values.shape, motion.fps) == ((600, 1), fps and pytest.approx(fps, rel=0.002))
+
+
+def test_rows_in_which_live_link_has_lost_the_face_are_missing():
+    rows = "".join(f"0:0:1:{n:02}.5,{'2,1,1' if n % 3 else 0}\n" for n in range(4))
+    motion = parse_motion(f"Timecode,BlendshapeCount,a,b\n{rows}".encode())
+    assert np.isnan(motion.values[:, 0]).tolist() == [True, False, False, True]
+
+
 def test_a_late_stamp_is_no_missing_frame():
     rows = "".join(f"{(n + 0.7 * (n == 20)) / 30:.4f},1\n" for n in range(60))
     assert len(parse_motion(f"time,a\n{rows}".encode()).values) == 60

@@ -19,7 +19,7 @@ class Memory(NamedTuple):
     @classmethod
     def of(cls, tokens: Tensor) -> "Memory":
         """The rotation acts on the whole vector, before any projection."""
-        cos, sin = _turns(*tokens.shape[1:], tokens.device)
+        cos, sin = _turns(tokens.shape[1], tokens.shape[2], tokens.device)
         swapped = tokens.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         return cls(torch.addcmul(tokens * cos, swapped, sin), tokens)
 

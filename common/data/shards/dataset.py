@@ -15,7 +15,7 @@ from common.data.shards.reader import ShardReader
 from common.data.shards.samples import collate_with_pictures, from_parquet, from_tar
 from common.data.torch_data import ItemData
 from common.distributed.world import World
-from common.errors import Failure
+from common.errors import Failure, Refusal
 
 log = logging.getLogger("anyrank")
 
@@ -37,6 +37,10 @@ class Shards(ItemData):
         decode: bool = True,
         world: World | None = None,
     ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise Refusal(
+                "Shards takes one path.", "Name a folder, or a pattern such as '{a,b}.tar'."
+            )
         super().__init__(collate, transform=transform)
         self.path = path
         self.transform = transform

@@ -52,8 +52,8 @@ class ShardIndex:
     def __len__(self) -> int:
         return int(self.ends[-1])
 
-    def name_of(self, block: int) -> str:
-        return os.path.basename(self.files.paths[self._shards[block]])
+    def path_of(self, block: int) -> str:
+        return self.files.paths[self._shards[block]]
 
     def samples_of(self, block: int) -> list[dict[str, Any]]:
         shard, start = int(self._shards[block]), int(self._starts[block])

@@ -17,7 +17,7 @@ from common.urls import address_of, file_system, os_errors
 
 _SHARD = re.compile(r".*\.(tar(\.\w+)?|tgz|parquet)", re.IGNORECASE | re.DOTALL)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test|dev)(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|eval(uation)?|dev)(?![a-z])")
 _MOST_SHARDS = 200_000
 # What the file systems call the facts that change with a file.
 _STAMP = ("size", "mtime", "created", "ETag", "etag", "LastModified", "generation")
@@ -107,13 +107,26 @@ def _shards_at(files: Any, path: str, notices: list[str]) -> dict[str, Any]:
         shards = [n for n in below if is_shard(n) and not any(map(is_litter, n.split("/")))]
         names = [f"{path.rstrip('/')}/{name}" for name in _for_training(shards, notices)]
     # One at a time, since a listing describes a link and not its file.
-    return {name: files.info(name) for name in sorted(filter(is_shard, names))}
+    return {name: files.info(name) for name in sorted(filter(is_shard, names), key=_naturally)}
 
 
 def _for_training(names: list[str], notices: list[str]) -> list[str]:
     """Hugging Face keeps all splits in one folder."""
-    held_out = {n for n in names if _HELD_OUT.search(n.lower()) and not _TRAINING.search(n.lower())}
+    held_out = set(filter(_is_held_out, names))
     if not held_out or len(held_out) == len(names):
         return names
     notices.append(f"Left out the shards of other splits: {some_of(sorted(held_out))}.")
     return [name for name in names if name not in held_out]
+
+
+def _is_held_out(name: str) -> bool:
+    """By the last part of its path that names a split."""
+    for part in reversed(name.lower().split("/")):
+        if _TRAINING.search(part) or _HELD_OUT.search(part):
+            return not _TRAINING.search(part)
+    return False
+
+
+def _naturally(name: str) -> list[tuple[int, str]]:
+    """s-2 comes before s-10."""
+    return [(len(part) * (n % 2), part) for n, part in enumerate(re.split("([0-9]+)", name))]

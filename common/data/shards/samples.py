@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from common.text import decode_text
 
@@ -50,11 +50,24 @@ def from_parquet(value: Any) -> Any:
 
 
 def collate_with_pictures(items: list[Any]) -> Any:
-    """torch's usual way, in which a picture becomes [C, H, W]."""
+    """torch's usual way. A picture becomes [C, H, W], and a column's list of numbers a tensor."""
+    return torch.utils.data.default_collate(list(map(_prepared, items)))
 
-    def as_tensor(picture: Image.Image) -> torch.Tensor:
-        is_plain = picture.mode in ("L", "LA", "RGB", "RGBA", "I", "I;16", "F")
-        pixels = np.atleast_3d(np.array(picture if is_plain else picture.convert("RGB")))
+
+def _prepared(value: Any, is_column: bool = False) -> Any:
+    if isinstance(value, Image.Image):
+        is_plain = value.mode in ("L", "LA", "RGB", "RGBA", "I", "I;16", "F")
+        pixels = np.atleast_3d(np.array(value if is_plain else value.convert("RGB")))
         return torch.from_numpy(pixels).permute(2, 0, 1)
-
-    return torch.utils.data.default_collate(tree_map_only(Image.Image, as_tensor, items))
+    if type(value) is dict:
+        stored = (
+            value | {"path": value["path"] or ""} if value.keys() == {"bytes", "path"} else value
+        )
+        return {name: _prepared(inner, is_column=True) for name, inner in stored.items()}
+    if (
+        is_column
+        and type(value) is list
+        and isinstance(next(iter(tree_leaves(value)), ""), int | float)
+    ):
+        return torch.tensor(value)
+    return type(value)(map(_prepared, value)) if type(value) in (list, tuple) else value

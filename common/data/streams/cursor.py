@@ -52,6 +52,14 @@ class Cursor:
         self._set_epoch()
         self._load(mark.state)
 
+    def digest_of_a_copy(self, count: int) -> str | None:
+        """Of its first items, which stay unread. None if it cannot be copied."""
+        try:
+            twin = Cursor(copy.deepcopy(self.original), self.seed, self.micro_batch)
+        except TypeError:
+            return None
+        return twin.step(count)[0].digest
+
     def skip_to(self, position: int) -> None:
         while (left := position - self._position) > 0:
             self._take(min(left, self.micro_batch - self._position % self.micro_batch))

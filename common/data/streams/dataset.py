@@ -80,9 +80,15 @@ class Stream(ItemData):
             if place:
                 self._return_to(place)
             try:
-                self._step_at(self._next)
+                probes = self.check and not place
+                digest = self._call("digest_of_a_copy", self._per_step) if probes else None
+                first = self._step_at(self._next)[0]
             except Failure as failure:
                 raise Refusal(failure.cause, failure.remedy) from None
+        if digest not in (None, first.digest):
+            raise Refusal(
+                "The stream gives other items each time, so it cannot resume.", _SAME_ITEMS
+            )
 
     def require_same_on(self, world: World) -> None:
         if rank := self._differing_rank(world, self._steps[min(self._steps)][0]):

@@ -175,7 +175,7 @@ def _look_at(source: PictureSource, chunk: range, pool: ThreadPoolExecutor) -> P
     if isinstance(source, ShardPictures):
         samples = source.shards.samples(np.array(chunk))
         readers = [partial(source.picture_in, sample) for sample in samples]
-        classes = list(map(source.class_of, samples))
+        classes = list(map(source.class_of, samples, chunk))
     rows = np.frombuffer(b"".join(pool.map(look, readers or source.readers(chunk))), np.uint8)
     return Piece(chunk.stop, rows.reshape(len(chunk), -1), classes)
 

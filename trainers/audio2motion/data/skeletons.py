@@ -10,7 +10,8 @@ from common.extras import import_extra
 from common.text import WINDOWS, decode_text, printable
 from trainers.audio2motion.data.tables import Motion
 
-_MOTION = re.compile(r"^[ \t]*MOTION\s+Frames:\s*(\d+)\s+Frame Time:\s*(\S+)", re.MULTILINE)
+_MOTION = re.compile(r"^[ \t]*MOTION\s+Frames:\s*(\d+)\s+Frame\s+Time:\s*(\S+)", re.MULTILINE)
+_USUAL_RATES = (24, 25, 30, 50, 60, 90, 100, 120, 240)
 _LONGEST_HIERARCHY = 1 << 20
 
 
@@ -38,8 +39,11 @@ def parse_bvh(raw: bytes, encoding: str = WINDOWS) -> Motion:
         raise ValueError(f"its frame time is {period:g} s")
     # 0.0333 stands for a thirtieth.
     digits = len(found[2].partition(".")[2])
-    is_whole = period < 1 and abs(1 / round(1 / period) - period) < 10**-digits
-    return Motion(values, names, round(1 / period) if is_whole else 1 / period, skeleton=skeleton)
+    usual = (
+        r for r in (*_USUAL_RATES, round(1 / period)) if r and abs(1 / r - period) < 10**-digits
+    )
+    fps = min(usual, key=lambda r: (r not in _USUAL_RATES, abs(1 / r - period)), default=1 / period)
+    return Motion(values, names, fps, skeleton=skeleton)
 
 
 def format_bvh(values: np.ndarray, skeleton: str, fps: float) -> str:
@@ -71,5 +75,6 @@ def bones_of(skeleton: str, values: np.ndarray) -> np.ndarray:
 
 def _joints_in(skeleton: str) -> list[Any]:
     bvh = import_extra("bvh", "audio", "Reading BVH")
-    # The library expects each brace on a line of its own.
-    return bvh.Bvh(re.sub("([{}])", r"\n\1\n", skeleton)).get_joints()
+    # The library expects each brace on a line of its own, and no line of spaces.
+    lines = re.sub("([{}])", r"\n\1\n", skeleton).splitlines()
+    return bvh.Bvh("".join(f"{line}\n" for line in lines if line.strip())).get_joints()

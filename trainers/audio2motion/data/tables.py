@@ -11,14 +11,17 @@ import numpy as np
 from common.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, printable
 from trainers.audio2motion.data.cells import Decimal, Notation, is_missing, is_number
-from trainers.audio2motion.data.clocks import place_rows, read_timecodes
+from trainers.audio2motion.data.clocks import is_timecode, place_rows, read_timecodes
 
 Rows = list[tuple[int, list[str]]]
 
 # These match a heading in lower case, without anything but its letters and digits.
 _TIME = re.compile(
-    r"(?!s$)(t|time|timestamp|timecode|elapsed|(?=s))(in)?(ms|(milli)?sec(ond)?s?|s)?"
+    r"(?!s$)(t|(frame|elapsed)?time(stamp|code)?|elapsed|(?=m?s))(in)?"
+    r"(?P<unit>[mun]?s|(milli|micro|nano)?sec(ond)?s?)?"
 )
+_SECONDS_IN = {"ms": 1e-3, "milli": 1e-3, "us": 1e-6, "micro": 1e-6, "ns": 1e-9, "nano": 1e-9}
+_DOUBTFUL = ("t", "ts", "ms", "tms", "tus", "tns")
 _FRAME = re.compile(r"frames?(id|idx|index|no|nr|num|number|count)?")
 _ROW_NUMBER = re.compile(r"|index|unnamed0.*")
 # What Live Link Face and OpenFace say about a frame.
@@ -45,7 +48,8 @@ def parse_motion(raw: bytes, encoding: str = WINDOWS, decimal: Decimal = "auto")
     text = decode_table(raw, encoding)
     last = next((line for line in reversed(text.splitlines()) if re.search(r"\w", line)), "")
     last = re.sub(r'"[^"]*"|(?<=:\d\d);(?=\d\d)', "", last).strip(" ")
-    delimiter = next((sign for sign in DELIMITERS if sign in last), ",")
+    signs = [sign for sign in DELIMITERS if sign in last] or [","]
+    delimiter = next((s for s in signs if any(map(is_number, last.split(s)))), signs[0])
     headings, body = _split(list(rows_of(text, delimiter)))
     table = _Table(
         headings, body, Notation.of((c for _, row in body for c in row), decimal, delimiter)
@@ -78,23 +82,29 @@ class _Table:
         values = self.numbers(channels)
         if "success" in self.words:
             values[self._loosely(self.words.index("success")) == 0] = np.nan
-        frames, fps, lines = np.arange(len(values)), None, [line for line, _ in self.body]
-        for n, role in enumerate(roles):
-            if role in ("times", "frame numbers"):
-                codes = read_timecodes(self._cells(n))
-                placed, period = place_rows(
-                    self._loosely(n) if codes is None else codes, lines, role
-                )
-                frames = max(frames, placed, key=lambda candidate: candidate[-1])
-                period /= 1000 if re.search("ms$|milli", self.words[n]) else 1
-                # Steps of 1 or more count frames or milliseconds, whatever their heading says.
-                fps = fps or (
-                    1 / period if role == "times" and codes is None and 0 < period < 1 else None
-                )
+        frames, fps = self._timing(roles)
         spread = np.full((frames[-1] + 1, len(channels)), np.nan)
         spread[frames] = values
         others = [printable(h) for n, h in enumerate(self.headings) if h and n not in channels]
         return Motion(spread, names, fps, tuple(others))
+
+    def _timing(self, roles: list[str]) -> tuple[np.ndarray, float | None]:
+        """Each row's frame, and the rate: by times, or else timecodes, or else frame numbers."""
+        codes = {
+            n: read_timecodes(self._cells(n)) for n, role in enumerate(roles) if role == "times"
+        }
+        numbering = [n for n, role in enumerate(roles) if role == "frame numbers"]
+        lines = [line for line, _ in self.body]
+        for n in [*sorted(codes, key=lambda n: codes[n] is not None), *numbering]:
+            times = self._loosely(n) if (coded := codes.get(n)) is None else coded
+            is_time = n in codes and coded is None
+            frames, period = place_rows(times, lines, roles[n], is_rounded=is_time)
+            clock = _TIME.fullmatch(self.words[n])
+            period *= _SECONDS_IN.get(((clock and clock["unit"]) or "").partition("sec")[0], 1)
+            if period:
+                # Steps of 1 or more count frames or milliseconds, whatever their heading says.
+                return frames, 1 / period if is_time and 0.001 <= round(period, 6) < 1 else None
+        return np.arange(len(lines)), None
 
     def numbers(self, columns: list[int]) -> np.ndarray:
         values, width = np.empty((len(self.body), len(columns))), len(self.headings or columns)
@@ -114,7 +124,7 @@ class _Table:
 
     def _role(self, n: int) -> str:
         word, cells = self.words[n], self._cells(n)
-        if word in ("t", "ts", "index"):
+        if word in (*_DOUBTFUL, "index"):
             return self._role_by_values(n)
         if _TIME.fullmatch(word) or read_timecodes(cells) is not None:
             return "times"
@@ -132,17 +142,20 @@ class _Table:
         """A finger is called index too, and a sound t."""
         if self.words[n] == "index":
             steps = np.diff(self._loosely(n))
-            counts = (steps == 1).all() or (n == 0 and not (steps % 1).any())
+            counts = not (steps % 1).any() and (
+                np.median([*steps, 1]) == 1 or (n == 0 and self._rises(n))
+            )
             is_inside = 0 < n < len(self.words) - 1 and not _TIME.fullmatch(self.words[n - 1])
-            return "frame numbers" if self._rises(n) and counts and not is_inside else "channel"
+            return "frame numbers" if counts and not is_inside else "channel"
         if read_timecodes(self._cells(n)) is not None:
             return "times"
-        has_clock = any(_TIME.fullmatch(word) for word in self.words if word not in ("t", "ts"))
+        has_clock = any(_TIME.fullmatch(word) for word in self.words if word not in _DOUBTFUL)
         return "times" if self._rises(n) and not has_clock else "channel"
 
     def _rises(self, n: int) -> bool:
         values = self._loosely(n)
-        return bool((np.diff(values[np.isfinite(values)]) > 0).all())
+        steps = np.diff(values[np.isfinite(values)])
+        return bool((steps >= 0).all() and 2 * np.count_nonzero(steps) >= len(steps))
 
     def _cells(self, n: int) -> list[str]:
         return [row[n] if n < len(row) else "" for _, row in self.body]
@@ -157,6 +170,12 @@ def _split(rows: Rows) -> tuple[list[str], Rows]:
     # A row of empty cells before others is a missing frame.
     filled = [n for n, (_, row) in enumerate(rows) if any(row)]
     rows = rows[filled[0] : filled[-1] + 1] if filled else []
+    # Live Link Face ends a row early where it has lost the face.
+    width = max((len(row) for _, row in rows), default=0)
+    rows = [
+        (line, row + [""] * (width - len(row)) * (row[1:] == ["0"] and is_timecode(row[0])))
+        for line, row in rows
+    ]
     cells = [row for _, row in rows]
     top = range(min(len(rows), _MOST_TITLE_ROWS + 1))
     if (first := next((n for n in top if _is_frame(cells[n], cells[-1])), None)) is None:

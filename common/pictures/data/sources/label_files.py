@@ -42,6 +42,8 @@ class LabelFiles:
             listed = self._from_those_beside() if choice == "auto" else None
         else:
             listed = self._from_chosen(Path(choice).expanduser())
+        if (column := self.source.settings.label_column) and not listed:
+            self.source.warnings.append(f"No table names these pictures, so none has '{column}'.")
         origin, insist = str(self.source.path), choice == "folders"
         return listed or labels.from_folders(self.names, origin, insist), self.names
 
@@ -100,8 +102,8 @@ class LabelFiles:
             self._refuse_unrelated(origin)
         if table and table.column and not table.classes and not wary:
             warnings.append(
-                f"{origin} gives no classes: in column {table.column}, nearly each picture has its "
-                "own text. data.label_column takes it all the same."
+                f"{origin} gives no classes: column {table.column} holds free text. "
+                "data.label_column takes it all the same."
             )
         if not table or not (table.classes or picks) or (wary and not table.is_headed_as_classes):
             return None

@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,6 +16,8 @@ from common.text import WINDOWS, decode_text, printable, some_of
 
 WITHOUT_CLASSES = "data.labels=none does without classes."
 CLASS_HEADING = re.compile(r"(label|class|cls|category|target|y)(e?s)?([ _-]?(name|id|index))?")
+TEXT_HEADING = re.compile(r".*(caption|prompt|description|comment|sentence).*|(alt[ _-]?)?text")
+_SCORE = re.compile(r"-?\d*\.\d*[1-9]\d*")
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|pred)(?![a-z])")
 
 
@@ -44,6 +47,20 @@ class Labels:
     @property
     def counts(self) -> np.ndarray:
         return np.bincount(self.numbers, minlength=len(self.names))
+
+
+def is_free_text(cells: Sequence[str], heading: str = "") -> bool:
+    """Pictures share their classes, but hardly their captions or their scores."""
+    counts = Counter(filter(None, cells))
+    wordy = sum(n for cell, n in counts.items() if len(cell.split()) > 2 or _SCORE.fullmatch(cell))
+    is_wordy, is_sparse = 2 * wordy > counts.total(), 3 * len(counts) > counts.total()
+    if TEXT_HEADING.fullmatch(heading):
+        return is_wordy or is_sparse
+    if CLASS_HEADING.fullmatch(heading):
+        return is_wordy and len(counts) == counts.total() >= 10
+    return (is_wordy and is_sparse and (len(counts) >= 5 or len(counts) == counts.total())) or len(
+        counts
+    ) == counts.total() >= 10
 
 
 def path_parts(name: str) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from common.pictures.data.sources import labels
 from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.sources.labels import CLASS_HEADING, WITHOUT_CLASSES, Labels
 from common.pictures.data.sources.names import is_picture
-from common.pictures.data.sources.stacks import read_label_array
+from common.pictures.data.sources.stacks import ARRAY_NAME, read_label_array
 from common.text import decode_text, printable, some_of
 
 Sample = dict[str, Any]
@@ -46,7 +46,7 @@ class ShardPictures(PictureSource):
     def name(self, index: int) -> str:
         block = int(self.index.ends.searchsorted(index, "right"))
         key = self.shards.samples(np.array([index]))[0].get("__key__", f"sample {index}")
-        return f"{self.index.name_of(block)}: {key}"
+        return f"{PurePath(self.index.path_of(block)).name}: {key}"
 
     def read(self, index: int) -> Stored:
         return self.readers([index])[0]()
@@ -82,10 +82,12 @@ class ShardPictures(PictureSource):
             raise Unreadable("no bytes; a path is not followed")
         return raw
 
-    def class_of(self, sample: Sample) -> str:
+    def class_of(self, sample: Sample, index: int) -> str:
         """Empty if it has none."""
         if self.settings.labels == "folders":
-            return str(sample.get("__key__", "")).rpartition("/")[0].rpartition("/")[2]
+            shard = self.index.path_of(int(self.index.ends.searchsorted(index, "right")))
+            inner = PurePath(sample.get("__key__", "")).parent.name
+            return inner or PurePath(shard).parent.name.rpartition("=")[2]
         value = _fields_of(sample).get(self.column or "")
         if isinstance(value, bytes):
             value = decode_text(value, self.settings.encoding)
@@ -99,34 +101,61 @@ class ShardPictures(PictureSource):
         return "" if value is None else str(value).strip()
 
     def labels(self) -> Labels:
-        origin, choice = self.origin, self.settings.labels
+        choice = self.settings.labels
         if choice not in ("auto", "folders"):
-            values = read_label_array(Path(choice), self.settings)
-            return labels.from_array(values, len(self), choice, self.settings.encoding)
-        is_parquet = self.index.files.are_parquet
-        titles = (
-            parquet.class_names(self.index.description(0), self.column or "") if is_parquet else []
-        )
+            return self._from_file(Path(choice))
+        titles, is_chosen = self._titles(), self.settings.label_column or choice == "folders"
         # Hugging Face's mark for an unknown class.
         bare = [n for n, name in enumerate(self.classes) if not name or (titles and name == "-1")]
-        if len(bare) == len(self.classes):
-            if self._fields:
-                self.warnings.append(
-                    f"No classes. data.label_column could name {some_of(self._fields)}."
-                )
+        if not is_chosen and (len(bare) == len(self) or labels.is_free_text(self.classes, "label")):
+            others = (
+                f"data.label_column could name {some_of(self._fields)}, and "
+                if self._fields
+                else ""
+            )
+            self.warnings.append(
+                f"The shards give no classes. {others}data.labels=folders may help."
+            )
             return Labels.absent(len(self))
         if bare:
             raise Refusal(
-                f"{origin} gives no class for {len(bare):,} sample(s), "
+                f"{self.origin} gives no class for {len(bare):,} sample(s), "
                 f"such as {self.name(bare[0])}.",
                 f"Add them; {WITHOUT_CLASSES}",
             )
         found = Labels.named(self.classes)
+        if choice == "folders" and len(found.names) == 1:
+            raise Refusal(
+                f"All samples of {self.origin} lie in one folder.",
+                f"Give each class a folder; {WITHOUT_CLASSES}",
+            )
         known = dict(zip(map(str, range(len(titles))), map(printable, titles), strict=True))
         names = [known.get(name, name) for name in found.names]
         # ImageNet has two classes called crane.
         names = names if len(set(names)) == len(names) else found.names
-        return Labels(names, found.numbers, column=self.column if choice == "auto" else None)
+        return Labels(names, found.numbers, column=self.column)
+
+    def _from_file(self, path: Path) -> Labels:
+        if not ARRAY_NAME.fullmatch(path.name):
+            raise Refusal(
+                f"A table such as {path} cannot label shards.",
+                "Store each class with its sample, or give an .npy of one class for each, in order.",
+            )
+        values = read_label_array(path, self.settings)
+        return labels.from_array(values, len(self), str(path), self.settings.encoding)
+
+    def _titles(self) -> tuple[str, ...]:
+        """What the classes' numbers stand for."""
+        shards = range(len(self.index.files.paths) * self.index.files.are_parquet)
+        found = {
+            tuple(parquet.class_names(self.index.description(n), self.column or "")) for n in shards
+        }
+        if len(found) > 1:
+            raise Refusal(
+                f"The files of {self.origin} number their classes differently.",
+                f"Write them with one list of classes; {WITHOUT_CLASSES}",
+            )
+        return next(iter(found), ())
 
     @property
     def stamp(self) -> object:

@@ -3,20 +3,26 @@
 import itertools
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 from common.errors import Refusal
-from common.pictures.data.sources.labels import CLASS_HEADING, WITHOUT_CLASSES
+from common.pictures.data.sources.labels import (
+    CLASS_HEADING,
+    TEXT_HEADING,
+    WITHOUT_CLASSES,
+    is_free_text,
+)
 from common.pictures.data.sources.matching import Matcher
 from common.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, some_of
 
 Rows = list[list[str]]
 
-_FILE_HEADING = re.compile(r"(file|image|img|picture|photo)?[ _-]?(file)?(name|path|id)?s?")
+_FILE_HEADING = re.compile(r".*(file|name|image|img|path|photo|pic).*")
+_ID_HEADING = re.compile(r"(.*[^a-z])?id([^a-z].*)?")
+_SPLIT_HEADING = re.compile(r"split|fold|partition|subset")
 _ROW_NUMBER_HEADING = re.compile(r"index|level_0|unnamed: 0.*|#")
-_TEXT_HEADING = re.compile(r".*(caption|prompt|description|comment|sentence).*|(alt[ _-]?)?text")
 _FILE_NAME = re.compile(r".*\.\w{3,4}|\d+")
 _MISSING = re.compile(r"n/a|nan|#[a-z/0]+[!?]|#n/?[av]", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)([.,]0{1,2})?")
@@ -41,34 +47,51 @@ def parse_table(
         for delimiter in DELIMITERS:
             filled = (row for _, row in rows_of(text, delimiter) if any(row))
             rows = list(itertools.islice(filled, _ROWS_TO_JUDGE_BY))
-            # A list of names alone has no delimiter, and its names may hold spaces.
-            if (found := _file_column(rows, matcher, origin)) and len(rows[found[1]]) > 1:
-                return _table([*rows, *filled], *found, column, origin)
-        lines = [row for _, row in rows_of(text, "\t") if any(row)]
+            if any(row[1:] for row in rows) and (
+                found := _file_column(rows := [*rows, *filled], matcher, origin)
+            ):
+                _require_closed_quotes(rows, matcher)
+                return _table(rows, *found, column, origin, delimiter)
+        # A list of names alone has no delimiter, and its names may hold spaces.
+        rows = [row for _, row in rows_of(text, "\t") if any(row)]
     except ValueError as error:
         raise Refusal(f"Cannot read {origin}: {error}.", "Save it as CSV UTF-8.") from None
-    found = _file_column(lines[:_ROWS_TO_JUDGE_BY], matcher, origin)
-    return _table(lines, *found, column, origin) if found else None
+    found = _file_column(rows, matcher, origin, least=1)
+    return _table(rows, *found, column, origin, "\t") if found else None
 
 
-def _file_column(rows: Rows, matcher: Matcher, origin: str) -> tuple[int, int] | None:
-    """And the first row in which it names a picture."""
+def _file_column(
+    rows: Rows, matcher: Matcher, origin: str, least: int = 2
+) -> tuple[int, int] | None:
+    """And the first row in which it names a picture. Rows under `least` cells are titles."""
     top = [row for row in rows[:_MOST_HEADING_ROWS] if not lacks_first_cell(row, rows[-1:])]
-    unfit = {n for row in top for n in _headed(row, CLASS_HEADING, _ROW_NUMBER_HEADING)}
-    unfit |= {0} if len(rows) > 1 and not rows[0][0] and rows[1][0].isdecimal() else set()
-    named: dict[int, dict[int, int]] = {}
+    of_classes = {n for row in top for n in _headed(row, CLASS_HEADING)}
+    numbering = {n for row in top for n in _headed(row, _ROW_NUMBER_HEADING)}
+    numbering |= {0} if rows and not rows[0][0] else set()
+
+    def pictures_in(row: list[str]) -> dict[int, int]:
+        fit = (
+            (n, c)
+            for n, c in enumerate(row)
+            if n not in of_classes and not (n in numbering and c.isdecimal())
+        )
+        found = ((n, matcher.find(cell)) for n, cell in fit if len(row) >= least)
+        return {n: picture for n, picture in found if picture is not None}
+
+    named, sets = defaultdict[int, dict[int, int]](dict), defaultdict[int, set[int]](set)
     for number, row in enumerate(rows):
-        # A title may be a count, as CelebA's is, and so look like a numbered file.
-        for n, cell in enumerate(row) if len(row) > 1 or len(rows[-1]) == 1 else ():
-            if n not in unfit and (picture := matcher.find(cell)) is not None:
-                named.setdefault(n, {})[number] = picture
-    spelt_out = {n: c for n, c in named.items() if not all(rows[r][n].isdecimal() for r in c)}
-    if not (named := spelt_out or named):
+        for n, picture in pictures_in(row).items():
+            named[n][number] = picture
+            sets[n].add(picture)
+        if any(len(pictures) >= _ROWS_TO_JUDGE_BY for pictures in sets.values()):
+            break
+    spelt_out = [n for n in named if not all(rows[r][n].isdecimal() for r in named[n])]
+    if not (columns := spelt_out or list(named)):
         return None
     # Row numbers and numbered classes may match numbered files too. But a class comes with
     # several rows, and a column of names has every picture that another column has.
-    sets = {n: set(column.values()) for n, column in named.items()}
-    unique = [n for n in named if len({tuple(rows[r]) for r in named[n]}) == len(sets[n])] or named
+    unique = [n for n in columns if len({tuple(rows[r]) for r in named[n]}) == len(sets[n])]
+    unique = unique or columns
     first, *rivals = [n for n in unique if not any(sets[n] < sets[other] for other in unique)]
     if (rival := next((n for n in rivals if named[n] != named[first]), None)) is not None:
         raise Refusal(
@@ -79,8 +102,17 @@ def _file_column(rows: Rows, matcher: Matcher, origin: str) -> tuple[int, int] |
     return first, min(named[first])
 
 
-def _table(rows: Rows, files: int, first: int, wanted: str | None, origin: str) -> Table:
-    heading, rows = _split(rows, files, first, wanted)
+def _require_closed_quotes(rows: Rows, matcher: Matcher) -> None:
+    for cell in (cell for row in rows for cell in row if "\n" in cell):
+        words = re.split(r"[\s,;|]+", cell.partition("\n")[2])
+        if name := next((w for w in words if "." in w and matcher.find(w) is not None), None):
+            raise ValueError(f"the row of {name} lies inside a quotation that was not closed")
+
+
+def _table(
+    rows: Rows, files: int, first: int, wanted: str | None, origin: str, delimiter: str
+) -> Table:
+    heading, rows = _split(rows, files, first, wanted, delimiter)
     body = [row for row in rows if row[files:] and row[files]]
     names = [row[files] for row in body]
 
@@ -90,17 +122,24 @@ def _table(rows: Rows, files: int, first: int, wanted: str | None, origin: str) 
     def title(n: int) -> str:
         return f"{heading[n]} (number {n + 1})" if heading[n:] and heading[n] else f"number {n + 1}"
 
-    numbering = _headed(heading, _ROW_NUMBER_HEADING)
-    numbering |= {0} if heading and not heading[0] and body[0][0].isdecimal() else set()
+    plain = [cell.casefold() for cell in heading] + [""] * max(map(len, body))
+    unfit = _headed(heading, _ROW_NUMBER_HEADING, _SPLIT_HEADING)
+    unfit |= {0} if heading and not heading[0] and body[0][0].isdecimal() else set()
     others = {n for row in body for n, cell in enumerate(row) if cell} - {files}
-    chosen = _headed(heading, _exactly(wanted) if wanted else CLASS_HEADING) - {files}
-    if wanted and not chosen and wanted.isdecimal():
-        chosen = {int(wanted[:9]) - 1} & others
-    if not (chosen or wanted):
-        texts = [n for n in sorted(others - numbering) if _is_text(heading[n : n + 1], cells(n))]
-        if len(texts) == len(others - numbering):
-            return Table(names, None, ", ".join(map(title, texts)), False)
-    if len(candidates := chosen if chosen or wanted else others - numbering) != 1:
+    if wanted:
+        numbered = {int(wanted[:9]) - 1} & others if wanted.isdecimal() else set()
+        candidates = chosen = _headed(heading, _exactly(wanted)) - {files} or numbered
+    else:
+        # Beside an x, a y is a coordinate.
+        chosen = {
+            n
+            for n in _headed(heading, CLASS_HEADING) - {files}
+            if plain[n] != "y" or "x" not in plain
+        }
+        candidates = chosen or others - unfit
+        if all(is_free_text(cells(n), plain[n]) for n in candidates):
+            return Table(names, None, ", ".join(map(title, sorted(candidates))), False)
+    if len(candidates) != 1:
         cause = f"{origin} has no column '{wanted}'." if wanted and not chosen else ""
         raise AmbiguousColumn(
             cause or f"Which column of {origin} is the class?",
@@ -114,20 +153,35 @@ class AmbiguousColumn(Refusal):
     """The table names the pictures, but not which column is their class."""
 
 
-def _split(rows: Rows, files: int, first: int, wanted: str | None) -> tuple[list[str], Rows]:
+def _split(
+    rows: Rows, files: int, first: int, wanted: str | None, delimiter: str
+) -> tuple[list[str], Rows]:
     """The heading, with a cell for each column, and the rows below it."""
-    known = (_exactly(wanted),) if wanted else (CLASS_HEADING, _TEXT_HEADING)
+    known = (_exactly(wanted),) if wanted else (CLASS_HEADING, TEXT_HEADING)
     above = range(min(first, _MOST_HEADING_ROWS))
     evident = (n for n in above if _headed(rows[n], *known))
     # Rows about pictures that are not there are no heading.
-    plain = (n for n in reversed(above) if not _FILE_NAME.fullmatch("".join(rows[n][files:][:1])))
+    plain = (
+        n
+        for n in reversed(above)
+        if not (rows[n][0] and _FILE_NAME.fullmatch("".join(rows[n][files:][:1])))
+    )
     if (number := next(itertools.chain(evident, plain), None)) is None:
         return [], [row for row in rows if len(row) > 1 or len(rows[-1]) == 1]
     heading, body = rows[number], rows[number + 1 :]
-    is_in_place = files in _headed(heading, _FILE_HEADING)
-    if lacks_first_cell(heading, body[:_ROWS_TO_JUDGE_BY]) and not is_in_place:
-        return ["", *heading], body
-    return heading, body
+    if not lacks_first_cell(heading, body[:_ROWS_TO_JUDGE_BY]):
+        return heading, body
+    # Or else each row has a remark at its end. The heading of the names tells which.
+    in_place, moved = (_suits_names(cells[files]) for cells in ([*heading, ""], ["", *heading]))
+    is_short = moved > in_place or (moved == in_place and (not moved or delimiter in " \t"))
+    return [""] * is_short + heading, body
+
+
+def _suits_names(heading: str) -> int:
+    """2 for one like `file`, 1 for one like `id`, and else 0."""
+    if CLASS_HEADING.fullmatch(word := heading.casefold()):
+        return 0
+    return 2 if _FILE_HEADING.fullmatch(word) else int(bool(_ID_HEADING.fullmatch(word)))
 
 
 def _headed(row: list[str], *patterns: re.Pattern[str]) -> set[int]:
@@ -136,14 +190,6 @@ def _headed(row: list[str], *patterns: re.Pattern[str]) -> set[int]:
 
 def _exactly(heading: str) -> re.Pattern[str]:
     return re.compile(re.escape(heading.strip().casefold()))
-
-
-def _is_text(heading: list[str], cells: list[str]) -> bool:
-    """Pictures share their classes, but hardly their captions or scores."""
-    counts = Counter(filter(None, cells))
-    singles = [cell for cell, count in counts.items() if count == 1]
-    evident = singles if counts.total() >= 10 else [c for c in singles if len(c.split()) > 2]
-    return bool(_headed(heading, _TEXT_HEADING)) or 2 * len(evident) > counts.total()
 
 
 def _classes(cells: list[str]) -> list[str]:
