@@ -20,6 +20,12 @@ OF_MOTION = [name for name in TRAINERS if name.startswith("audio2motion")]
 
 
 KINDS = [(1, "run"), (1, "export"), (2, "run")]
+# These came after format 1.
+LATER = ("icgan_stylegan2", "projected_gan", "diffusion_projected_gan")
+
+
+def cases(names, variants):
+    return [(name, *v) for name in names for v in variants if v[0] > 1 or name not in LATER]
 
 
 def assert_took_the_recorded_step(run_dir, stored):
@@ -30,8 +36,9 @@ def assert_took_the_recorded_step(run_dir, stored):
     )
 
 
-@pytest.mark.parametrize(("version", "kind"), KINDS)
-@pytest.mark.parametrize("name", [name for name in TRAINERS if name not in OF_MOTION])
+@pytest.mark.parametrize(
+    ("name", "version", "kind"), cases([name for name in TRAINERS if name not in OF_MOTION], KINDS)
+)
 def test_each_format_gives_the_same_samples(name, version, kind, tmp_path):
     stored, grid = STORED / f"{name}-format-{version}", tmp_path / "grid.png"
     anyrank("sample", stored / kind, "--out", tmp_path / "out", "--count", 10, "--grid", grid)
@@ -48,8 +55,7 @@ def test_each_format_gives_the_same_scores(name, version, kind):
     assert json.loads(report)["scores"] == pytest.approx(then, rel=1e-3)
 
 
-@pytest.mark.parametrize(("version", "step"), [(1, 4), (2, 5)])
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.parametrize(("name", "version", "step"), cases(TRAINERS, [(1, 4), (2, 5)]))
 def test_each_format_takes_the_same_next_step(name, version, step, train, run_dir):
     stored = STORED / f"{name}-format-{version}"
     shutil.copytree(stored / "run", run_dir)

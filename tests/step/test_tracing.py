@@ -53,7 +53,7 @@ def test_every_phase_is_one_graph_that_does_what_eager_code_does(name, both_ways
     phases = {key.split("/")[0] for line in losses_of(eager) for key in line if "/" in key}
     assert len(graphs) == len(phases) or (name == "stylenerf" and len(graphs) > len(phases))
     # ADA reads through wider margins.
-    has_ada = name in ("stylegan2", "insgen", "diffusion_gan", "diffusion_insgen")
+    has_ada = name.endswith(("stylegan2", "insgen", "diffusion_gan"))
     (assert_close if has_ada else assert_identical)(eager, traced)
 
 

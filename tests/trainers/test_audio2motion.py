@@ -1,16 +1,19 @@
 """Training, sampling and scoring the three audio-to-motion models."""
 
+import itertools
 import json
 import math
 import os
 import shutil
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import torch
 from PIL import Image
 
+from anyrank import find_model
 from common.data.loader import Loader
 from common.distributed.environment import Placement
 from common.distributed.world import World
@@ -18,7 +21,7 @@ from common.settings import layers
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of, tensors_of
 from tests.support.takes import SKELETON, as_bvh, write_takes
-from trainers.audio2motion.data.skeletons import parse_bvh
+from trainers.audio2motion.data.skeletons import bones_of, parse_bvh
 from trainers.audio2motion.data.tables import parse_motion
 from trainers.audio2motion.denoiser import Denoiser, Shapes
 from trainers.audio2motion.guide.sampling import from_nucleus
@@ -187,6 +190,34 @@ def test_a_model_of_bvh_takes_writes_bvh(smoke, run_dir, tmp_path):
     motion = parse_bvh((tmp_path / "o/take0-seed0-000.bvh").read_bytes())
     assert (motion.skeleton, motion.fps) == (SKELETON, 25)
     assert np.array_equal([motion.values.astype(np.float32)], motions_in(tmp_path / "o"))
+
+
+@pytest.mark.parametrize("has_skeleton", [True, False])
+def test_a_sample_can_be_watched_with_its_sound(has_skeleton, smoke, run_dir, tmp_path):
+    takes = write_takes(tmp_path / "takes", count=6, channels=9)
+    smoke(1, "--data", as_bvh(takes) if has_skeleton else takes)
+    anyrank("sample", run_dir, "--audio", takes / "take0.wav", "--out", tmp_path / "o", "--video")
+    with av.open(tmp_path / "o/take0-seed0-000.mp4") as film:
+        (sound,), (pictures,) = film.streams.audio, film.streams.video
+        assert float(sound.duration * sound.time_base) == pytest.approx(2, abs=0.1)
+        assert (pictures.frames, pictures.average_rate) == (50, 25)
+        first, second = (f.to_ndarray() for f in itertools.islice(film.decode(video=0), 2))
+    assert np.abs(first.astype(int) - second).max() > 50
+
+
+def test_a_skeletons_joints_turn_in_the_order_of_their_channels():
+    # The hips turn about z and then about their own x. The arm then turns about its own x again.
+    bones = bones_of(SKELETON, np.array([[0, 5, 0, 90, 90, 0, 0, 90, 0]]))
+    assert np.allclose(bones[0, 1:], [[[0, 5, 0], [0, 6, 0]], [[0, 6, 0], [1, 6, 0]]])
+
+
+def test_an_original_codebook_serves_a_guide_unchanged(smoke, takes, run_dir, tmp_path):
+    smoke(2, "--data", takes, "--set=vq.codes=12", trainer=PoseCodebook, run_dir=tmp_path / "vq")
+    weights = find_model(tmp_path / "vq").read("vq")
+    torch.save({"net": weights}, path := tmp_path / "net_last.pth")
+    smoke(2, "--data", takes, f"--set=codebook.run={path}", trainer=PoseGuide)
+    assert all(t.equal(weights[key]) for key, t in find_model(run_dir).read("vq").items())
+    assert "guide/accuracy" in lines_of(run_dir)[0]
 
 
 def test_guide_codebook_and_body_model_chain(smoke, takes, run_dir, tmp_path):

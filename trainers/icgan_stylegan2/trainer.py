@@ -131,4 +131,4 @@ class ICGANStyleGAN2(StyleGAN2[S]):
 def _instance_settings(get: FlatConfig) -> Layer:
     for key in ("hidden_dim_h", "hidden_dim_c"):
         get.choice(key, {"default": None})
-    return instance_settings(get)
+    return {k: v for k, v in instance_settings(get).items() if k != "features.embedding"}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.nn.backbones import make_backbone
+from common.nn.constants import constant
 from trainers.projected_gan.generator import conv, embedded
 from trainers.projected_gan.settings import DiscriminatorSettings, FeatureSettings
 
@@ -30,7 +31,7 @@ class Projector(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """Before the mixing."""
         if images.shape[-1] < self.size:
-            images = F.interpolate(images, self.size, mode="bilinear")
+            images = enlarged(images, self.size, align_corners=False)
         images = images.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
         return self.pretrained(images)[-SCALES:]
 
@@ -52,7 +53,7 @@ class Mixing(nn.Module):
             x = self.get_submodule(f"layer{n}_ccm")(maps[n])
             # Before the doubling, with which it commutes.
             x = self.get_submodule(f"layer{n}_csm.out_conv")(x + mixed[0] if mixed else x)
-            mixed.insert(0, F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True))
+            mixed.insert(0, enlarged(x, 2 * x.shape[-1], align_corners=True))
         return mixed
 
 
@@ -107,3 +108,18 @@ class Down(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.main(x)
+
+
+def enlarged(x: Tensor, side: int, align_corners: bool) -> Tensor:
+    """Bilinearly, as two matrix products: CUDA has no deterministic gradient for torch's own."""
+    matrix = _interpolation(x.shape[-1], side, align_corners, x.device).to(x.dtype)
+    rows = matrix @ x.permute(0, 2, 3, 1).flatten(2)
+    return (matrix @ rows.unflatten(2, (x.shape[-1], -1))).permute(0, 3, 1, 2)
+
+
+@constant
+def _interpolation(source: int, target: int, align_corners: bool, device: torch.device) -> Tensor:
+    spread = F.interpolate(
+        torch.eye(source)[None], target, mode="linear", align_corners=align_corners
+    )
+    return spread[0].T.contiguous().to(device, non_blocking=True)

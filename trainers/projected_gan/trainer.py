@@ -56,7 +56,7 @@ class ProjectedGAN(PictureTrainer[S]):
         G, self.D, self.projector = self.networks(settings, data.facts)
         self.G_ema = frozen_copy(G).to(device)
         self.G = G.to(device)
-        self.projector.to(device)
+        self.projector.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.G_optimizer = lazy_adam(self.G.parameters(), settings.g_optimizer)
         self.D_optimizer = lazy_adam(
             self.D.to(device).parameters(), settings.d_optimizer, _D_INTERVAL

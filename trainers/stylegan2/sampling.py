@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyrank import Refusal, SampleRequest, seeded
 from anyrank.pictures import Calling, Inputs, Portable, Sampler, Subject, class_names_of
+from trainers.stylegan2.flags import StyleFlags
 from trainers.stylegan2.generator import StyleGenerator
 from trainers.stylegan2.layers import Noise
 from trainers.stylegan2.projections import Projected, read_projected
@@ -60,13 +61,14 @@ class StyleSampler(Sampler):
         return (torch.arange(len(self.class_names)) == (subject.label or 0)).float()
 
     def take_request(self, request: SampleRequest) -> None:
-        self.projected = read_projected(request.projected) if request.projected else []
+        path = request.own(StyleFlags).projected
+        self.projected = read_projected(path) if path else []
         shape = [self.generator.rows, len(self.generator.mapping.w_avg)]
         if other := [
             list(one["w"].shape) for one in self.projected if list(one["w"].shape) != shape
         ]:
             raise Refusal(
-                f"{request.projected} has a w of {other[0]}, but this model's is {shape}.",
+                f"{path} has a w of {other[0]}, but this model's is {shape}.",
                 "Project the picture with this model.",
             )
 

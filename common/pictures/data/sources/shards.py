@@ -139,7 +139,7 @@ class ShardPictures(PictureSource):
         if not ARRAY_NAME.fullmatch(path.name):
             raise Refusal(
                 f"A table such as {path} cannot label shards.",
-                "Store each class with its sample, or give an .npy of one class for each, in order.",
+                "Store each class with its sample, or give an .npy of them all, in order.",
             )
         values = read_label_array(path, self.settings)
         return labels.from_array(values, len(self), str(path), self.settings.encoding)

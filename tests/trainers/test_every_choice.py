@@ -1,0 +1,67 @@
+"""Each value of each switch and each list of choices survives a step."""
+
+import pkgutil
+from typing import Literal, get_args, get_origin
+
+import pytest
+
+from anyrank import RunSettings, Section
+from common.settings import layers
+from common.settings.schema import settings_of
+from tests.support.runs import losses_of
+from trainers import TRAINERS
+
+# They need a download, a GPU or a compiler, or have tests of their own.
+ELSEWHERE = ("features.network", "features.extractor", "features.kind", "perceptual.", "scores.")
+WITH = {
+    "discriminator.architecture": "discriminator.width=16",
+    "generator.norm": "generator.norm_groups=1",
+}
+WITH |= {
+    "generator.shared_embedding": "generator.hierarchical=false",
+    "generator.architecture": "generator.width=16",
+}
+
+
+def choices():
+    """A variant tries only what its base lacks."""
+    seen = {(s.key, s.info.description) for s in settings_of(RunSettings)}
+    for name, path in TRAINERS.items():
+        trainer = pkgutil.resolve_name(path)
+        smoke = layers.as_layer(layers.validate(trainer.schema, trainer.presets().layer("smoke")))
+        for setting in settings_of(trainer.schema):
+            kind, identity = setting.info.annotation, (setting.key, setting.info.description)
+            values = (
+                (True, False) if kind is bool else get_args(kind) * (get_origin(kind) is Literal)
+            )
+            if identity not in seen and not setting.key.startswith(ELSEWHERE):
+                yield from ((name, setting.key, v) for v in values if v != smoke[setting.key])
+            seen.add(identity)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "key", "value"), list(choices()))
+def test_a_choice_survives_a_step(name, key, value, train, run_dir):
+    name = "stylegan2" if (key, value) == ("data.channels", 4) else name
+    flags = [
+        f"--set={key}={value}",
+        *[f"--set={WITH.get(key)}"] * (name == "biggan" and key in WITH),
+    ]
+    flags += ["--preset=smoke", "--steps=2" if key.startswith("strength") else "--steps=1"]
+    train(*flags, "--set=scores.every=0", trainer=pkgutil.resolve_name(TRAINERS[name]))
+    assert losses_of(run_dir)
+
+
+def test_a_fixed_strength_needs_no_p(train):
+    flags = ["--preset=quickstart", "--steps=1", "--batch=4", "--micro-batch=4"]
+    trainer = pkgutil.resolve_name(TRAINERS["stylegan2"])
+    assert "p 0" in train(*flags, "--set=strength.control=fixed", trainer=trainer)
+
+
+def test_defaults_are_converted_as_given_values_are_but_never_refused():
+    class Own(Section):
+        rate: float = 1
+        sizes: tuple[int, ...] = "1,2"
+        count: int = None
+
+    assert repr(Own()) == "Own(rate=1.0, sizes=(1, 2), count=None)"
