@@ -117,7 +117,14 @@ def test_its_folder_is_imported_and_follows_features(run_dir, tmp_path):
 
 def test_a_run_samples_like_a_photo_and_keeps_its_instances_in_an_export(train, run_dir, tmp_path):
     photos = write_classes(tmp_path / "photos", "abc")
-    train("--preset=smoke", "--steps=1", "--data", photos, trainer=ICGANStyleGAN2)
+    train(
+        "--preset=smoke",
+        "--steps=1",
+        "--set=discriminator.label_layers=0",
+        "--data",
+        photos,
+        trainer=ICGANStyleGAN2,
+    )
     anyrank("export", run_dir, "--out", tmp_path / "model")
     assert set(find_model(tmp_path / "model").parts) == {"generator", "instances"}
     for name in ("a", "b"):

@@ -45,7 +45,9 @@ class Discriminator(Trunk):
         self.mapping = None
         if shapes.classes or shapes.features:
             self.mapping = Mapping(0, shapes.classes, width, settings.label_layers, shapes.features)
-        self.b4 = Epilogue(settings, width if self.mapping else 1, math.prod(shapes.base))
+        self.b4 = Epilogue(
+            settings, self.mapping.outputs if self.mapping else 1, math.prod(shapes.base)
+        )
         self.freeze(settings.freeze)
 
     def freeze(self, count: int) -> None:

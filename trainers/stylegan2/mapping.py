@@ -21,6 +21,7 @@ class Mapping(nn.Module):
         self.embed = Dense(classes, width) if classes else None
         self.embed_feats = Dense(features, width) if features else None
         inputs = latent + width * (bool(classes) + bool(features))
+        self.outputs = width if depth else inputs
         self.layers = [
             Dense(width if n else inputs, width, activate=True, rate=_RATE) for n in range(depth)
         ]
