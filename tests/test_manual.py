@@ -42,6 +42,7 @@ SHORT = {
     ],
     "stylegan2": [OF_PICTURES, "data.resolution=32"],
     "insgen": [OF_PICTURES],
+    "projected_gan": ["data.resolution=32"],
     "audio2motion": ["data={window: 12, shortest: 6}", "scores.repetitions=2"],
     "audio2motion.vq": ["data={window: 12, shortest: 6}"],
     "audio2motion.guide": ["data={window: 12, shortest: 6}"],
@@ -142,6 +143,7 @@ class Reader:
                 shutil.rmtree("runs/imported" if name == "import" else "takes", ignore_errors=True)
             short = ["--count", 4] * (name == "sample" and "--audio" not in words)
             short += ["--frames", 2] * ("--orbit" in words or "--interpolation" in words)
+            short += ["--steps", 2, "--set=perceptual.network=random"] * (name == "project")
             short += ["--extractor", "pixels"] * ("--images" in words)
             anyrank(name, *words, *short)
 
