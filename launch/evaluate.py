@@ -86,11 +86,15 @@ def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Laye
     from common.pictures.scores.scorer import score_picture_set
     from common.pictures.trainer import PictureRunSettings
 
-    layer = {"data.labels": "none"} | layers.changes_from(PictureRunSettings, assignments, flags)
+    class AnyPictures(PictureRunSettings):
+        takes_any_picture = True
+
+    layer = {"data.labels": "none"} | layers.changes_from(AnyPictures, assignments, flags)
     layer["data.path"] = str(images.expanduser().absolute())
     if "data.resolution" not in layer:
-        layer["data.resolution"] = first_side(layers.validate(PictureRunSettings, layer).data)
-    settings = layers.validate(PictureRunSettings, layer)
+        square = layers.validate(AnyPictures, layer | {"data.aspect": "1:1"}).data
+        layer["data.resolution"] = first_side(square, height="data.aspect" in layer)
+    settings = layers.validate(AnyPictures, layer)
     return settings, lambda world: score_picture_set(settings.scores, settings.data, world)
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from common.distributed.environment import DeviceChoice, Placement, choose_device
 from common.errors import Refusal, refusing_os_errors
 from common.extras import import_extra
+from common.text import some_of
 from common.training.project_request import ProjectRequest
 from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model, require_apart
 from launch.talking import talking
@@ -19,7 +20,8 @@ def project(
     run: Annotated[Path, Argument(help=MODEL_HELP)],
     photos: Annotated[list[Path], Argument(help="Pictures, or folders of them.")],
     out: Annotated[
-        Path | None, Option(help="Default: projections/RUN-STEP. Several photos get subfolders.")
+        Path | None,
+        Option(help="Several photos get subfolders. Default: projections/RUN-STEP/PHOTO."),
     ] = None,
     steps: Annotated[int, Option(min=1, help="Of the optimisation.")] = 1000,
     seed: int = 303,
@@ -34,7 +36,8 @@ def project(
 ) -> None:
     """Find the latents whose pictures look most like some photos."""
     trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
-    out, files = out or Path("projections", model.name), [f for p in photos for f in _pictures(p)]
+    files = [file for path in photos for file in _pictures(path)]
+    is_alone, out = bool(out) and len(files) == 1, out or Path("projections", model.name)
     require_apart([out], [*photos, *([Path(settings.data.path)] if settings.data.path else [])])
     if video:
         import_extra("av", "video", "Without --no-video, projecting")
@@ -44,10 +47,14 @@ def project(
         for n, file in enumerate(files)
     ]
 
+    folders = [out] if is_alone else folders
+    if done := [str(folder) for folder in folders if (folder / "target.png").exists()]:
+        raise Refusal(f"{some_of(done)} holds a projection already.", "Choose another --out.")
+
     import torch
 
     request = ProjectRequest(
-        dict(zip(folders if files[1:] else [out], files, strict=True)),
+        dict(zip(folders, files, strict=True)),
         steps,
         seed,
         torch.device(choose_device(Placement(), device, torch.cuda.device_count())),
@@ -56,7 +63,9 @@ def project(
     )
     with refusing_os_errors("write the projections", "Choose another --out."), talking():
         trainer.project(settings, model, request)
-    print(f"Next: `anyrank {shlex.join(['sample', str(run), '--projected', str(out)])}`.")
+    print(
+        f"Next: `anyrank {shlex.join(['sample', str(run), '--projected', str(out if folders[1:] else folders[0])])}`."
+    )
 
 
 def _pictures(path: Path) -> list[Path]:

@@ -21,6 +21,7 @@ from common.pictures.scores.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, PartReader, StoredModel
 from common.settings.run import RunSettings
+from common.step.kernels import without_tf32
 from common.training.sample_request import SampleRequest
 from common.training.trainer import Trainer
 
@@ -34,7 +35,7 @@ class PictureRunSettings(RunSettings):
 
     @model_validator(mode="after")
     def _check_pictures(self) -> Self:
-        height, width = self.data.size
+        height, width = self.data.height_and_width
         if (height != width or self.data.channels == 4) and not self.takes_any_picture:
             raise ValueError("data.aspect and data.channels=4 are for the StyleGAN2 family")
         return self
@@ -120,7 +121,9 @@ class PictureTrainer(Trainer[S, Pictures]):
     @classmethod
     def _scored(cls, settings: S, scorer: PictureScorer, sampler: Sampler) -> Evaluation:
         usual = scorer.score_model(sampler)
-        if further := cls.further_scores(settings, sampler, scorer.world):
+        with without_tf32():
+            further = cls.further_scores(settings, sampler, scorer.world)
+        if further:
             usual.scores |= further.scores
             usual.method |= further.method
         return usual

@@ -1,14 +1,18 @@
 """The building blocks of a trainer's settings."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     PlainValidator,
+    PydanticUserError,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -40,7 +44,6 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
         defer_build=True,
-        validate_default=True,
     )
 
     @field_validator("*", mode="before")
@@ -53,18 +56,22 @@ class Section(BaseModel):
             return re.findall(r"[^,\s]+", "" if value is None else str(value))
         return value
 
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _trusting_defaults(
-        cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo
-    ) -> Any:
-        """A default is converted as a given value is. One of another type is still taken."""
-        try:
-            return check(value)
-        except ValidationError:
-            if value is cls.model_fields[str(info.field_name)].default:
-                return value
-            raise
+    def model_post_init(self, _context: Any) -> None:
+        """A default is converted as a given value is, so that a float is never the int 0."""
+        unset = _converted_defaults(type(self)).items()
+        vars(self).update((k, v) for k, v in unset if k not in self.model_fields_set)
+
+
+@cache
+def _converted_defaults(section: type[Section]) -> dict[str, Any]:
+    """By their types alone. One of another type stays as it is, and no validator sees any."""
+    converted = {}
+    for name, info in section.model_fields.items():
+        is_plain = type(info.default) in (int, float, str, tuple)
+        if is_plain and type(info.default) is not info.annotation:
+            with suppress(ValidationError, PydanticUserError):
+                converted[name] = TypeAdapter(info.annotation or Any).validate_python(info.default)
+    return {name: value for name, value in converted.items() if isinstance(value, Hashable)}
 
 
 @dataclass(frozen=True)

@@ -217,7 +217,9 @@ def test_an_original_codebook_serves_a_guide_unchanged(smoke, takes, run_dir, tm
     torch.save({"net": weights}, path := tmp_path / "net_last.pth")
     smoke(2, "--data", takes, f"--set=codebook.run={path}", trainer=PoseGuide)
     assert all(t.equal(weights[key]) for key, t in find_model(run_dir).read("vq").items())
-    assert "guide/accuracy" in lines_of(run_dir)[0]
+    anyrank("sample", run_dir, "--audio", takes / "take0.wav", "--out", tmp_path / "o", "--video")
+    with av.open(tmp_path / "o/take0-seed0-000.mp4") as film:
+        assert film.streams.video[0].frames == len(motions_in(tmp_path / "o")[0])
 
 
 def test_guide_codebook_and_body_model_chain(smoke, takes, run_dir, tmp_path):

@@ -4,12 +4,16 @@ import pkgutil
 from typing import Literal, get_args, get_origin
 
 import pytest
+from pydantic import field_validator
 
 from anyrank import RunSettings, Section
+from anyrank.pictures import PictureSettings
 from common.settings import layers
 from common.settings.schema import settings_of
 from tests.support.runs import losses_of
 from trainers import TRAINERS
+from trainers.biggan.trainer import BigGAN
+from trainers.stylegan2.trainer import StyleGAN2
 
 # They need a download, a GPU or a compiler, or have tests of their own.
 ELSEWHERE = ("features.network", "features.extractor", "features.kind", "perceptual.", "scores.")
@@ -61,7 +65,38 @@ def test_a_fixed_strength_needs_no_p(train):
 def test_defaults_are_converted_as_given_values_are_but_never_refused():
     class Own(Section):
         rate: float = 1
-        sizes: tuple[int, ...] = "1,2"
+        sizes: tuple[float, ...] = (1, 2)
         count: int = None
 
-    assert repr(Own()) == "Own(rate=1.0, sizes=(1, 2), count=None)"
+        @field_validator("count")
+        @classmethod
+        def _halve(cls, value):
+            return value // 2
+
+    assert repr(Own()) == "Own(rate=1.0, sizes=(1.0, 2.0), count=None)"
+
+
+def test_a_programs_own_settings_may_have_the_names_of_later_ones(train, tmp_path):
+    class Data(PictureSettings):
+        aspect: float = 1.5
+        size: int = 3
+
+    class OfStyle(StyleGAN2.schema):
+        data: Data = Data()
+        ppl: float = 2.0
+
+    class OfBig(BigGAN.schema):
+        exp_name: str = ""
+        latent_limit: str = "none"
+
+    (tmp_path / "own.yaml").write_text("exp_name: first")
+    scores = "--set=scores={every: 1, extractor: pixels, size: 2, count: 4, reference_count: 4}"
+    for base, schema, flags in (
+        (StyleGAN2, OfStyle, []),
+        (BigGAN, OfBig, ["--config", tmp_path / "own.yaml"]),
+    ):
+        own = type("Own", (base,), {"schema": schema, "presets": base.presets})
+        output = train(
+            "--preset=smoke", "--steps=1", scores, *flags, trainer=own, run_dir=tmp_path / base.name
+        )
+        assert "fd_pixels" in output

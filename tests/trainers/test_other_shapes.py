@@ -59,6 +59,8 @@ def test_the_family_trains_samples_and_scores(
         tmp_path / "a.mp4",
     )
     assert {pixels.shape for pixels in pictures_in(tmp_path / "out").values()} == {(32, width, 4)}
+    scoring = ["--images", tmp_path / "out", "--data", photos, "--extractor=pixels", flags[0]]
+    assert "fd_pixels" in anyrank("evaluate", *scoring).output
 
 
 @pytest.mark.parametrize(

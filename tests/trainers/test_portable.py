@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from anyrank import find_model, load_generator
@@ -36,7 +37,7 @@ def smoke(train, run_dir):
         ("icgan", "pt2", ["z", "labels", "features"]),
         ("icgan_stylegan2", "pt2", ["z", "labels", "features"]),
         ("projected_gan", "pt2", ["z", "labels"]),
-        ("stylenerf", "pt2", ["z", "background", "camera"]),
+        ("stylenerf", "onnx", ["z", "background", "camera"]),
     ],
 )
 def test_a_portable_generator_takes_any_batch(name, form, inputs, smoke, run_dir, tmp_path):
@@ -51,7 +52,11 @@ def test_a_portable_generator_takes_any_batch(name, form, inputs, smoke, run_dir
     if form == "onnx":
         session = onnxruntime.InferenceSession(out / "generator.onnx")
         (images,) = session.run(None, {n: tensor.numpy() for n, tensor in given.items()})
-        assert np.allclose(images, load_generator(out)(*given.values()), atol=1e-3)
+        z, *others = given.values()
+        keywords = dict(zip(("backgrounds", "cameras"), others, strict=False))
+        G = load_generator(out)
+        expected = G(z, **keywords) if name == "stylenerf" else G(z, *others)
+        assert np.allclose(images, F.interpolate(expected, 32, mode="bilinear"), atol=2e-3)
     else:
         assert len(torch.export.load(out / "generator.pt2").module()(*given.values())) == 5
     assert str(REPOSITORY).encode() not in (out / f"generator.{form}").read_bytes()

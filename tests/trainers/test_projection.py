@@ -73,6 +73,7 @@ def test_several_photos_get_folders_and_can_be_blended(styled, tmp_path):
     flags = [TINY, "--steps=2", "--no-video", "--class=bag", "--out", tmp_path / "found"]
     anyrank("project", styled, tmp_path / "photos", *flags)
     assert sorted(path.name for path in (tmp_path / "found").iterdir()) == ["a-0", "a-1", "b"]
+    assert "already" in anyrank("project", styled, tmp_path / "photos", *flags, status=2).output
     assert np.load(tmp_path / "found/b/projected_w.npz")["w"].shape == (1, 8, 8)
     more = ["--interpolation", tmp_path / "walk.png", "--mixing", tmp_path / "mix.png"]
     anyrank("sample", styled, "--projected", tmp_path / "found", "--out", tmp_path / "out", *more)

@@ -73,7 +73,7 @@ def write_motions(
         write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
         if skeleton:
             write_atomically(request.out / f"{stem}.bvh", format_bvh(motion, skeleton, fps))
-        if request.video:
+        if request.own(SpeechFlags).video:
             write_video(request.out / f"{stem}.mp4", speech.recording, motion, names, fps, skeleton)
         seconds = (0, len(motion) / fps)
         draw_curves(request.out / f"{stem}.png", speech.recording, seconds, names, motion)

@@ -1,7 +1,7 @@
 """The flat JSON configs of BigGAN-PyTorch and IC-GAN, as our settings."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from anyrank import Layer, Refusal
@@ -36,13 +36,18 @@ class Original(FlatConfig):
 
 
 def translate(
-    values: dict[str, Any], instances: Callable[[Original], Layer] | None = None
+    values: dict[str, Any],
+    instances: Callable[[Original], Layer] | None = None,
+    own: Container[str] = (),
 ) -> tuple[Layer, list[str]]:
     """Absent keys take the original's defaults, so nothing of a preset shows through.
 
-    A config of our own comes back as it is.
+    A config of our own, whose keys are among `own`, comes back as it is.
     """
-    if is_for_stylegan2(values) and not _BIGGANS_OWN & values.keys():
+    if (
+        is_for_stylegan2({k: v for k, v in values.items() if k not in own})
+        and not _BIGGANS_OWN & values.keys()
+    ):
         trainer = "icgan_stylegan2" if values.get("instance_cond") else "stylegan2"
         raise Refusal("This config is for a StyleGAN2, not a BigGAN.", f"Use trainers.{trainer}.")
     if not any(_HALLMARKS.fullmatch(str(key)) for key in values):

@@ -15,6 +15,8 @@ from trainers.biggan.generator import Generator
 from trainers.biggan.layers import Shapes
 from trainers.biggan.settings import BigGANSettings
 
+_LIMIT = BigGANSettings.model_fields["latent_limit"]
+
 
 def class_names(settings: BigGANSettings, facts: Mapping[str, Any]) -> list[str]:
     return class_names_of(facts) if settings.conditional else []
@@ -37,12 +39,14 @@ class BigGANSampler(Sampler):
         super().__init__(generator, names, settings.micro_batch, device)
         self.latent = generator.latent
         self.truncation = truncation
-        self.limit = settings.latent_limit
+        # A program may have had a setting of this name before there was this one.
+        is_ours = type(settings).model_fields["latent_limit"].annotation == _LIMIT.annotation
+        self.limit = settings.latent_limit if is_ours else None
         self.method = {
             "averaged": settings.ema.use and settings.ema.decay > 0,
             "truncation": truncation,
             "standing_batches": settings.standing_batches,
-        } | settings.model_dump(include={"latent_limit"}, exclude_none=True)
+        } | ({"latent_limit": self.limit} if self.limit else {})
         with seeded(device, settings.seed, "standing statistics"):
             use_standing_statistics(generator, self._run_random_batch, settings.standing_batches)
 

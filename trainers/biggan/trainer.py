@@ -144,7 +144,7 @@ class BigGAN(PictureTrainer[S]):
 
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        return original_config.translate(values)
+        return original_config.translate(values, own=cls.schema.model_fields)
 
     @classmethod
     def import_original(cls, request: ImportRequest) -> Imported | None:

@@ -74,4 +74,4 @@ class ICGAN(BigGAN[ICGANSettings]):
 
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        return original_config.translate(values, instance_settings)
+        return original_config.translate(values, instance_settings, cls.schema.model_fields)

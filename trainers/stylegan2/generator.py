@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.stylegan2.layers import Noise, StyledConv, ToRGB, channels_last
@@ -50,7 +51,7 @@ class StyleGenerator(nn.Module):
         if classes and labels is None:
             raise TypeError(f"This generator needs labels; it has {classes} classes")
         if classes and labels is not None and labels.ndim == 1:
-            labels = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+            labels = F.embedding(labels, torch.eye(classes, device=labels.device))
         if features is not None:
             labels = (
                 torch.cat([labels, features], 1) if classes and labels is not None else features

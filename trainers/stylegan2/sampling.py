@@ -50,6 +50,8 @@ class StyleSampler(Sampler):
     def inputs(self, seed: int, index: int, subject: Subject) -> Inputs:
         """Picture `index` has the latent that the original gives to the seed `seed + index`."""
         z = np.random.RandomState((seed + index) % 2**32).randn(1, self.generator.latent)
+        if self.projected and subject.label is None and self.class_names:
+            subject = Subject(index % len(self.class_names))
         latent, label = torch.from_numpy(z).float(), self.condition(seed, index, subject)[None]
         if index < len(self.projected):
             latent = self.projected[index]["w"][None]

@@ -140,6 +140,11 @@ class StyleSettings(PictureRunSettings):
     perceptual: PerceptualSettings = PerceptualSettings()
     ppl: PPLSettings = PPLSettings()
 
+    @property
+    def scores_path_length(self) -> bool:
+        """A program may have had a `ppl` of its own before there was this one."""
+        return isinstance(self.ppl, PPLSettings) and self.ppl.count > 0
+
     @model_validator(mode="before")
     @classmethod
     def _resolve_auto(cls, values: Any) -> Any:
@@ -147,9 +152,9 @@ class StyleSettings(PictureRunSettings):
 
     @model_validator(mode="after")
     def _check_style(self) -> Self:
-        (side, width), group = self.data.size, self.discriminator.group
+        (side, width), group = self.data.height_and_width, self.discriminator.group
         if side != width:
-            shapes = Shapes.of(self.data.size, 3)
+            shapes = Shapes.of(self.data.height_and_width, 3)
             if shapes.resolution < self.smallest_resolution or math.prod(shapes.base) > 256:
                 raise ValueError(
                     f"pictures of {width} x {side} cannot be halved to 256 pixels or fewer; choose "
@@ -169,7 +174,7 @@ class StyleSettings(PictureRunSettings):
                 f"discriminator.group {group} does not divide micro_batch {self.micro_batch}; "
                 f"--set discriminator.group={self.micro_batch} would"
             )
-        if min(self.data.size) < 32 and self.augment.startswith(("filter", "bgcf")):
+        if min(self.data.height_and_width) < 32 and self.augment.startswith(("filter", "bgcf")):
             raise ValueError(f"augment={self.augment} needs 32 px or more, for its filter")
         return self
 

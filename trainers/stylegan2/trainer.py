@@ -235,7 +235,7 @@ class StyleGAN2(ReadsSnapshots[S]):
     @classmethod
     def shapes_of(cls, settings: S, facts: Mapping[str, Any]) -> Shapes:
         classes = len(class_names_of(facts)) if settings.conditional else 0
-        return Shapes.of(settings.data.size, facts["channels"], classes)
+        return Shapes.of(settings.data.height_and_width, facts["channels"], classes)
 
     @classmethod
     def make_generator(cls, settings: Any, shapes: Shapes) -> StyleGenerator:
@@ -261,12 +261,16 @@ class StyleGAN2(ReadsSnapshots[S]):
     @classmethod
     def check_scoring(cls, settings: S) -> None:
         super().check_scoring(settings)
-        if settings.ppl.count:
+        if settings.scores_path_length:
             settings.perceptual.find_weights()
 
     @classmethod
     def further_scores(cls, settings: S, sampler: Any, world: World) -> Evaluation | None:
-        return perceptual_path_length(settings, sampler, world) if settings.ppl.count else None
+        return (
+            perceptual_path_length(settings, sampler, world)
+            if settings.scores_path_length
+            else None
+        )
 
     @classmethod
     def count_for(cls, flags: Mapping[str, Any]) -> int:

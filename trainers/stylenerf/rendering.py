@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -59,7 +59,9 @@ class Renderer:
             rough = weights_of(coarse.density, depths.diff() * speed)
             finer = important_depths(depths, rough, self.jitters)
         fine = self._probe(field, rays.at(finer))
-        merged, order = torch.cat([depths, finer], 2).sort(stable=True)
+        # ONNX's sort is stable without being asked.
+        stability: dict[str, Any] = {} if torch.compiler.is_exporting() else {"stable": True}
+        merged, order = torch.cat([depths, finer], 2).sort(**stability)
         density = torch.cat([coarse.density, fine.density], 2).gather(2, order)
         weights = weights_of(density, merged.diff() * speed)
         # The weights go back to their samples, which spares sorting the far larger hidden layers.
@@ -105,7 +107,10 @@ def important_depths(depths: Tensor, weights: Tensor, random: bool) -> Tensor:
     below = _running_sums(masses / masses.sum(-1, keepdim=True))
     even = torch.linspace(0, 1, count, device=depths.device).expand_as(depths)
     shares = torch.rand(depths.shape, device=depths.device) if random else even.contiguous()
-    found = torch.searchsorted(below, shares)
+    if torch.compiler.is_exporting():
+        found = (below[..., None, :] < shares[..., None]).sum(-1)  # ONNX has no searchsorted.
+    else:
+        found = torch.searchsorted(below, shares)
     low, high = (found - 1).clamp(min=0), found.clamp(max=count - 2)
     mass = below.gather(-1, high) - below.gather(-1, low)
     within = (shares - below.gather(-1, low)) / torch.where(mass < _FLOOR, 1, mass)

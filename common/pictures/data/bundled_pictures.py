@@ -21,7 +21,7 @@ def load(settings: PictureSettings) -> tuple[np.ndarray, Inventory]:
         images, numbers = arrays["images"], arrays["labels"].astype(np.int64)
     pixels = np.pad(images, ((0, 0), (2, 2), (2, 2)))[:, None]
     channels = 1 if settings.channels == "auto" else settings.channels
-    if settings.size != pixels.shape[2:] or channels == 4:
+    if settings.height_and_width != pixels.shape[2:] or channels == 4:
         own = 4 if channels == 4 else 1
         pixels = np.stack([decode(picture[0], settings, own).pixels for picture in pixels])
     contents = hashlib.sha256(images.tobytes()).hexdigest()

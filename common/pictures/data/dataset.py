@@ -136,7 +136,7 @@ class Pictures(Dataset):
     @property
     def summary(self) -> str:
         kind = {1: "grey", 3: "colour", 4: "RGBA"}[self.inventory.survey.channels]
-        (height, width), classes = self.settings.size, len(self.class_names) or "no"
+        (height, width), classes = self.settings.height_and_width, len(self.class_names) or "no"
         side = height if height == width else f"{width} x {height}"
         return f"{self.origin}: {len(self):,} {kind} pictures at {side} px, {classes} classes"
 

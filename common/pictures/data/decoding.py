@@ -224,7 +224,7 @@ def _uprighting(picture: Image.Image) -> Image.Transpose | None:
 
 
 def _fitted(picture: Image.Image, settings: PictureSettings, done: list[str]) -> Image.Image:
-    (width, height), target = picture.size, settings.size[::-1]
+    (width, height), target = picture.size, settings.height_and_width[::-1]
     resampling = Image.Resampling[settings.filter.upper()]
     factors = Fraction(target[0], width), Fraction(target[1], height)
     if factors[0] != factors[1]:

@@ -137,12 +137,13 @@ def take_inventory_jointly(shared: SharedSource) -> tuple[Inventory, Path]:
     return world.on_main(inventory), folder
 
 
-def first_side(settings: PictureSettings) -> int:
-    """The shorter side of the first picture that can be read."""
+def first_side(settings: PictureSettings, height: bool = False) -> int:
+    """The shorter side, or the `height`, of the first picture that can be read."""
     source = open_source(Path(str(settings.path)), settings)
     for index in range(len(source)):
         with suppress(Unreadable, OSError):
-            return min(size_of(source.read(index), settings))
+            size = size_of(source.read(index), settings)
+            return size[1] if height else min(size)
     return settings.resolution
 
 

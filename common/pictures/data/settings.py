@@ -1,5 +1,6 @@
 """The data settings of every trainer that learns from pictures."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -9,6 +10,8 @@ from common.settings.run import DataSettings
 from common.settings.schema import FIXED, PATH_OR_WORD, Words
 from common.text import WINDOWS, Encoding
 
+_ASPECT = r"([1-9][0-9]{0,3}):([1-9][0-9]{0,3})"
+
 Fit = Literal["crop", "pad", "stretch"]
 Background = Literal["white", "black"]
 
@@ -16,7 +19,7 @@ Background = Literal["white", "black"]
 class PictureSettings(DataSettings):
     resolution: Annotated[int, Field(gt=0, le=8192), FIXED] = 32
     """Height of the pictures that training sees, in pixels."""
-    aspect: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}:[1-9][0-9]{0,3}$"), FIXED] = "1:1"
+    aspect: Annotated[str, Field(pattern=f"^{_ASPECT}$"), FIXED] = "1:1"
     """Their width to their height, such as 3:2. Only the StyleGAN2 family takes other than 1:1."""
     channels: Annotated[Literal["auto", 1, 3, 4], FIXED] = "auto"
     """1 is grey, 3 colour, and 4 keeps transparency; auto is 1 if every picture is grey, else 3."""
@@ -47,8 +50,8 @@ class PictureSettings(DataSettings):
 
     @model_validator(mode="after")
     def _check_aspect(self) -> Self:
-        across, down = map(int, self.aspect.split(":"))
-        if self.resolution * across % down or self.size[1] > 8192:
+        across, down = self._ratio
+        if self.resolution * across % down or self.height_and_width[1] > 8192:
             raise ValueError(
                 f"at a height of {self.resolution}, the aspect {self.aspect} gives no whole width "
                 "of up to 8192"
@@ -56,10 +59,14 @@ class PictureSettings(DataSettings):
         return self
 
     @property
-    def size(self) -> tuple[int, int]:
-        """Height and width."""
-        across, down = map(int, self.aspect.split(":"))
-        return self.resolution, self.resolution * across // down
+    def height_and_width(self) -> tuple[int, int]:
+        return self.resolution, self.resolution * self._ratio[0] // self._ratio[1]
+
+    @property
+    def _ratio(self) -> tuple[int, int]:
+        """A program may have had an `aspect` of its own before there was this one."""
+        found = re.fullmatch(_ASPECT, str(self.aspect))
+        return (int(found[1]), int(found[2])) if found else (1, 1)
 
     @property
     def appearance(self) -> dict[str, object]:

@@ -204,4 +204,4 @@ def _decode(
         "nearly_black": sum(int(result.pixels.max() <= _NEARLY_BLACK) for result in readable),
     }
     pixels = np.array([result.pixels for result in readable if keeps], np.uint8)
-    return Piece(chunk.stop, pixels.reshape(-1, channels, *source.settings.size), note)
+    return Piece(chunk.stop, pixels.reshape(-1, channels, *source.settings.height_and_width), note)

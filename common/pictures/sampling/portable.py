@@ -28,24 +28,30 @@ def write_portable(sampler: Sampler, form: str, folder: Path) -> None:
     """As generator.onnx or generator.pt2, beside signature.json."""
     checks = [sampler.portable(count) for count in _CHECKED]
     traced, path = sampler.portable(_TRACED), folder / f"generator.{form}"
-    program = (_as_onnx if form == "onnx" else _as_pt2)(_exported(traced), traced, path)
-    error = max(
+    try:
+        program = (_as_onnx if form == "onnx" else _as_pt2)(_exported(traced), traced, path)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise Refusal(
+            f"ONNX cannot hold this generator: {cause:.300}", "Use --format pt2."
+        ) from error
+    worst = max(
         float((program(check.inputs) - check.images).abs().nan_to_num(9).max()) for check in checks
     )
-    if error > _TOLERANCE * max(1, float(traced.images.abs().max())):
+    if worst > _TOLERANCE * max(1, float(traced.images.abs().max())):
         raise Failure(
-            f"As {form}, the generator's pictures are off by {error:.2g}. Nothing was written.",
+            f"As {form}, the generator's pictures are off by {worst:.2g}. Nothing was written.",
             "If it draws random numbers, make those its inputs. Or export it as safetensors.",
         )
     signature = {
         "inputs": {name: _described(tensor) for name, tensor in traced.inputs.items()},
         "outputs": {"images": _described(traced.images)},
         "classes": sampler.class_names,
-        "largest_error": error,
+        "largest_error": worst,
     }
     (folder / "signature.json").write_text(json.dumps(signature, indent=1) + "\n")
     log.info(
-        "%s takes %s. It is within %.1g of the model.", path.name, ", ".join(traced.inputs), error
+        "%s takes %s. It is within %.1g of the model.", path.name, ", ".join(traced.inputs), worst
     )
 
 

@@ -76,7 +76,7 @@ class SharedSource:
     ) -> Iterator[list[Piece]]:
         """Rank 0 gets the pieces. A node's own copy helps only where the results are checked."""
         self.join()
-        most = max(1, _BYTES_IN_A_CHUNK // (3 * math.prod(self.settings.size)))
+        most = max(1, _BYTES_IN_A_CHUNK // (3 * math.prod(self.settings.height_and_width)))
         chunks = self.world.on_main(lambda: self.source.chunks(start, most))
         helps = self.own is not None and (takes_copies or self._is_the_same)
         if isinstance(self.own, ShardPictures):
