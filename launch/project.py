@@ -63,9 +63,8 @@ def project(
     )
     with refusing_os_errors("write the projections", "Choose another --out."), talking():
         trainer.project(settings, model, request)
-    print(
-        f"Next: `anyrank {shlex.join(['sample', str(run), '--projected', str(out if folders[1:] else folders[0])])}`."
-    )
+    words = ["sample", str(run), "--projected", str(out if folders[1:] else folders[0])]
+    print(f"Next: `anyrank {shlex.join(words)}`.")
 
 
 def _pictures(path: Path) -> list[Path]:

@@ -1,4 +1,5 @@
-# A small model that learns the bundled clothes in 12 minutes on two CPU cores. It fetches ResNet-18.
+# A small model that learns the bundled clothes in a quarter of an hour on two CPU cores.
+# It fetches ResNet-18.
 steps: 2200
 batch: 16
 micro_batch: 8
