@@ -25,6 +25,7 @@ from tests.support.biggan import CONFIGS, write_original
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes
 from tests.support.processes import REPOSITORY
+from tests.support.shards import write_tar
 from tests.support.snapshots import plain, write_snapshot
 from tests.support.takes import write_scenes, write_takes
 from trainers import TRAINERS
@@ -72,9 +73,21 @@ def write_what_the_manual_assumes(folder):
         write_snapshot(folder / name, plain())
     write_original(folder / "weights", "class32", ending="_best0")
     write_original(folder / "weights" / "my_experiment", "class32")
+    write_lists_and_shards(folder)
     (folder / "theirs.json").write_text(json.dumps(CONFIGS["class32"]))
     (folder / "examples").symlink_to(REPOSITORY / "examples")
     (folder / "site").write_text("partition: gpu")
+
+
+def write_lists_and_shards(folder):
+    for name in ("imagenet", "celeba"):
+        write_classes(folder / name, ["a"])
+    (folder / "ImageNet_LT_train.txt").write_text("a/0.png 0\na/1.png 0\na/2.png 1\n")
+    (folder / "list_attr_celeba.txt").write_text("2\nBald Smiling\n0.png -1 1\n1.png -1 -1\n")
+    (folder / "bucket").mkdir()
+    picture = (folder / "cat.jpg").read_bytes()
+    for number in range(128):
+        write_tar(folder / f"bucket/train-{number:03}.tar", [(f"{number}.png", picture)])
 
 
 class Reader:
@@ -199,7 +212,7 @@ def test_every_setting_that_the_manual_names_exists():
     sections = {key.partition(".")[0] for key in known if "." in key}
     for page in PAGES:
         for section, name in re.findall(r"`([a-z_]+)\.([a-z_0-9]+)[`=]", page.read_text()):
-            is_file = name in ("json", "jsonl", "py", "safetensors", "sh", "yaml")
+            is_file = name in ("json", "jsonl", "py", "onnx", "pt2", "safetensors", "sh", "yaml")
             assert section not in sections or is_file or f"{section}.{name}" in known, (page, name)
 
 

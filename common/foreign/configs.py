@@ -1,10 +1,10 @@
 """Reading the flat JSON config of another project, key by key."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from common.errors import Refusal
-from common.settings.layers import show
 
 _OF_STYLEGAN2 = {"exp_name", "lrate"}
 
@@ -24,7 +24,7 @@ class FlatConfig:
             return default
         if isinstance(default, int | float) and not isinstance(value, int | float):
             kind = "true or false" if isinstance(default, bool) else "a number"
-            raise Refusal(f"{key} is {show(value)}.", f"Make it {kind}.")
+            raise Refusal(f"{key} is {json.dumps(value, default=str)}.", f"Make it {kind}.")
         return value
 
     def choice(self, key: str, options: dict[str, Any]) -> Any:

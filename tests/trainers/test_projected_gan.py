@@ -177,7 +177,7 @@ def test_a_snapshot_is_imported_whole_and_trains_on(trainer, train, run_dir, tmp
     with snapshots._importable(Theirs, snapshots.reconstruct, snapshots.EasyDict):
         raw = pickle.dumps(contents | {"progress": {"cur_nimg": torch.tensor([640]), "cur_p": 0.5}})
     (path := tmp_path / "network-snapshot.pkl").write_bytes(raw)
-    with mock.patch("trainers.projected_gan.trainer.find_backbone", None):
+    with mock.patch("trainers.projected_gan.discriminator.find_backbone", None):
         flags = ["--set=batch=2", "--set=micro_batch=2", "--set=preview_every=0"]
         assert (
             f"step 320 as a {trainer.name}"

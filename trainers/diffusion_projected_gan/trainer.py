@@ -7,10 +7,10 @@ from torch import Tensor
 
 from anyrank import Layer, Step, Tensors, seeded
 from anyrank.pictures import Pictures
-from common.foreign.pickled_modules import PickledModule
 from trainers.diffusion_gan.settings import ChainSettings
 from trainers.diffusion_gan.trainer import chain_settings_of
 from trainers.diffusion_projected_gan.chain import FeatureChain
+from trainers.diffusion_projected_gan.importing import diffusion_in, feature_network_in
 from trainers.projected_gan.settings import ProjectedGANSettings
 from trainers.projected_gan.trainer import ProjectedGAN
 from trainers.stylegan2.ada.strength import Strength
@@ -57,11 +57,11 @@ class DiffusionProjectedGAN(ProjectedGAN[DiffusionProjectedGANSettings]):
 
     @classmethod
     def continues(cls, snapshot: Snapshot) -> bool:
-        return super().continues(snapshot) and _diffusion_in(snapshot) is not None
+        return super().continues(snapshot) and diffusion_in(snapshot) is not None
 
     @classmethod
     def settings_from(cls, snapshot: Snapshot) -> Layer:
-        diffusion, features = _diffusion_in(snapshot), _feature_network(snapshot)
+        diffusion, features = diffusion_in(snapshot), feature_network_in(snapshot)
         assert diffusion and features
         layer = super().settings_from(snapshot) | chain_settings_of(diffusion.arguments)
         return layer | {"diffuse": features.attributes.get("d_pos", "first")}
@@ -73,14 +73,3 @@ class DiffusionProjectedGAN(ProjectedGAN[DiffusionProjectedGANSettings]):
         with seeded(torch.device("cpu"), settings.seed, "imported pool"):
             chain = FeatureChain(settings.chain, snapshot.p)
         return {"strength": strength.state_dict(), "chain": chain.state_dict()}
-
-
-def _feature_network(snapshot: Snapshot) -> PickledModule | None:
-    return (
-        snapshot.modules["D"].children.get("feature_network") if "D" in snapshot.modules else None
-    )
-
-
-def _diffusion_in(snapshot: Snapshot) -> PickledModule | None:
-    features = _feature_network(snapshot)
-    return features.children.get("diffusion") if features else None

@@ -12,12 +12,11 @@ from typing_extensions import Self
 
 from anyrank import Layer, PartReader, Tensors, World, numpy_generator, untraced
 from anyrank.pictures import Drawing, PictureBatch
-from common.foreign.configs import FlatConfig
 from trainers.icgan.bank import Bank
 from trainers.icgan.examples import BANK
 from trainers.icgan.instances import Instances
-from trainers.icgan.original_config import instance_settings
 from trainers.icgan.settings import InstanceRunSettings
+from trainers.icgan_stylegan2.original_config import settings_for_instances
 from trainers.icgan_stylegan2.sampling import InstanceStyleSampler
 from trainers.stylegan2 import original_config
 from trainers.stylegan2.network_settings import Shapes
@@ -106,7 +105,7 @@ class ICGANStyleGAN2(StyleGAN2[S]):
 
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        return original_config.translate(values, cls.schema, _instance_settings)
+        return original_config.translate(values, cls.schema, settings_for_instances)
 
     @classmethod
     def continues(cls, snapshot: Snapshot) -> bool:
@@ -126,9 +125,3 @@ class ICGANStyleGAN2(StyleGAN2[S]):
     @classmethod
     def parts_from_data(cls, data: Any, shapes: Shapes) -> Tensors:
         return {BANK: Bank.of(data, shapes.classes).state_dict()}
-
-
-def _instance_settings(get: FlatConfig) -> Layer:
-    for key in ("hidden_dim_h", "hidden_dim_c"):
-        get.choice(key, {"default": None})
-    return {k: v for k, v in instance_settings(get).items() if k != "features.embedding"}

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.nn.backbones import make_backbone
+from common.nn.backbones import find_backbone, load_backbone, make_backbone
 from common.nn.constants import constant
 from trainers.projected_gan.generator import conv, embedded
 from trainers.projected_gan.settings import DiscriminatorSettings, FeatureSettings
@@ -27,6 +27,10 @@ class Projector(nn.Module):
         self.pretrained = make_backbone(settings.network)
         self.scratch = Mixing(self.pretrained.widths[-SCALES:], settings.mixing)
         self.requires_grad_(False)
+
+    def load_pretrained(self, settings: FeatureSettings) -> None:
+        if path := find_backbone(settings.network, settings.weights, "features.weights"):
+            load_backbone(self.pretrained, path, "features.weights")
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Before the mixing."""

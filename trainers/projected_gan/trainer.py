@@ -25,7 +25,6 @@ from anyrank import (
     untraced,
 )
 from anyrank.pictures import Pictures, PictureTrainer, class_names_of, diff_augment
-from common.nn.backbones import find_backbone, load_backbone
 from trainers.projected_gan import importing
 from trainers.projected_gan.discriminator import Discriminator, Projector
 from trainers.projected_gan.generator import Generator
@@ -65,11 +64,8 @@ class ProjectedGAN(PictureTrainer[S]):
 
     def begin(self) -> None:
         """Checkpoints hold the feature network, so only a new run needs its file."""
-        features, setting = self.settings.features, "features.weights"
-        if not self._has_features and (
-            path := find_backbone(features.network, features.weights, setting)
-        ):
-            load_backbone(self.projector.pretrained, path, setting)
+        if not self._has_features:
+            self.projector.load_pretrained(self.settings.features)
 
     def step(self, step: Step) -> None:
         step.optimize("G", self.g_loss, self.G_optimizer)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyrank import Refusal, write_atomically
-from common.pictures.data.settings import PictureSettings
+from anyrank.pictures import PictureSettings
 from common.pictures.data.sources.stacks import explaining_damage, open_stacks
 
 FILE = "projected_w.npz"
