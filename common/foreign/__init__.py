@@ -1,1 +1,1 @@
-"""Other people's files: pickles that are read without running them, and pretrained weights."""
+"""Other people's files: pickles that are read without running them, tables, weights."""

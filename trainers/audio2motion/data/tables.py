@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.tables import DELIMITERS, lacks_first_cell, rows_of
+from common.foreign.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, printable
 from trainers.audio2motion.data.cells import Decimal, Notation, is_missing, is_number
 from trainers.audio2motion.data.clocks import is_timecode, place_rows, read_timecodes

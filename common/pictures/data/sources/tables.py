@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from common.errors import Refusal
+from common.foreign.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.pictures.data.sources.labels import (
     CLASS_HEADING,
     TEXT_HEADING,
@@ -14,7 +15,6 @@ from common.pictures.data.sources.labels import (
     is_free_text,
 )
 from common.pictures.data.sources.matching import Matcher
-from common.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, some_of
 
 Rows = list[list[str]]
