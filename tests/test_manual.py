@@ -43,7 +43,7 @@ SHORT = {
     ],
     "stylegan2": [OF_PICTURES, "data.resolution=32"],
     "insgen": [OF_PICTURES],
-    "projected_gan": ["data.resolution=32"],
+    "projected_gan": [OF_PICTURES, "data.resolution=32"],
     "audio2motion": ["data={window: 12, shortest: 6}", "scores.repetitions=2"],
     "audio2motion.vq": ["data={window: 12, shortest: 6}"],
     "audio2motion.guide": ["data={window: 12, shortest: 6}"],

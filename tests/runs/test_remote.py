@@ -12,6 +12,7 @@ from common.runs.folder import RunFolder
 from common.runs.lease import Lease
 from common.runs.remote.bucket import Bucket
 from common.urls import address_of
+from launch.lookup import trainer_class
 from tests.support import scripts
 from tests.support.commands import anyrank
 from tests.support.runs import (
@@ -170,7 +171,7 @@ def test_commands_read_such_a_run(train, address, run_dir, new_machine, tmp_path
     assert not Path("file:").exists()
 
 
-def test_only_runs_can_be_at_an_address(train, address, run_dir, new_machine):
+def test_only_runs_and_shards_can_be_at_an_address(train, address, run_dir, new_machine):
     train("--preset=smoke", "--steps=1", trainer=BigGAN, run_dir=address)
     said = [
         *(anyrank(c, address, f"--out={address}/x", status=2).output for c in ("report", "export")),
@@ -178,9 +179,12 @@ def test_only_runs_can_be_at_an_address(train, address, run_dir, new_machine):
             anyrank("sample", address, f"--{o}={address}/x", status=2).output
             for o in ("out", "grid")
         ),
-        *(train(f"--{flag}={address}/x", run_dir="other", status=2) for flag in ("data", "config")),
+        train(f"--config={address}/x", run_dir="other", status=2),
     ]
-    assert all("only a run can be at an address" in message for message in said)
+    assert all("only a run, or data in shards, can be at an address" in m for m in said)
+    for name, remedy in (("biggan", "copied to a local path"), ("audio2motion", "a local folder")):
+        flags = ["--preset=smoke", f"--data={address}/x.zip"]
+        assert remedy in train(*flags, trainer=trainer_class(name), run_dir="other", status=2)
     assert not Path("file:").exists()
     Path(address).mkdir(parents=True)
     assert f"{address}: finished" in anyrank("status", address).output

@@ -187,7 +187,7 @@ def test_a_published_json_config_equals_our_preset(train, trainer, preset, extra
     ("change", "message"),
     [
         ({"instance_cond": True}, "Use trainers.icgan"),
-        ({"model": "BigGANdeep"}, "anyrank lacks"),
+        ({"model": "SAGAN"}, "anyrank lacks"),
         ({"G_ch": "wide"}, "Make it a number"),
     ],
 )

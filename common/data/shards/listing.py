@@ -66,6 +66,7 @@ def is_pattern(path: str | os.PathLike[str]) -> bool:
 
 def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
     address = address_of(path) or os.path.abspath(os.path.expanduser(path))
+    remedy = _REMEDY + " Other data must be copied to a local path." * bool(address_of(path))
     found, notices = dict[str, Any](), list[str]()
     try:
         with os_errors():
@@ -73,9 +74,9 @@ def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
                 found |= _shards_at(*file_system(name), notices)
     except OSError as error:
         what = "it does not exist" if isinstance(error, FileNotFoundError) else error
-        raise Refusal(f"Cannot read {name}: {what}.", _REMEDY) from None
+        raise Refusal(f"Cannot read {name}: {what}.", remedy) from None
     if not found:
-        raise Refusal(f"{address} holds no shards.", _REMEDY)
+        raise Refusal(f"{address} holds no shards.", remedy)
     if len({name.lower().endswith(".parquet") for name in found}) > 1:
         raise Refusal(f"{address} has both tar and Parquet files.", "Name one kind, by a pattern.")
     stamp = [[name, *(str(info.get(key)) for key in _STAMP)] for name, info in found.items()]

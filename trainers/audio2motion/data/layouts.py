@@ -129,7 +129,7 @@ def open_folder(path: Path, settings: TakeSettings) -> Folder:
     if not path.is_dir():
         raise Refusal(
             f"{path} is no folder." if path.exists() else f"{path} does not exist.",
-            "Name a folder in which each NAME.wav lies beside its NAME.npy, .csv or .bvh.",
+            "Name a local folder in which each NAME.wav lies beside its NAME.npy, .csv or .bvh.",
         )
     files = list(_files_in(path))
     scenes = [file for file in files if file.name.endswith(tuple(_ORIGINAL_ENDINGS.values()))]
