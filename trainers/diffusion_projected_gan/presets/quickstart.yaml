@@ -1,4 +1,2 @@
-# With a controller that is quick enough for so short a run.
-strength: {kimg: 30}
+# The noise makes a step dearer.
 steps: 1400
-augment: []
