@@ -13,7 +13,7 @@ from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in, write_classes
 from trainers import TRAINERS
 from trainers.biggan.trainer import BigGAN
-from trainers.stylegan2.ada.pipeline import apply, augment
+from trainers.stylegan2.ada.pipeline import augment
 from trainers.stylegan2.network_settings import Shapes
 from trainers.stylegan2.trainer import StyleGAN2
 
@@ -95,9 +95,7 @@ def test_invisible_colours_are_gone_and_visible_ones_come_back(tmp_path):
     assert np.array_equal(Image.open(tmp_path / "b.png"), rgba * (rgba[..., 3:] > 0))
 
 
-def test_colour_steps_leave_alpha_alone_and_a_wide_picture_is_only_turned_by_halves():
+def test_colour_steps_leave_alpha_alone():
     images = torch.rand(4, 4, 16, 24)
     for changed in (augment(images, "color", 1.0), diff_augment(images, ["color"])):
         assert changed[:, 3].equal(images[:, 3]) and not changed[:, :3].equal(images[:, :3])
-    turned = apply(images, {"rotate90": np.full((4, 1), np.pi / 2)})
-    assert (turned - images.flip(2, 3)).abs().mean() < (turned - images).abs().mean() / 5

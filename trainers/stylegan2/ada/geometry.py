@@ -28,8 +28,7 @@ def transform_of(draws: Draws, height: int, width: int) -> np.ndarray | None:
     """[N, 3, 3], from centred output coordinates to those of the input. None without any step."""
     factors: dict[str, Callable[..., np.ndarray]] = {
         "xflip": lambda flip: _scaling(1 - 2 * flip, 1),
-        # A quarter turn would not fit other pictures than squares.
-        "rotate90": lambda angle: _rotation(angle if height == width else 2 * angle),
+        "rotate90": _rotation,
         "xint": lambda x, y: _shift(-np.round(x * width), -np.round(y * height)),
         "scale": lambda power: _scaling(2**-power, 2**-power),
         "rotate": _rotation,
