@@ -5,7 +5,7 @@ The step is the real one, on torch's fake process group. The rendezvous is real,
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import FrameType
@@ -66,15 +66,21 @@ def one_step(ranks: int, deterministic: bool) -> Counter[str]:
         loop.advance()
         with Meter() as meter:
             loop.advance()
-        calls: Counter[str] = Counter()
-        # The worst case, which a larger batch only meets more often.
-        order._block_of.cache_clear()
-        sys.setprofile(lambda frame, event, _: calls.update([event] * _is_real(frame)))
-        loop.advance()
-        sys.setprofile(None)
+        # The clock adds calls to some steps, for the status file or an interim save.
+        calls = min(_calls_in(loop.advance) for _ in range(4))
         if loop.progress.skipped_updates:
             raise RuntimeError("An update was skipped, so these are not a whole step's counts")
-    return meter.counts + Counter({"Python calls": calls["call"], "peak bytes": meter.peak})
+    return meter.counts + Counter({"Python calls": calls, "peak bytes": meter.peak})
+
+
+def _calls_in(step: Callable[[], object]) -> int:
+    calls: Counter[str] = Counter()
+    # The worst case, which a larger batch only meets more often.
+    order._block_of.cache_clear()
+    sys.setprofile(lambda frame, event, _: calls.update([event] * _is_real(frame)))
+    step()
+    sys.setprofile(None)
+    return calls["call"]
 
 
 def _is_real(frame: FrameType) -> bool:

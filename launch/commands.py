@@ -18,6 +18,7 @@ _COMMANDS = {
     "status": "launch.status:status",
     "stop": "launch.stop:stop",
     "report": "launch.report.command:report",
+    "replay": "launch.replay.command:replay",
     "sample": "launch.sample:command",
     "project": "launch.project:project",
     "evaluate": "launch.evaluate:evaluate",
@@ -33,7 +34,7 @@ _OF_DATA = {
     "example": "launch.takes:example",
 }
 _OF_CACHE = {"list": "launch.cache:list_entries", "prune": "launch.cache:prune"}
-_PASS_FLAGS_ON = ("run", "sample", "submit", "verify")
+_PASS_FLAGS_ON = ("run", "replay", "sample", "submit", "verify")
 ALL = (*_COMMANDS, "data", "cache")
 
 

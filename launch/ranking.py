@@ -1,6 +1,7 @@
 """Putting runs in order, best first, where their results compare."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -46,7 +47,7 @@ def rank(folders: Sequence[RunFolder], by: str | None = None) -> Ranking:
     if by:
         results = [_named(folder, by) for folder in folders]
         if not any(results):
-            known = {name for folder in folders for line in folder.metrics.read() for name in line}
+            known = {name for folder in folders for line in folder.metrics for name in line}
             raise Refusal(f"No run has '{by}'.", f"Choose from: {', '.join(sorted(known))}.")
     elif len({getattr(folder.read_status(), "trainer", None) for folder in folders}) > 1:
         return Ranking([], "")
@@ -77,7 +78,7 @@ def _best_score(folder: RunFolder) -> Result | None:
 
 def _only_loss(folder: RunFolder) -> Result | None:
     """A GAN has several, and none of them says how good it is."""
-    names = {name for line in folder.metrics.read()[-1:] for name in line}
+    names = {name for line in folder.metrics.last() for name in line}
     phases = {name.partition("/")[0] for name in names if "/" in name}
     losses = [name for name in names if name.rpartition("/")[2] == "loss"]
     return _named(folder, losses[0]) if len(losses) == 1 and len(phases) <= 1 else None
@@ -90,7 +91,7 @@ def _named(folder: RunFolder, by: str) -> Result | None:
         (e.scores.get(name), e.step) for series in folder.scores.series()[-1:] for e in series
     ]
     if not any(value is not None for value, _ in values):
-        lines = [line for line in folder.metrics.read() if name in line][-2:]
+        lines = list(deque((line for line in folder.metrics if name in line), 2))
         values = [(line[name], line["step"]) for line in lines[-1:] if not _is_stuck(lines)]
     finite = [(v, s or 0) for v, s in values if isinstance(v, int | float) and math.isfinite(v)]
     return Result(name, *(max if is_higher else min)(finite), is_higher) if finite else None

@@ -41,7 +41,8 @@ class KeepingOwnFlags(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        if end == len(args) or not any(map(script_called, args[:end])):
+        words = (word.removeprefix("--script=") for word in args[:end])
+        if end == len(args) or not any(map(script_called, words)):
             return super().parse_args(ctx, args)
         super().parse_args(ctx, args[:end])
         ctx.args += args[end:]

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from common.durations import duration
 from common.errors import refusing_os_errors
-from common.runs.folder import RunFolder, Status
+from common.runs.folder import Doubt, RunFolder, Status
 from common.runs.remote.bucket import Bucket
 from common.runs.remote.folder import remote_address
 from launch.lookup import existing_run
@@ -89,9 +89,25 @@ def _as_text(report: dict[str, Any]) -> str:
             f"{duration(report['seconds_left'])} left"
             + (", stopping" if report["stop_requested"] else "")
         )
+    if total := sum(report["step_seconds"].values()):
+        parts = report["step_seconds"].items()
+        shares = (
+            f"{seconds / total:.0%} {part}" for part, seconds in parts if seconds >= total / 200
+        )
+        lines.append(f"{total:.3g} s a step: {', '.join(shares)}")
+    if report["checked_step"]:
+        lines.append(f"spot checks last passed at step {report['checked_step']:,}")
     age = duration(time.time() - report["updated"])
     lines.append(f"{report['restarts']} restart(s), last word {age} ago")
     if report["last_error"] and report["last_error"] != report["reason"]:
         lines.append(f"last error: {report['last_error']}")
-    lines += [f"warning: {omission}" for omission in report["omissions"]]
+    lines += [f"warning: {warning}" for warning in warnings_in(report)]
     return "\n  ".join(lines)
+
+
+def warnings_in(report: dict[str, Any]) -> list[str]:
+    doubts = (
+        f"{doubt.cause} {doubt.consequence}"
+        for doubt in map(Doubt.model_validate, report["doubts"])
+    )
+    return [*doubts, *filter(None, [report["slow_rank"]]), *report["omissions"]]

@@ -5,7 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,13 @@ _REMEDY = (
 )
 
 
-def compare_datasets(data: Dataset, world: World, size: int, workers: int) -> str | None:
-    """Refuses if the ranks differ. Returns a warning if they cannot be compared."""
+def compare_datasets(
+    data: Dataset, world: World, size: int, workers: int, may_fail: bool = False
+) -> str | None:
+    """Refuses if the ranks differ. Returns a warning if they cannot be compared.
+
+    `may_fail` lets items raise errors, as those of a step that is left out may.
+    """
     if world.size == 1:
         return None
     facts = world.gather_objects(json.dumps({"count": len(data)} | data.facts, sort_keys=True))
@@ -50,7 +55,9 @@ def compare_datasets(data: Dataset, world: World, size: int, workers: int) -> st
             return sample_indices(0, len(data), range(start, start + size))
 
         def digest_at(start: int) -> str:
-            return digest_of_batch(reader.read(rows_at(start), np.random.default_rng(start)))
+            with suppress(*[Exception] * may_fail):
+                return digest_of_batch(reader.read(rows_at(start), np.random.default_rng(start)))
+            return "unreadable"
 
         if not (found := _first_difference(digest_at, range(0, len(data), size), world)):
             return None

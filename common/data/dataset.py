@@ -26,6 +26,10 @@ class Dataset(ABC):
         This runs in a background thread, so every random choice must come from `rng`.
         """
 
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        """What `anyrank replay` calls the samples that `read` gives for these arguments."""
+        return [f"item {index}" for index in indices]
+
     def order_for(self, lanes: int, own: int) -> SampleOrder:
         """Before training on `lanes` micro-batches a batch, of which this rank reads `own`."""
         return self.sample_order

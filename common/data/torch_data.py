@@ -1,18 +1,24 @@
 """A plain torch Dataset as training data."""
 
+import os
+import re
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.utils.data
+from torch.utils._pytree import tree_leaves
 
 from common.data.dataset import Dataset
 from common.data.generators import generators_in, seeded_too
 from common.data.sampling import ByLength, InOrder, Weighted
 from common.errors import Refusal
 from common.step.seeds import seeded
+
+_FILE = re.compile(r".{1,1000}\.[A-Za-z]\w{1,10}")
 
 
 class ItemData(Dataset):
@@ -89,9 +95,27 @@ class TorchData(ItemData):
     def _items(self, wanted: Any) -> list[Any]:
         return [self.dataset[index] for index in wanted.tolist()]
 
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        return [_name_in(self.dataset, index) for index in indices.tolist()]
+
     @property
     def facts(self) -> dict[str, Any]:
         return super().facts | self._facts
+
+
+def _name_in(dataset: Any, index: int) -> str:
+    """From any list of a path for each item that the dataset keeps, as ImageFolder's `samples`."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        return _name_in(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
+        number = bisect_right(ends := dataset.cumulative_sizes, index)
+        return _name_in(dataset.datasets[number], index - (ends[number - 1] if number else 0))
+    for held in (dataset, *getattr(dataset, "__dict__", {}).values()):
+        is_list = isinstance(held, list | tuple) or (isinstance(held, np.ndarray) and held.ndim)
+        for part in tree_leaves(held[index]) if is_list and len(held) == len(dataset) else ():
+            if isinstance(part, os.PathLike) or (isinstance(part, str) and _FILE.fullmatch(part)):
+                return f"{os.fspath(part)} (item {index})"
+    return f"item {index}"
 
 
 def as_dataset(data: object) -> Dataset:

@@ -1,7 +1,8 @@
 """What this process's main thread is doing, for the watchdog to read."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ class Activity:
     label: str = "starting"
     advances: int = 0
     waiting: bool = False
+    # The seconds that it has waited for other ranks so far.
+    waited: float = 0.0
     long: bool = False
     # Long work that must show signs of life, and whether the watchdog has seen none lately.
     watched: bool = False
@@ -55,14 +58,22 @@ def _working(label: str, watched: bool) -> Iterator[None]:
 
 
 @contextmanager
-def waiting_for_peers() -> Iterator[None]:
-    """Mark a wait for other ranks, so that a hang is not blamed on this one."""
+def waiting_for_peers(after: Callable[[], object] | None = None) -> Iterator[None]:
+    """Mark a wait for other ranks, so that a hang is not blamed on this one.
+
+    `after` waits for this rank's own GPU, the time of which counts as computing.
+    """
     waiter = getattr(_thread, "activity", current)
     outer, waiter.waiting = waiter.waiting, True
+    began = time.perf_counter()
     try:
+        if after:
+            after()
+            began = time.perf_counter()
         yield
     finally:
         waiter.waiting = outer
+        waiter.waited += 0 if outer else time.perf_counter() - began
         current.advances += 1
 
 

@@ -81,6 +81,10 @@ class World:
         start = rank * each + min(rank, extra)
         return range(start, start + each + (rank < extra))
 
+    def micro_batches(self, count: int) -> range:
+        """Those of a global batch that this rank computes."""
+        return self.share(count)
+
     def barrier(self) -> None:
         self.any([False])
 
@@ -164,6 +168,27 @@ class World:
                 transfer.wait()
         return [value, *(pickle.loads(parcel.numpy().tobytes()) for parcel in parcels)]
 
+    def pass_on(self, value: T) -> T:
+        """Give it to the next rank, and get that of the rank before."""
+        if self.size == 1:
+            return value
+        sent, before = _pickled(value), (self.rank - 1) % self.size
+        received = sent.new_empty(int(self.gather(torch.tensor(len(sent)))[before]))
+        with self._collective(sent) as group:
+            after = (self.rank + 1) % self.size
+            for transfer in (group.recv([received], before, 0), group.send([sent], after, 0)):
+                transfer.wait()
+        return pickle.loads(received.numpy().tobytes())
+
+    def from_rank(self, source: int, value: T) -> T:
+        """That rank's value, on every rank."""
+        if self.size == 1:
+            return value
+        sent, is_source = _pickled(value), self.rank == source
+        length = int(self.broadcast_(torch.tensor([len(sent)]), source))
+        raw = self.broadcast_(sent if is_source else sent.new_empty(length), source)
+        return value if is_source else pickle.loads(raw.numpy().tobytes())
+
     def repeating(self, work: Callable[[], T]) -> T:
         """Joint work that, if ranks are lost in it, the others do again."""
         while True:
@@ -188,13 +213,7 @@ class World:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result or its refusal."""
-        parcel = _attempt(work) if self.is_main else (None, None)
-        if self.size > 1:
-            sent = _pickled(parcel)
-            length = int(self.broadcast_(torch.tensor([len(sent)])))
-            raw = self.broadcast_(sent if self.is_main else sent.new_empty(length))
-            parcel = parcel if self.is_main else pickle.loads(raw.numpy().tobytes())
-        result, error = parcel
+        result, error = self.from_rank(0, _attempt(work) if self.is_main else (None, None))
         if error:
             raise error
         return cast(T, result)

@@ -29,6 +29,8 @@ class Checkpoints:
         self.folder = folder
         # Gets a checkpoint's missing files from elsewhere; with True, all of them again.
         self.fetch: Callable[[Path, bool], None] | None = None
+        # For each of these, the newest checkpoint from no later is kept.
+        self.sound_steps: set[int] = set()
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -107,7 +109,8 @@ class Checkpoints:
         steps = self.steps()
         limits = (step - back for step in healthy_steps for back in (0, 1))
         before = ([step for step in steps if step <= limit][-1:] or steps[:1] for limit in limits)
-        return {*self.best_steps(), *itertools.chain(*before)}
+        sound = ([step for step in steps if step <= limit][-1:] for limit in self.sound_steps)
+        return {*self.best_steps(), *itertools.chain(*before, *sound)}
 
     def _is_interim(self, step: int) -> bool:
         with suppress(Damaged, Refusal):

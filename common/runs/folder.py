@@ -17,6 +17,35 @@ from common.runs.claims import Claims, FolderClaims
 from common.runs.lines import JsonLines
 from common.runs.scores import ScoreHistory
 
+# What the time of a step goes to. `other` is evaluation and previews.
+TIME_PARTS = ("data", "computing", "waiting", "saving", "other")
+
+
+class Doubt(BaseModel):
+    """A spot check has failed. `after` is the last step that passed one, or 0."""
+
+    cause: str
+    has_culprit: bool
+    after: int
+    # The newest checkpoint from no later, and the step at which the attempt began.
+    kept: int | None
+    began: int
+
+    @property
+    def back_to(self) -> int:
+        return self.kept or self.began
+
+    @property
+    def consequence(self) -> str:
+        passed = f"Step {self.after} was the last to pass" if self.after else "No step had passed"
+        if self.kept:
+            way = f"--checkpoint {self.kept} goes back to a sound checkpoint, which is kept."
+        elif self.began:
+            way = f"--checkpoint {self.began} goes back to where these ranks began, which is kept."
+        else:
+            way = "No checkpoint is from before: to be sure, start again in another --run-dir."
+        return f"{passed} a spot check, so the steps since may be wrong too. {way}"
+
 
 class Status(BaseModel):
     state: Literal["running", "finished", "stopped", "failed"] = "running"
@@ -32,6 +61,12 @@ class Status(BaseModel):
     last_error: str | None = None
     # What went untrained or unsaved in the last attempt.
     omissions: list[str] = []
+    # The last step that passed a spot check, and the checks that failed.
+    checked_step: int | None = None
+    doubts: list[Doubt] = []
+    # Seconds of a recent step, by what they went to, and who kept the others waiting.
+    step_seconds: dict[str, float] = {}
+    slow_rank: str | None = None
     updated: float = 0.0
 
 
@@ -45,6 +80,10 @@ class RunFolder:
         self.metrics = JsonLines(path / "metrics.jsonl")
         self.scores = ScoreHistory(path)
         self.attempts = JsonLines(path / "attempts.jsonl")
+        self.timing = JsonLines(path / "timing.jsonl")
+        self.spikes = JsonLines(path / "spikes.jsonl")
+        # Those that lose their last lines when the run goes back.
+        self.by_step = (self.metrics, self.scores, self.timing, self.spikes)
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.samples = path / "samples"
         self.profiles = path / "profiles"
@@ -52,7 +91,8 @@ class RunFolder:
         self.stop_file = path / "stop-requested"
         self.lease = path / ".lease"
         self.claims: Claims = FolderClaims(self.lease)
-        lines = (self.metrics, self.scores, self.attempts)
+        self.real_pictures = self.samples / "real.png"
+        lines = (*self.by_step, self.attempts)
         self.records = (self.config, *(of.path for of in lines), self.status)
 
     def request_stop(self) -> None:

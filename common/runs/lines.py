@@ -1,14 +1,15 @@
 """Files of one JSON object a line, each with a step, that survive kills, damage and full disks."""
 
+import itertools
 import json
-import math
 import os
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.files import write_atomically
+from common.files import replacing
 
 _MOST_REMEMBERED = 1000
 
@@ -20,7 +21,14 @@ class JsonLines:
         self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_REMEMBERED)
 
     def read(self) -> list[dict[str, Any]]:
-        return [record for record in map(_parsed, self._lines()) if record is not None]
+        return list(self)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (record for record in map(_parsed, self._lines()) if record is not None)
+
+    def last(self, count: int = 1) -> list[dict[str, Any]]:
+        """Lines that are damaged count too."""
+        return [record for record in map(_parsed, deque(self._lines(), count)) if record]
 
     def remember(self, record: dict[str, Any]) -> None:
         """On the ranks that do not write, in case one of them must take over."""
@@ -29,7 +37,7 @@ class JsonLines:
     def catch_up(self) -> None:
         """Append what the last writer had not got to."""
         self.truncate()
-        written = max((record.get("step", 0) for record in self.read()[-3:]), default=0)
+        written = max((record.get("step", 0) for record in self.last(3)), default=0)
         for record in self._recent:
             if record["step"] > written:
                 self.append(record)
@@ -47,17 +55,21 @@ class JsonLines:
 
     def truncate(self, after_step: int | None = None) -> None:
         """Drop a torn last line, and the records beyond `after_step`."""
-        lines, limit = self._lines(), math.inf if after_step is None else after_step
-        kept = [line for line in lines if (_parsed(line) or {}).get("step", 0) <= limit]
-        if kept != lines[: len(kept)]:
-            write_atomically(self.path, b"".join(kept))  # A line in the middle has a wrong step.
-        elif self.path.exists():
-            os.truncate(self.path, sum(map(len, kept)))
 
-    def _lines(self) -> list[bytes]:
+        def is_kept(line: bytes) -> bool:
+            return after_step is None or (_parsed(line) or {}).get("step", 0) <= after_step
+
+        lines = self._lines()
+        size = sum(map(len, itertools.takewhile(is_kept, lines)))
+        if any(map(is_kept, lines)):  # A line in the middle has a wrong step.
+            with replacing(self.path) as aside, aside.open("wb") as file:
+                file.writelines(line for line in self._lines() if is_kept(line))
+        elif self.path.exists():
+            os.truncate(self.path, size)
+
+    def _lines(self) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            return [line for line in file if line.endswith(b"\n")]
-        return []
+            yield from (line for line in file if line.endswith(b"\n"))
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

@@ -1,6 +1,8 @@
 """The settings that every trainer has."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -21,7 +23,7 @@ OF_THE_SAME_RUN = (
     *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
     *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
-    "unused_parameters",
+    *("unused_parameters", "spot_check_every", "skip_steps"),
 )
 _MOST_MICRO_BATCHES = 1_000_000
 
@@ -29,6 +31,23 @@ _MOST_MICRO_BATCHES = 1_000_000
 def _without_last_slash(path: str | None) -> str | None:
     """A shell adds it when it completes a folder's name."""
     return path and (path.rstrip("/") or path)
+
+
+def steps_in(text: str) -> range:
+    """Of "120" or "300-310"."""
+    found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", text)
+    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise ValueError("give steps from 1 on, or ranges of them, such as 120,300-310")
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def is_among(step: int, texts: Iterable[str]) -> bool:
+    return any(step in steps_in(text) for text in texts)
+
+
+def _naming_steps(text: str) -> str:
+    steps_in(text)
+    return text
 
 
 def largest_divisor(number: int, at_most: int) -> int | None:
@@ -127,6 +146,10 @@ class RunSettings(Section):
     """Optimised parameters that may never get a gradient, as patterns such as model.pooler.*"""
     max_skips: PositiveInt = 10
     """The run fails once a phase has not been finite this many times in a row."""
+    skip_steps: tuple[Annotated[str, AfterValidator(_naming_steps)], ...] = ()
+    """Steps whose data is left out, such as 120,300-310. They count, but update nothing."""
+    spot_check_every: NonNegativeInt = 200
+    """With deterministic, steps between those in which ranks check each other; 0 for none."""
     takeover: bool = True
     """When ranks are lost, the others finish the step and save it."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300
@@ -163,6 +186,7 @@ class RunSettings(Section):
 # Only these can clash: trainers were free to use the names before RunSettings did.
 _ONCE_FREE = (
     *("cuda", "compile", "overlap", "profile", "trackers", "save_frozen", "unused_parameters"),
+    *("skip_steps", "spot_check_every"),
 )
 
 

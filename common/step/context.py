@@ -10,6 +10,7 @@ import torch
 from common.distributed.world import World
 from common.step.addresses import Addresses
 from common.step.compiling import Compiler
+from common.step.inspecting import Inspector
 from common.step.overlap import Forecast
 from common.step.progress import Progress
 from common.step.report_pool import ReportPool
@@ -39,6 +40,8 @@ class StepSettings(Protocol):
     def overlap(self) -> bool: ...
     @property
     def max_skips(self) -> int: ...
+    @property
+    def skip_steps(self) -> tuple[str, ...]: ...
 
 
 @dataclass
@@ -56,6 +59,10 @@ class StepContext:
     tracer: PhaseTracer | None = None
     # By phase, and by how often it has run in the step.
     forecasts: dict[tuple[str, int], Forecast] = field(default_factory=dict)
+    # From a phase's name, its global batch and this rank's share of that.
+    inspector_for: Callable[[str, int, Mapping[int, Any]], Inspector | None] = lambda *_: None
+    # Spikes and skipped updates that have not been written down yet.
+    events: list[dict[str, Any]] = field(default_factory=list)
     reports: ReportPool = field(init=False)
     stock_layers: StockLayers = field(init=False)
 

@@ -128,6 +128,10 @@ class Effects:
         rows, self._unfiled = self._unfiled, []
         return rows
 
+    @property
+    def unfiled(self) -> list[Row]:
+        return self._unfiled
+
     def put_unfiled(self, rows: list[Row]) -> None:
         self._unfiled += rows
 

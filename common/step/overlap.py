@@ -121,6 +121,10 @@ class Overlap:
         for changed in (*rows, *(change for change in found if isinstance(change, Tensor))):
             self.effects.add_rows(CHANGED, changed)
 
+    def fits(self, layout: FlatLayout) -> bool:
+        """Whether the sum, if it was begun early, is of these gradients."""
+        return not self._layout or self._layout.names_by_bucket == layout.names_by_bucket
+
     def learn(self, layout: FlatLayout, has_changed: bool) -> bool:
         """On every rank, from what the phase really made. False if it must be computed again."""
         forecast = self.forecast

@@ -1,7 +1,6 @@
 """A phase: every micro-batch reads the same state, and their results commit as a whole."""
 
 import inspect
-import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -13,11 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from common.distributed.activity import doing, waiting_for_peers
-from common.errors import Failure, Refusal
+from common.distributed.slices import local
+from common.errors import Refusal
+from common.settings.run import is_among
 from common.step.context import StepContext as StepContext
-from common.step.divergence import Trend
 from common.step.effects import TO_HOST, Effects
 from common.step.gradients import Gradients, LeafGradients
+from common.step.health import Health
+from common.step.inspecting import Extras, Inspector
 from common.step.micro_batch import (
     LOGGED,
     WEIGHT,
@@ -26,16 +28,15 @@ from common.step.micro_batch import (
     MicroBatch as MicroBatch,
     means_of,
 )
+from common.step.norms import clip_, norms_of, total_of
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
 from common.step.sums import AllReduceSum, FlatLayout, TreeSum
 from common.step.tracing import is_tracing, untraced
 
-log = logging.getLogger("anyrank")
-
 _TOTAL = "(total)"
-_GRADIENT = "the gradient"
+_GRADIENT, _NORM = "the gradient", "its norm"
 # Optimisers square it, and float32 ends at 3.4e38.
 _LARGEST_GRADIENT = 1e19
 
@@ -57,12 +58,16 @@ class Phase:
         data: Mapping[int, Any],
         optimizers: Sequence[Optimizer],
         parameters: Mapping[str, Tensor] | None = None,
+        inspector: Inspector | None = None,
     ) -> None:
         self.context = context
         self.name = name
         self.label = f"phase {name}" if name else "the step"
         self.data = data
         self.optimizers = optimizers
+        self.inspector = inspector
+        self.device = context.world.device
+        self.health = Health(context, name, self.label)
         world, settings, addresses = context.world, context.settings, context.addresses
         self.parameters = dict(parameters or {}) or {
             path: p
@@ -85,7 +90,7 @@ class Phase:
         self.gradients = LeafGradients(
             self.parameters, self.effects.leaves, least_dtype, self.scaled
         )
-        forecast = context.forecast_for(name, repeat)
+        forecast = None if inspector else context.forecast_for(name, repeat)
         self.overlap = Overlap(forecast, world, self.effects, self.gradients, self.sum)
         # Whether gradients were summed too early, so that all ranks must compute the phase again.
         self.must_repeat = False
@@ -94,7 +99,10 @@ class Phase:
         self.loss: float | None = None
         self._pooled = Pooled({}, [], [])
         self._summaries: dict[str, float] = {}
-        self._means: Gradients = {}
+        self._norm = 0.0
+        self._layout = FlatLayout({})
+        # Waits until the GPU has computed this rank's share.
+        self._own_work: Callable[[], object] | None = None
 
     def compute(self, work: Callable[[MicroBatch], Loss | None], weight: float = 1.0) -> None:
         compiler, tracer = self.context.compiler, self.context.tracer
@@ -118,32 +126,25 @@ class Phase:
                 before_update()
         for optimizer in self.optimizers:
             _step(optimizer)
-        self.gradients.clear()
+        self.clear()
         self.commit()
         return True
 
     def micro_batches(self, may_be_edited: bool = True) -> Generator[MicroBatch, None, None]:
         """This rank's share. Between its yields, each one's `.grad` is taken into the sum."""
-        context, stock_layers = self.context, self.context.stock_layers
-        with self._others_frozen(), self.effects.recording(), stock_layers.recomputing_alike():
-            self.gradients.clear()
-            with self.overlap:
-                for count, (index, data) in enumerate(self.data.items(), 1):
-                    context.world.require_intact()
-                    doing(f"computing {self.label}, micro-batch {index}")
-                    micro = MicroBatch(index, context.settings.micro_batch, data, self.effects)
-                    is_last = count == len(self.data)
-                    with (
-                        self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
-                        stock_layers.reporting(),
-                        context.autocast(),
-                    ):
-                        reseed(context.world.device, *self.position, index)
-                        yield micro
-                    self._collect(micro, is_summed=is_last and self.overlap.is_acting)
-                doing(f"summing {self.label}")
-            rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
-            self._pooled = context.reports.pool(rows, leaves, self.touched, self.name)
+        context, inspector = self.context, self.inspector
+        with (
+            self._others_frozen(),
+            self.effects.recording(),
+            context.stock_layers.recomputing_alike(),
+        ):
+            self.clear()
+            if inspector:
+                yield from self._besides_the_sum(inspector.before_share())
+            yield from self._share(may_be_edited)
+            if inspector:
+                yield from self._besides_the_sum(inspector.after_share())
+            self._pooled = self._pool()
             # A rank whose micro-batches did not need a shared tensor still needs its update.
             for address in self._pooled.derived:
                 self.effects.leaf(address)
@@ -171,38 +172,52 @@ class Phase:
         micro._logged, micro._losses = [], {}
         reseed(self.context.world.device, *self.position, micro.index)
 
+    def clear(self) -> None:
+        self.gradients.clear()
+
     def sum_up(self, weight: float = 1.0) -> None:
-        context, pooled, leaves = self.context, self._pooled, self.gradients.leaves
-        names = context.addresses.last_first(pooled.touched)
-        layout = FlatLayout({name: leaves[name] for name in names}, self.gradients.least_dtype)
-        device, count = context.world.device, context.settings.micro_batches
-        if self.overlap.is_acting:
-            flat = self.sum.flat
-        else:
-            flat = self.sum.total(layout) if names else torch.zeros(1, device=device)
-        weights = pooled.rows.pop(WEIGHT, None)
-        flat *= weight / (
-            self.scale * (count if weights is None else count - len(weights) + weights.sum())
-        )
-        self._summaries = self._summarize(pooled, flat)
+        """Leaves the global batch's gradient in `.grad`."""
+        context, pooled = self.context, self._pooled
+        count, weights = context.settings.micro_batches, pooled.rows.pop(WEIGHT, None)
+        total = count if weights is None else count - len(weights) + weights.sum()
+        largest = self._assign_means(weight / (self.scale * total))
+        self._summaries = self._summarize(pooled, largest, self.gradient_norm())
         self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
+        self._norm = self._summaries.pop(_NORM)
         pooled.rows.pop(CHANGED, None)
-        self.must_repeat = not self.overlap.learn(layout, bool(self._summaries.pop(CHANGED, 0)))
-        self._means = {} if self.must_repeat else layout.views(flat)
-        # From here on only `.grad` holds the buffer.
-        self.sum.flat = flat.new_empty(0)
+        self.must_repeat = not self._learn(bool(self._summaries.pop(CHANGED, 0)))
         context.world.require_intact()
 
     def hand_out(self) -> bool:
-        """Leave the global batch's gradient in `.grad`; or nothing, if something is not finite."""
+        """False, and no `.grad` is left, if something is not finite or the step is left out."""
+        progress = self.context.progress
         reseed(self.context.world.device, *self.position, "commit")
-        means, self._means = self._means, {}
+        if is_among(progress.step + 1, self.context.settings.skip_steps):
+            self.loss, progress.skipped_updates = math.nan, progress.skipped_updates + 1
+            return False
         if culprits := [key for key, value in self._summaries.items() if not math.isfinite(value)]:
-            self._skip(culprits)
+            self.clear()
+            losses = [key.removeprefix(LOGGED) for key in culprits if key.startswith(LOGGED)]
+            self.health.note_skip(", ".join(losses or culprits[:3]), self.scaled)
             return False
         doing(f"updating after {self.label}")
-        self._assign(means)
+        if progress.without_gradient:
+            found = {path for path, p in self.parameters.items() if p.grad is not None}
+            progress.without_gradient = [p for p in progress.without_gradient if p not in found]
         return True
+
+    def gradient_norm(self) -> Tensor:
+        """Of what is in `.grad` now."""
+        found = [p.grad for p in self.parameters.values() if p.grad is not None]
+        return total_of(norms_of(found, self.context.settings.deterministic), self.device)
+
+    @torch.no_grad()
+    def clip(self, max_norm: float) -> Tensor:
+        norm = self.gradient_norm()
+        clip_(
+            [local(p.grad) for p in self.parameters.values() if p.grad is not None], norm, max_norm
+        )
+        return norm
 
     @torch.no_grad()
     def commit(self) -> None:
@@ -221,36 +236,95 @@ class Phase:
         if self.scaled:
             progress.loss_scale.grow()
         if self.parameters:
-            self._watch_for_divergence()
-
-    def _watch_for_divergence(self) -> None:
-        what, size = (
-            ("gradient", self._summaries[_GRADIENT]) if self.loss is None else ("loss", self.loss)
-        )
-        trends, step = self.context.progress.trends, self.context.progress.step + 1
-        if not (trend := trends.get(self.name)):
-            trends[self.name] = Trend(first=abs(size), level=abs(size), calm_step=step)
-        elif trend.observe(abs(size), step):
-            log.warning(
-                "Diverging: the %s of %s is %.3g at step %d, and was about %.3g up to step %d. "
-                "The last checkpoint from before is kept.",
-                *(what, self.label, size, step, trend.level, trend.calm_step),
-            )
+            self.health.note_update(self.loss, self._norm, self._summaries[_GRADIENT])
 
     def _compute_afresh(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
         """The compiler may give up in the middle of a micro-batch, and run it again eagerly."""
         self.rewind(micro)
         self.differentiate(work, micro)
 
-    def _collect(self, micro: MicroBatch, is_summed: bool) -> None:
-        gradients, weight = self.gradients.take(), micro._file(_TOTAL)
+    def _share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
+        with self.overlap:
+            for count, (index, data) in enumerate(self.data.items(), 1):
+                micro, is_last = self._micro_batch(index, data), count == len(self.data)
+                with (
+                    self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
+                    self._computing(micro),
+                ):
+                    yield micro
+                gradients = self._weighted(micro, is_last and self.overlap.is_acting)
+                if gradients is not None:
+                    self.sum.add(micro.index, gradients)
+            self._end_of_share()
+
+    def _besides_the_sum(self, extras: Extras) -> Iterator[MicroBatch]:
+        for index, data in extras:
+            with self._computing(micro := self._micro_batch(index, data)):
+                yield micro
+            self._take(micro)
+            self.effects.take_unfiled()
+
+    def _micro_batch(self, index: int, data: Any) -> MicroBatch:
+        self.context.world.require_intact()
+        doing(f"computing {self.label}, micro-batch {index}")
+        return MicroBatch(index, self.context.settings.micro_batch, data, self.effects)
+
+    @contextmanager
+    def _computing(self, micro: MicroBatch) -> Iterator[None]:
+        with self.context.stock_layers.reporting(), self.context.autocast():
+            reseed(self.device, *self.position, micro.index)
+            if self.inspector:
+                self.inspector.begin(micro)
+            yield
+
+    def _take(self, micro: MicroBatch) -> Gradients:
+        gradients = self.gradients.take()
+        if self.inspector:
+            self.inspector.see(gradients)
+            self.inspector.end(micro, self.effects.unfiled)
+        return gradients
+
+    def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients | None:
+        """Files its rows, and gives what is still to be added to the sum."""
+        gradients, weight = self._take(micro), micro._file(_TOTAL)
         self.effects.file_rows()
         gradients = gradients if weight else {}
         self.touched.update(gradients)
-        if not is_summed:
-            if weight != 1 and gradients:
-                torch._foreach_mul_(list(gradients.values()), weight)
-            self.sum.add(micro.index, gradients)
+        if weight != 1 and gradients and not is_summed:
+            torch._foreach_mul_(list(gradients.values()), weight)
+        return None if is_summed else gradients
+
+    def _end_of_share(self) -> None:
+        doing(f"summing {self.label}")
+        if self.device.type == "cuda" and self.context.world.size > 1:
+            self._own_work = torch.cuda.current_stream(self.device).record_event().synchronize
+
+    def _pool(self) -> Pooled:
+        rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
+        return self.context.reports.pool(rows, leaves, self.touched, self.name)
+
+    def _assign_means(self, factor: float | Tensor) -> Tensor:
+        """Returns the largest element, which is finite only if all are and cannot overflow."""
+        names, leaves = (
+            self.context.addresses.last_first(self._pooled.touched),
+            self.gradients.leaves,
+        )
+        layout = FlatLayout({name: leaves[name] for name in names}, self.gradients.least_dtype)
+        if self.overlap.is_acting:
+            flat = self.sum.flat
+        else:
+            flat = self.sum.total(layout) if names else torch.zeros(1, device=self.device)
+        flat *= factor
+        # From here on only `.grad` holds the buffer.
+        self._layout, self.sum.flat = layout, flat.new_empty(0)
+        low, high = flat.aminmax()
+        if self.overlap.fits(layout):
+            self._assign(layout.views(flat))
+        return torch.maximum(-low, high)
+
+    def _learn(self, has_changed: bool) -> bool:
+        """False if the phase must be computed again."""
+        return self.overlap.learn(self._layout, has_changed)
 
     def _with_loss_scale(self, loss: Tensor) -> Tensor:
         if not self.scaled:
@@ -265,26 +339,24 @@ class Phase:
             else nullcontext()
         )
 
-    def _summarize(self, pooled: Pooled, flat: Tensor) -> dict[str, float]:
+    def _summarize(self, pooled: Pooled, largest: Tensor, norm: Tensor) -> dict[str, float]:
         """One number for everything that must be finite. This is the phase's one wait for the GPU,
         so rows that are wanted on the host come along.
         """
         values = means_of(pooled.rows)
-        # The extremes are finite only if every element is, and cannot overflow as a sum could.
-        low, high = flat.aminmax()
-        values[_GRADIENT] = torch.maximum(-low, high).float().to(self.context.world.device)
+        values |= {_GRADIENT: largest.float().to(self.device), _NORM: norm.float()}
         wanted = {key: rows for key, rows in pooled.rows.items() if key.startswith(TO_HOST)}
         parts = [
             torch.stack(list(values.values())),
             *(r.float().flatten() for r in wanted.values()),
         ]
         # On a GPU the collectives were only queued: this is where a missing rank is waited for.
-        with waiting_for_peers():
+        with waiting_for_peers(after=self._own_work):
             numbers, *fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
         for (key, rows), on_host in zip(wanted.items(), fetched, strict=True):
             pooled.rows[key] = on_host.view(rows.shape)
         summaries = dict(zip(values, numbers.tolist(), strict=True))
-        if summaries[_GRADIENT] > _LARGEST_GRADIENT and flat.dtype == torch.float32:
+        if summaries[_GRADIENT] > _LARGEST_GRADIENT and largest.dtype == torch.float32:
             summaries["the gradient's square"] = math.inf
         return summaries
 
@@ -296,27 +368,6 @@ class Phase:
         for address, derived in sorted(self.effects.derived.items()):
             if address in gradients:
                 derived.backward(gradients[address].to(derived.dtype))
-        progress = self.context.progress
-        if progress.without_gradient:
-            found = {path for path, p in self.parameters.items() if p.grad is not None}
-            progress.without_gradient = [p for p in progress.without_gradient if p not in found]
-
-    def _skip(self, culprits: list[str]) -> None:
-        progress = self.context.progress
-        progress.skipped_updates += 1
-        losses = [key.removeprefix(LOGGED) for key in culprits if key.startswith(LOGGED)]
-        what = f"{', '.join(losses or culprits[:3])} of {self.label}"
-        if self.scaled and progress.loss_scale.back_off():
-            log.debug("Overflow in %s: the loss scale is now %g.", what, progress.loss_scale.value)
-            return
-        streak = progress.skips_in_a_row[self.name] = progress.skips_in_a_row.get(self.name, 0) + 1
-        if streak >= self.context.settings.max_skips:
-            raise Failure(
-                f"Not finite {streak} times in a row, up to step {progress.step + 1}: {what}.",
-                "Check the data, lower the learning rate or use --set precision=fp32; then resume.",
-            )
-        if streak == 1:
-            log.warning("Not finite at step %d: %s. Update skipped.", progress.step + 1, what)
 
     @contextmanager
     def _others_frozen(self) -> Iterator[None]:

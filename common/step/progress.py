@@ -4,8 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from common.spikes import Level
 from common.step.divergence import Trend
 
+# Starts the names of metrics that the engine logs by itself.
+UNASKED = "(anyrank) "
 _GROWTH_INTERVAL = 2000
 _SCALES = (1.0, 2.0**24)
 
@@ -56,6 +59,8 @@ class Progress(BaseModel):
     # Sum and count of each logged value since the last line of metrics.
     logged: dict[str, tuple[float, int]] = {}
     trends: dict[str, Trend] = {}
+    # What is usual for each phase's loss and gradient norm.
+    levels: dict[str, Level] = {}
     stream: StreamPlace | None = None
 
     @property
@@ -69,4 +74,7 @@ class Progress(BaseModel):
 
     def take_means(self) -> dict[str, float]:
         logged, self.logged = self.logged, {}
-        return {name: total / count for name, (total, count) in sorted(logged.items())}
+        # A script's own metric of that name comes later, and so wins.
+        ours_first = sorted(logged.items(), key=lambda item: not item[0].startswith(UNASKED))
+        means = {name.removeprefix(UNASKED): total / count for name, (total, count) in ours_first}
+        return dict(sorted(means.items()))

@@ -27,10 +27,11 @@ class Step:
     def __init__(self, context: StepContext, batches: Sequence[Mapping[int, Any]]) -> None:
         self.index = context.progress.step
         self.samples_seen = context.progress.samples
-        # Whether the last phase was not finite, and so left no gradients and changed nothing.
+        # Whether the last phase was not finite or left out, and so changed nothing.
         self.skipped = False
         self._context = context
         self._open: Phase | None = None
+        self._last: Phase | None = None
         self._micro: MicroBatch | None = None
         self._loss: float | None = None
         self._batches = batches
@@ -113,6 +114,20 @@ class Step:
         micro.weight = weight
         assert self._open
         self._open.backward(micro, loss, retain_graph)
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Scale the last phase's gradient down to that norm, and return the norm that it had.
+
+        Unlike torch's function, it gives the same bits whether the model is sharded or not.
+        """
+        if self.in_phase or not (phase := self._open or self._last):
+            raise Failure(
+                "step.clip_grad_norm() needs the whole gradient of a phase.",
+                "Call it after the loop over step.micro_batches(), or in before_update.",
+            )
+        if not max_norm >= 0:
+            raise Failure(f"max_norm is {max_norm}.", "Give 0 or more; inf only measures.")
+        return phase.clip(max_norm)
 
     def optimize(
         self,
@@ -208,13 +223,15 @@ class Step:
         if not self.phases_begun:
             self._context.before_first_phase()
         self._phases[name] += 1
+        self._last = None
         context, repeat = self._context, self._phases[name]
 
         def tries() -> Iterator[tuple[Phase, Round]]:
             while True:
                 is_retry = self._open is not None
                 data, self._micro = self._share_of(batch, is_retry), None
-                self._open = Phase(context, name, repeat, data, optimizers, parameters)
+                inspector = context.inspector_for(name, batch, data)
+                self._open = Phase(context, name, repeat, data, optimizers, parameters, inspector)
                 yield self._open, (joint_work := context.world.rounds.round())
                 if joint_work.votes is not None and not self._open.must_repeat:
                     self.batches_summed.add(batch)
@@ -224,7 +241,7 @@ class Step:
         with record_function(label) if torch.autograd._profiler_enabled() else nullcontext():
             yield tries()
         assert self._open
-        self._loss, self._open = self._open.loss, None
+        self._loss, self._last, self._open = self._open.loss, self._open, None
 
     def _share_of(self, batch: int, is_retry: bool) -> Mapping[int, Any]:
         """The try before may have changed its data in place."""

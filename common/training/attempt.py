@@ -20,12 +20,14 @@ from common.distributed.watchdog import Watchdog
 from common.errors import ExplainedError, Failure, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
+from common.runs.replay import REPLAY_VARIABLE
 from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
 from common.training.banner import introduce
 from common.training.ending import Ending
 from common.training.loop import Loop
 from common.training.plan import Plan
+from common.training.replaying import ReplayLoop
 from common.training.run_writer import RunWriter
 from common.training.session import Session, Start, prepare
 from common.training.trainer import AnyTrainer
@@ -102,8 +104,10 @@ class Attempt:
 
     def begin(self, session: Session) -> Loop:
         self.writer.begin(session)
-        introduce(session, self.world, self.plan.folder.name)
-        loop = self.loop = Loop(session, self.world, self.writer, self.console)
+        kind = ReplayLoop if REPLAY_VARIABLE in os.environ else Loop
+        if kind is Loop:
+            introduce(session, self.world, self.plan.folder.name)
+        loop = self.loop = kind(session, self.world, self.writer, self.console)
         loop.start()
         if self.world.is_main:
             folder = address_of(name := self.plan.folder.name) or os.path.abspath(name)

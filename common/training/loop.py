@@ -15,6 +15,7 @@ from common.monitoring.console import Console
 from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
 from common.runs.scores import Evaluation, Goal
+from common.settings.run import is_among
 from common.step.phase import StepContext
 from common.step.replicas import require_equal_replicas
 from common.step.step import Step
@@ -27,6 +28,8 @@ from common.training.run_writer import RunWriter
 from common.training.saving import Saving
 from common.training.scoring import Scoring
 from common.training.session import Session
+from common.training.spot_checks import SpotChecks
+from common.training.timing import Timing
 from common.training.wholeness import Wholeness
 
 _ABANDON_SECONDS = 120.0
@@ -62,7 +65,11 @@ class Loop:
             trainer.batches_per_step,
             progress.samples,
             session.workers,
+            progress.step,
         )
+        self.timing = Timing(world, len(self.loader.share))
+        self.spot_checks = SpotChecks(session, world, writer)
+        self.context.inspector_for = lambda name, _, share: self.spot_checks.for_phase(name, share)
         self.saving = Saving(session, world, writer)
         self.wholeness = Wholeness(session)
         self.context.reread = self.loader.reread
@@ -100,7 +107,11 @@ class Loop:
         self._tracing.enter_context(profile)
         activity.current.step = progress.step + 1
         activity.current.warming_up = progress.step == self.first_step
-        batches = self.loader.next_step()
+        with self.timing.spent_on("data"):
+            batches = self.loader.next_step()
+        self.reporter.note_data(batches)
+        if is_among(progress.step + 1, self.settings.skip_steps):
+            log.info("Leaving out the data of step %d.", progress.step + 1)
         self._logged_before, self._updates_before = dict(progress.logged), self.omissions.updates
         doing("beginning the step")
         self.wholeness.begin_step()
@@ -127,6 +138,9 @@ class Loop:
         progress.stream = self.loader.stream_place if is_taken else progress.stream
         self.step, self._unreported = None, is_taken
         self.wholeness.end_step()
+        self.spot_checks.after_step()
+        if is_taken:
+            self.timing.after_step()
         doing("finishing the step")
         self._tracing.close()
         # Optimisers have no state before their first step.
@@ -163,6 +177,8 @@ class Loop:
     def unsaved_whole_step(self) -> int | None:
         """After a failure: the step whose state this rank still holds, if it is worth saving."""
         step, progress = self.step, self.progress
+        if self.spot_checks.is_faulty:
+            return None
         is_changed = step and (step.batches_summed or self.omissions.updates > self._updates_before)
         if is_changed or progress.step == self.saving.last_step or progress.skips_in_a_row:
             return None
@@ -183,7 +199,7 @@ class Loop:
     def previewing(self) -> Iterator[None]:
         """If this fails and leaves the weights as they were, training goes on."""
         modes = {m: m.training for m in self.session.state.addresses.modules.values()}
-        with self.wholeness.comparing():
+        with self.timing.spent_on("other"), self.wholeness.comparing():
             try:
                 with self.context.stock_layers.unchanged():
                     yield
@@ -208,7 +224,11 @@ class Loop:
         last = self._report()
         if self.saving.is_due(clocks, must_save or last):
             self.omissions.check_state()
-            self.saving.save()
+            with self.timing.spent_on("saving"):
+                self.saving.save()
+        has_metrics = self.session.schedule.is_due(self.settings.log_every, self.progress)
+        if last or self._stopping or self.timing.is_due(has_metrics):
+            self.reporter.log_timing(self.timing.take_line())
         self._preview_if_due(last)
 
     def _report(self) -> bool:
@@ -220,6 +240,8 @@ class Loop:
             self.scoring.apply_rules()
         last, scoring = self._is_finished(), self.scoring.is_due()
         self.omissions.after_step(last)
+        while self.context.events:
+            self.writer.add_line(self.folder.spikes, self.context.events.pop(0))
         if is_taken:
             self.reporter.after_step(last, self.saving.saver.saved_step, scoring or bool(scores))
         if (scores and is_taken) or (not is_taken and self.progress.logged):
@@ -240,7 +262,7 @@ class Loop:
                 return None if self.world.generation else self.scoring.evaluate()
             return None
 
-        with self.reporter.off_the_clock():
+        with self.reporter.off_the_clock(), self.timing.spent_on("other"):
             if not (evaluation := self.world.repeating(evaluate)):
                 return False
         self.reporter.log_scores(evaluation.scores)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from common.settings import layers
 from common.settings.documents import read_document
 from common.settings.flags import Request
 from common.settings.layers import Layer, show
-from common.settings.run import RunSettings, namesakes, without_namesakes
+from common.settings.run import RunSettings, namesakes, steps_in, without_namesakes
 from common.settings.schema import settings_of
 from common.training.compilers import require_repeatable
 from common.training.trainer import AnyTrainer
@@ -94,6 +94,8 @@ class Plan:
             k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]
         }
         self._refuse_fixed(changes)
+        if "skip_steps" in changes and "skip_steps" not in namesakes(schema):
+            _require_untaken(settings.skip_steps, stored["skip_steps"], manifest.step)
         return Resolved(settings, preset, changes)
 
     def _require_same_program(self, name: str) -> None:
@@ -180,6 +182,20 @@ class Plan:
                 "\n".join([f"{self.folder.name} cannot resume with other values of:", *conflicts]),
                 "Leave them out to resume, or choose another --run-dir; "
                 "--init-from carries over the weights that fit.",
+            )
+
+
+def _require_untaken(skipped: Sequence[str], earlier: Sequence[str], taken: int) -> None:
+    """A checkpoint cannot unlearn a step."""
+    spans = sorted(map(steps_in, earlier), key=lambda span: span.start)
+    for new in map(steps_in, skipped):
+        first = new.start
+        for span in spans:
+            first = span.stop if first in span else first
+        if first in new and first <= taken:
+            raise Refusal(
+                f"skip_steps names step {first}, but the checkpoint of step {taken} has had it.",
+                f"Add --checkpoint with a saved step before {first}, or use another --run-dir.",
             )
 
 

@@ -120,7 +120,8 @@ class Run:
         """
         modules = [part for part in self._state.parts.values() if isinstance(part, nn.Module)]
         loop = self._loop if self._loop and self._loop.step else None
-        with self._ending_on_errors(), self._aside(0):
+        timed = loop.timing.spent_on("other") if loop else nullcontext()
+        with self._ending_on_errors(), self._aside(0), timed:
             if loop and loop.step:
                 loop.step.require_whole()
             means = means_over(
@@ -225,7 +226,7 @@ class Run:
             outcome = self._attempt.finish(loop.conclude())
             if outcome.state != "finished":
                 self._hand_back_the_process()
-                self._exit(self._attempt.leave_world(outcome))
+                self._exit(self._attempt.leave_world(outcome), at_once=left)
             self._outcome = outcome
             self._restore_signals()
 

@@ -4,6 +4,7 @@ import logging
 import secrets
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
@@ -56,6 +57,7 @@ class RunWriter:
         # A start that will take no step changes no record.
         self.is_idle = False
         self._first_step = 0
+        self._started = time.time()
         self._writing = threading.Lock()
 
     def take(self, timeout: float) -> bool:
@@ -86,8 +88,8 @@ class RunWriter:
             )
             if self._lease:
                 self._leads, self.status = True, folder.read_status() or Status()
-                folder.metrics.catch_up()
-                folder.scores.catch_up()
+                for lines in folder.by_step:
+                    lines.catch_up()
                 if self.bucket:
                     self.bucket.succeed(self._processes, maybe_alive)
         return self.holds_lease
@@ -182,8 +184,9 @@ class RunWriter:
         self.was_left_here = idle_start.was_left_here(session, self.status)
         if not (is_idle := idle_start.is_idle(session, self.folder, self.status)):
             with self._refusing_if_unwritable():
+                ending = self._last_ending()
                 self._rewind(session.progress.step)
-                self._record(session)
+                self._record(session, ending)
         if self.bucket:
             self.bucket.begin()
         return is_idle
@@ -208,18 +211,24 @@ class RunWriter:
                 "The checkpoint of step %d is gone. Its metrics are kept in %s.", saved, aside
             )
         if aside:
-            for lines in (folder.metrics, folder.scores):
+            for lines in folder.by_step:
                 with suppress(FileNotFoundError):
                     shutil.copy(lines.path, aside)
         if step == 0 and self.status.step:
             log.warning(
                 "This run reached step %d, but has no checkpoint: starting again.", self.status.step
             )
-        folder.metrics.truncate(after_step=step)
-        folder.scores.truncate(after_step=step)
+        for lines in folder.by_step:
+            lines.truncate(after_step=step)
         folder.attempts.truncate()
 
-    def _record(self, session: Session) -> None:
+    def _last_ending(self) -> dict[str, Any] | None:
+        """How the last attempt ended. One that was killed could not write that down."""
+        status, logged = self.status, (line["step"] for line in self.folder.metrics.last())
+        ending = status.model_dump(include={"state", "reason", "updated"})
+        return ending | {"step": max([status.step, *logged])} if status.attempt else None
+
+    def _record(self, session: Session, last_ending: dict[str, Any] | None) -> None:
         earlier, step = self.status, session.progress.step
         attempt = max(len(self.folder.attempts.read()), earlier.attempt) + 1
         if step == 0 or not self.folder.config.exists():
@@ -239,6 +248,8 @@ class RunWriter:
                 "changes": session.changes,
                 **({"arguments": digest_of_arguments()} if session.trainer.is_script else {}),
                 "job": self.world.job.model_dump(),
+                "started": round(self._started, 3),
+                "previous": last_ending,
             }
         )
         killed = earlier.attempt and earlier.state == "running"
@@ -248,6 +259,8 @@ class RunWriter:
             trainer=session.trainer.name,
             world_size=self.world.size,
             total_steps=total,
+            checked_step=earlier.checked_step and min(earlier.checked_step, step),
+            doubts=[doubt for doubt in earlier.doubts if step > max(doubt.after, doubt.back_to)],
             last_error=f"Attempt {earlier.attempt} was killed." if killed else earlier.last_error,
         )
         self.update_status(step=step, saved_step=step or None)

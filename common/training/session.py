@@ -137,7 +137,8 @@ class Start:
             self._begin_stream(data, session)
             return session
         with watched_work("comparing the ranks' data"):
-            if warning := compare_datasets(data, self.world, settings.micro_batch, session.workers):
+            size, may_fail = settings.micro_batch, bool(engine.skip_steps)
+            if warning := compare_datasets(data, self.world, size, session.workers, may_fail):
                 session.warnings = (warning,)
         return session
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from common.data.data_loaders import batch_size_of, dataset_of
-from common.data.loader import to_device
 from common.data.streams.dataset import Stream
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
+from common.step.batches import to_device
 from common.step.context import autocast_for
 from common.step.seeds import seed_for, seeded
 

@@ -1,17 +1,16 @@
 """The geometry of curves and timelines. charts.html draws them."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launch.report.record import Curve, Record
+from launch.report.curves import Curve, Thinning
+from launch.report.record import Record
 
-_MOST_POINTS = 300
 _LOGARITHMIC_FROM = 100
 # In the pixels of charts.html.
-_ACROSS, _UP, _TIMELINE, _TALLEST_BAR = (52, 342), (178, 8), (20, 1080), 50
+_ACROSS, _UP, _TIMELINE, _TALLEST_BAR = (62, 346), (178, 8), (20, 1080), 50
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,20 @@ class Line(NamedTuple):
     run: Record
     points: Curve
     latest: float
+    # Round the points, at one standard deviation: out above them, and back below.
+    band: Curve
 
 
-def chart(title: str, curves: Sequence[tuple[Record, Curve]]) -> tuple[str, Axis, Axis, list[Line]]:
-    lines = [Line(run, _thinned(curve), curve[-1][1]) for run, curve in curves]
-    x = Axis(0, max(1, *(curve[-1][0] for _, curve in curves)), *_ACROSS)
-    return title, x, _value_axis([value for line in lines for _, value in line.points]), lines
+def line_of(run: Record, curve: Thinning, deviation: Thinning | None) -> Line:
+    widths = dict(deviation.points) if deviation else {}
+    known = [(step, value, widths[step]) for step, value in curve.points if step in widths]
+    band = [(s, v + width) for s, v, width in known] + [(s, v - w) for s, v, w in reversed(known)]
+    return Line(run, curve.points, curve.latest, band)
+
+
+def axes_for(lines: Sequence[Line]) -> tuple[Axis, Axis]:
+    x = Axis(0, max(1, *(step for line in lines for step, _ in line.points)), *_ACROSS)
+    return x, _value_axis([value for line in lines for _, value in (*line.points, *line.band)])
 
 
 def bars(record: Record) -> tuple[Axis, Sequence[tuple[float, ...]]]:
@@ -70,13 +77,6 @@ def _value_axis(values: list[float]) -> Axis:
         return Axis(low, high, *_UP, logarithmic=True)
     margin = max(0.05 * (high - low), 1e-3 * abs(high)) or 1
     return Axis(low - margin, high + margin, *_UP)
-
-
-def _thinned(curve: Curve) -> Curve:
-    """Neighbours are averaged, so that a long run makes no large file."""
-    size = math.ceil(len(curve) / _MOST_POINTS)
-    groups = (curve[start : start + size] for start in range(0, len(curve), size))
-    return [(group[-1][0], statistics.fmean(value for _, value in group)) for group in groups]
 
 
 def short(value: float) -> str:

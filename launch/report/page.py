@@ -8,12 +8,19 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
+from common.durations import duration
 from common.settings.layers import show
 from launch.ranking import Ranking
-from launch.report.charts import bars, chart, short
-from launch.report.record import Curve, Record
+from launch.replay.command import command_for
+from launch.report import story
+from launch.report.charts import Line, axes_for, bars, line_of, short
+from launch.report.curves import Thinning
+from launch.report.reading import how_to_read
+from launch.report.record import Record
+from launch.status import warnings_in
 
 _SPEED = "samples_per_second"
+_DEVIATION = "_std"
 _MOST_PREVIEWS = 8
 _LONGEST_SIDE = 720
 _LARGEST_PNG = 300_000
@@ -30,12 +37,17 @@ def page(records: Records, ranking: Ranking | None = None) -> str:
         extensions=["jinja2.ext.do"],
     )
     templates.filters.update(short=short, thousands="{:,}".format)
-    templates.globals.update(best=_best, previews=_previews, attempts=_attempts, bars=bars)
+    templates.globals.update(best=_best, attempts=_attempts, bars=bars)
+    evaluations = [evaluation for record in records for evaluation in record.evaluations]
     return (
         templates.get_template("page.html")
         .render(
             runs=records,
             ranking=ranking,
+            stories=list(map(_story, records)),
+            previews=list(map(_previews, records)),
+            reals=[_embedded(record.real) for record in records],
+            how_to_read=lambda name: how_to_read(name, evaluations),
             scores=_charts(records, lambda record: record.scores),
             notes=_notes_on_scores(records),
             losses=_charts(records, _losses),
@@ -55,12 +67,37 @@ def _best(record: Record) -> str:
     return f"{name} {best.scores[name]:.4g} at step {best.step or 0:,}"
 
 
-def _charts(records: Records, curves_of: Callable[[Record], Mapping[str, Curve]]) -> list[object]:
-    curves: dict[str, list[tuple[Record, Curve]]] = {}
+def _charts(
+    records: Records, curves_of: Callable[[Record], Mapping[str, Thinning]]
+) -> list[object]:
+    lines: dict[str, list[Line]] = {}
     for record in records:
-        for name, curve in curves_of(record).items():
-            curves.setdefault(name, []).append((record, curve))
-    return [chart(*titled) for titled in curves.items()]
+        curves = curves_of(record)
+        for name, curve in curves.items():
+            if not (name.endswith(_DEVIATION) and name.removesuffix(_DEVIATION) in curves):
+                lines.setdefault(name, []).append(
+                    line_of(record, curve, curves.get(name + _DEVIATION))
+                )
+    return [(name, *axes_for(of_name), of_name) for name, of_name in lines.items()]
+
+
+def _story(record: Record) -> dict[str, object]:
+    status, attempts = record.status, record.attempts
+    seconds, steps = story.seconds_run(attempts, status)
+    shares, failures = record.times.shares(steps, seconds), story.failures(attempts, status)
+    slow = [f"{text} That was so in {count:,} steps." for text, count in record.times.slow.values()]
+    return {
+        "ran": duration(seconds),
+        "shares": shares,
+        "training": f"{story.training_share(shares):.0%}" if shares else "",
+        "failures": failures,
+        "steps_lost": sum(failure.steps_lost for failure in failures),
+        "warnings": [*warnings_in(status | {"slow_rank": None}), *slow],
+        "spikes": [
+            (spike, command_for(status["run"], status["trainer"], spike.step))
+            for spike in record.spikes.largest
+        ],
+    }
 
 
 def _notes_on_scores(records: Records) -> list[str]:
@@ -73,14 +110,14 @@ def _notes_on_scores(records: Records) -> list[str]:
     return notes
 
 
-def _losses(record: Record) -> dict[str, Curve]:
+def _losses(record: Record) -> dict[str, Thinning]:
     elsewhere = {"kimg", _SPEED, *record.scores}
-    if not any(value for _, value in record.metrics.get("skipped_updates", ())):
+    if not getattr(record.metrics.get("skipped_updates"), "latest", 0):
         elsewhere.add("skipped_updates")
     return {name: curve for name, curve in record.metrics.items() if name not in elsewhere}
 
 
-def _speed(record: Record) -> dict[str, Curve]:
+def _speed(record: Record) -> dict[str, Thinning]:
     return {"samples per second": record.metrics[_SPEED]} if _SPEED in record.metrics else {}
 
 

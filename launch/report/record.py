@@ -1,8 +1,8 @@
 """What a run folder has to show. Its files may be half written, or edited by hand."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ from common.runs.folder import RunFolder
 from common.runs.scores import Evaluation
 from common.settings.documents import read_document
 from launch.lookup import existing_run
+from launch.report.curves import Curves
+from launch.report.story import Spikes, Times
 from launch.status import report_on
-
-Curve = list[tuple[int, float]]
 
 _COLOURS = 8  # Those of style.css.
 
@@ -22,42 +22,48 @@ class Record:
     name: str
     status: dict[str, Any]
     settings: dict[str, Any]
-    metrics: dict[str, Curve]
+    metrics: Curves
     evaluations: list[Evaluation]
     attempts: list[dict[str, Any]]
     previews: dict[int, Path]
+    real: Path
+    spikes: Spikes
+    times: Times
     colour: str = "run0"
 
-    @property
-    def scores(self) -> dict[str, Curve]:
-        return _curves({"step": e.step, **e.scores} for e in self.evaluations)
+    @cached_property
+    def scores(self) -> Curves:
+        curves = Curves()
+        for evaluation in self.evaluations:
+            curves.add({"step": evaluation.step, **evaluation.scores})
+        return curves
 
 
 def read_record(path: Path | RunFolder, name: str, number: int = 0) -> Record:
     folder = existing_run(path, with_samples=True)[0] if isinstance(path, Path) else path
     status = report_on(folder)
-    numbered = ((file.stem.removeprefix("step-"), file) for file in folder.samples.glob("step-*"))
+    numbered = ((file.stem.removeprefix("step-"), file) for file in folder.samples.glob("*"))
     previews = {int(step): file for step, file in numbered if step.isdecimal()}
+    metrics, spikes, times = Curves(), Spikes(folder), Times()
+    for line in folder.metrics:
+        metrics.add(line)
+        spikes.read(line)
+    for line in folder.timing:
+        times.read(line)
     return Record(
         name,
         status,
         dict(_dotted(read_document(folder.config))) if folder.config.exists() else {},
-        _curves(folder.metrics.read()),
+        metrics,
         [evaluation for series in folder.scores.series() for evaluation in series],
         [attempt for attempt in folder.attempts.read() if isinstance(attempt.get("step"), int)],
         # After going back to an earlier checkpoint, later previews are of steps that were undone.
         {step: previews[step] for step in sorted(previews) if step <= status["step"]},
+        folder.real_pictures,
+        spikes,
+        times,
         f"run{number % _COLOURS}",
     )
-
-
-def _curves(lines: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
-    curves: dict[str, Curve] = {}
-    for line in lines:
-        for name, value in line.items() if isinstance(line.get("step"), int) else ():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-                curves.setdefault(name, []).append((line["step"], value))
-    return curves
 
 
 def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

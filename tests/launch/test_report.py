@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import tracemalloc
 
 import pytest
 
@@ -67,9 +68,9 @@ def test_a_browser_shows_everything_and_names_stay_text(two_runs, tmp_path):
     seen = seen_in_chromium(tmp_path)
     assert (seen["title"], seen["scripts"], seen["fetched"]) == ("2 runs - anyrank", 0, 0)
     assert HOSTILE in seen["names"]
-    assert seen["charts"] == ["denoise/loss", HOSTILE, "samples per second"]
-    assert seen["lines"] == [True] * 5
-    assert seen["pictures"] == [128] * 7
+    assert seen["charts"] == ["denoise/grad_norm", "denoise/loss", HOSTILE, "samples per second"]
+    assert seen["lines"] == [True] * 7
+    assert len(seen["pictures"]) == 11 and all(seen["pictures"])
     assert (seen["bars"], seen["differences"], seen["overflows"]) == (3, ["lr"], False)
 
 
@@ -95,6 +96,40 @@ def test_a_long_torn_run_makes_a_small_whole_page(train, run_dir, tmp_path):
     assert len(page) < 60_000
     assert "<b>a (log scale)</b>" in page
     assert not re.search(r"\bnan\b|<script|<img", page)
+
+
+def test_a_long_run_is_read_line_by_line(train, run_dir, tmp_path):
+    train()
+    anyrank("report", run_dir, "--out", tmp_path / "a.html")
+    with (run_dir / "metrics.jsonl").open("a") as file:
+        file.writelines(f'{{"step": {step}, "loss": 1.5}}\n' for step in range(9, 30_000))
+    tracemalloc.start()
+    anyrank("report", run_dir, "--by=loss", "--out", tmp_path / "a.html")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3e6
+
+
+def test_failures_spikes_and_deviations_are_told(train, run_dir, tmp_path):
+    fault = ["--set=fault_rank=0", "--set=fault_steps=7"]
+    train("--save-every=4", "--set=fault=nan", *fault)
+    status = json.loads((run_dir / "status.json").read_text())
+    (run_dir / "status.json").write_text(json.dumps(status | {"state": "running"}))
+    shutil.rmtree(run_dir / "checkpoints" / "step-00000008")
+    train("--steps=9", "--set=fault_steps=9", "--set=fault=raises", status=1)
+    train("--steps=10", "--set=fault=nan", "--set=fault_steps=10")
+    with (run_dir / "scores.jsonl").open("a") as file:
+        for step in (4, 8):
+            file.write(
+                json.dumps({"step": step, "scores": {"kid": 1 / step, "kid_std": 0.1}}) + "\n"
+            )
+    anyrank("report", run_dir, "--out", tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text()
+    assert re.search(r"<td>1</td><td>8</td><td>Killed[^<]*</td><td>4</td>", page)
+    assert re.search(r"<td>2</td><td>8</td><td>[^<]*the toy broke</td><td>0</td>", page)
+    assert re.search(r"spent \d+% of that training", page)
+    assert f"anyrank replay {run_dir} --step 10 --trainer MODULE" in page
+    assert (page.count("<polygon"), page.count("<b>kid"), page.count("unbiased")) == (1, 1, 1)
 
 
 def test_nothing_but_a_report_is_overwritten(train, run_dir, tmp_path):

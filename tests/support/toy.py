@@ -139,6 +139,8 @@ class Toy(Trainer):
         if micro.index == 1:
             h = self.body.rare(h)
         report(self.memory.enqueue, h.float())
+        if factor == "wrong":
+            factor, _ = 1.0, h.register_hook(lambda slope: slope * (1 + 2**-22))
         contrast = (h @ self.memory.queue.T).square().mean()
         return {"error": factor * F.mse_loss(self.head(h), frames), "contrast": 0.1 * contrast}
 
@@ -171,6 +173,8 @@ class Toy(Trainer):
         elif settings.fault == "works-long":
             with long_work("evaluating"):
                 time.sleep(settings.fault_seconds)
+        if settings.fault == "miscomputes":
+            return "wrong"
         return float("nan") if settings.fault == "nan" else 1.0
 
 

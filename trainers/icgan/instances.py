@@ -24,6 +24,7 @@ class Instances(Pictures):
 
     def __init__(self, pictures: Pictures, settings: InstanceRunSettings, world: World) -> None:
         super().__init__(pictures.pixels, pictures.inventory, pictures.settings, pictures.shards)
+        self.source_of_names = pictures.whole.source_of_names
         self.rules = rules = settings.instances
         self.frequencies = settings.classes
         if rules.neighbours >= len(self):
@@ -61,6 +62,9 @@ class Instances(Pictures):
         shown, described = (near, drawn) if self.rules.strategy == "instance" else (drawn, near)
         views = torch.stack([geometry.unit_rows(view, described) for view in self.views])
         return shown, views[rng.integers(len(views), size=len(drawn)), np.arange(len(drawn))]
+
+    def shown(self, drawn: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.pair(drawn, rng)[0]
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
         shown, features = self.pair(indices, rng)

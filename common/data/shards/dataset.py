@@ -73,6 +73,9 @@ class Shards(ItemData):
         """The bytes, so that no two workers of a rank read the same block."""
         return self.reader.samples(indices)
 
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        return list(map(self.reader.name_of, indices.tolist()))
+
     def _items(self, wanted: Any) -> list[Any]:
         samples = self.for_worker(wanted) if isinstance(wanted, np.ndarray) else wanted
         items = map(self._decoded, samples)

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,11 @@ class ShardReader:
             while len(self._held) > self._most_held:
                 self._held.popitem(last=False)
         return [held[block].samples.result()[row] for block, row in places]
+
+    def name_of(self, index: int) -> str:
+        block = int(self.index.ends.searchsorted(index, "right"))
+        key = self.samples(np.array([index]))[0].get("__key__", f"sample {index}")
+        return f"{PurePath(self.index.path_of(block)).name}: {key}"
 
     def _hold(self, block: int) -> _Held:
         if block not in self._held:

@@ -58,8 +58,11 @@ class Pictures(Dataset):
         inventory: Inventory,
         settings: PictureSettings,
         shards: ShardReader | None = None,
+        source: PictureSource | None = None,
     ) -> None:
         self.pixels = pixels
+        # Rank 0 has it, unless the pictures are the bundled ones.
+        self.source_of_names = source
         self.shards = shards
         self.inventory = inventory
         self.settings = settings
@@ -88,6 +91,17 @@ class Pictures(Dataset):
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
         return self.batch(self.drawing.draw(len(indices), rng) if self.drawing else indices, rng)
+
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        drawn = self.drawing.draw(len(indices), rng) if self.drawing else indices
+        places = self._places()[self.shown(drawn, rng)].tolist()
+        if (source := self.whole.source_of_names) is not None:
+            return list(map(source.name, places))
+        return [f"picture {place}" for place in places]
+
+    def shown(self, drawn: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The pictures that `batch` gives for these."""
+        return drawn
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> PictureBatch:
         pixels = self.take(indices)
@@ -193,7 +207,9 @@ def open_pictures(settings: PictureSettings, world: World) -> Pictures:
     else:
         shared.join()
         pixels = world.together(lambda: DecodedOnDemand(shared.source, inventory))
-    return Pictures(pixels, inventory, settings, shared.own.shards if shared.own else None)
+    return Pictures(
+        pixels, inventory, settings, shared.own.shards if shared.own else None, shared.own
+    )
 
 
 def _mapped_on_every_node(folder: Path, settings: PictureSettings, world: World) -> np.ndarray:

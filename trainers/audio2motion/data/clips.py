@@ -78,8 +78,13 @@ class Clips(Dataset):
         return int(self._ends[-1])
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> Clip:
-        stretches = [self.split.training[n] for n in self._ends.searchsorted(indices, "right")]
-        return self.batch([self._draw(stretch, rng) for stretch in stretches])
+        return self.batch(self._drawn(indices, rng))
+
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        return [
+            f"{self.survey.takes[s.take].name} (frames {s.frames[0]}-{s.frames[-1]})"
+            for s in self._drawn(indices, rng)
+        ]
 
     def batch(self, stretches: list[Stretch]) -> Clip:
         """None of them is longer than the window."""
@@ -145,6 +150,10 @@ class Clips(Dataset):
     @property
     def details(self) -> dict[str, str]:
         return self.survey.describe(self.split.names(self.survey))
+
+    def _drawn(self, indices: np.ndarray, rng: np.random.Generator) -> list[Stretch]:
+        stretches = [self.split.training[n] for n in self._ends.searchsorted(indices, "right")]
+        return [self._draw(stretch, rng) for stretch in stretches]
 
     def _draw(self, stretch: Stretch, rng: np.random.Generator) -> Stretch:
         window, frames = self.settings.window, stretch.frames

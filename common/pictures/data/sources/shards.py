@@ -44,9 +44,7 @@ class ShardPictures(PictureSource):
         return len(self.index)
 
     def name(self, index: int) -> str:
-        block = int(self.index.ends.searchsorted(index, "right"))
-        key = self.shards.samples(np.array([index]))[0].get("__key__", f"sample {index}")
-        return f"{PurePath(self.index.path_of(block)).name}: {key}"
+        return self.shards.name_of(index)
 
     def read(self, index: int) -> Stored:
         return self.readers([index])[0]()

@@ -1,0 +1,52 @@
+"""The pictures in a batch of any shape, for people to look at."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common.files import replacing
+from common.step.batches import map_tensors
+
+_SMALLEST_SIDE, _LARGEST_SIDE = 8, 256
+
+
+def pictures_in(batch: Any) -> list[Image.Image]:
+    """From its first tensor of that shape. Floats are stretched to the full range."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        channels = (1, 3, 4) if tensor.dtype == torch.uint8 else (1, 3)
+        is_large = tensor.ndim == 4 and len(tensor) and min(tensor.shape[2:]) >= _SMALLEST_SIDE
+        if is_large and tensor.shape[1] in channels and tensor.layout == torch.strided:
+            found.append(tensor)
+        return tensor
+
+    map_tensors(note, batch)
+    if not found or found[0].is_complex():
+        return []
+    pixels = found[0].detach().cpu()
+    if pixels.dtype != torch.uint8:
+        pixels = pixels.float().nan_to_num(0, 0, 0)
+        low, high = pixels.aminmax()
+        pixels = ((pixels - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
+    rows = pixels.permute(0, 2, 3, 1).squeeze(3).numpy()
+    pictures = [Image.fromarray(np.ascontiguousarray(row)).convert("RGB") for row in rows]
+    for picture in pictures:
+        picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    return pictures
+
+
+def save_sheet(pictures: list[Image.Image], path: Path) -> None:
+    """Row by row, in a grid that is about square."""
+    columns = math.ceil(len(pictures) ** 0.5)
+    width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height))
+    for number, picture in enumerate(pictures):
+        sheet.paste(picture, (number % columns * width, number // columns * height))
+    with replacing(path) as aside:
+        sheet.save(aside, "png")
