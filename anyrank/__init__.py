@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from common.distributed.activity import long_work as long_work
     from common.distributed.bootstrap import bootstrap as bootstrap
     from common.distributed.chunks import in_chunks as in_chunks
+    from common.distributed.slices import full_state_dict as full_state_dict
     from common.distributed.world import World as World
     from common.errors import Refusal as Refusal
     from common.files import write_atomically as write_atomically

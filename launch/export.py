@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from common.errors import Refusal, refusing_os_errors
+from common.runs.frozen import SLICES_FILE
 from common.runs.stored import StoredModel
 from common.settings.run import RunSettings
 from launch.models import (
@@ -38,13 +39,21 @@ def export(
     if form == "safetensors" and truncation != 1:
         raise Refusal("Weights have no truncation.", "Leave it out, or add --format onnx or pt2.")
     if (model := chosen_model(run, checkpoint)).is_of_script and form == "safetensors":
-        _export_script(model, out)
+        from common.training.script import ScriptSettings
+
+        _export_parts(model, model.settings(ScriptSettings), out)
         return
     trainer, settings = trainer_and_settings(model, assignments, module=module)
 
     import torch
 
     from common.runs.export import write_export
+    from common.training.trainer import Trainer
+
+    lacks_own = trainer.exported.__func__ is Trainer.exported.__func__  # type: ignore[attr-defined]
+    if lacks_own and form == "safetensors" and (model.path / SLICES_FILE).exists():
+        _export_parts(model, settings, out)
+        return
 
     parts = trainer.exported(settings, model, torch.device("cpu"))
     add = None if form == "safetensors" else _portable(trainer, settings, model, form, truncation)
@@ -68,11 +77,10 @@ def _portable(
     return partial(write_portable, sampler, form)
 
 
-def _export_script(model: StoredModel, out: Path) -> None:
+def _export_parts(model: StoredModel, settings: RunSettings, out: Path) -> None:
     from common.runs.export import write_script_export
-    from common.training.script import ScriptSettings
 
     with refusing_os_errors(f"write {out}", "Choose another --out."):
-        parts = write_script_export(model, model.settings(ScriptSettings), out.resolve())
+        parts = write_script_export(model, settings, out.resolve())
     call = f"anyrank.find_model({str(out)!r}).load({parts[0]!r}, model)"
     print(f"Exported {', '.join(parts)} of step {model.step} to {out}. In Python: {call}")

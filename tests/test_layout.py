@@ -16,6 +16,7 @@ ROWS = [
     ["common.step", "common.monitoring"],
     ["common.nn", "common.data"],
     ["common.runs"],
+    ["common.sharding"],
     ["common.training"],
     ["common.pictures"],
     ["anyrank"],

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,22 @@ COLLECTIVE_TIMEOUT = timedelta(days=14)
 _FORMING_SECONDS = 15.0
 # gloo has a set of connections for each interface, and picks one by the tag.
 _UNUSED_TAGS = range(1 << 20, (1 << 20) + 8)
+
+
+class Subgroup(NamedTuple):
+    """Of some of the ranks: over gloo, and for tensors on their devices."""
+
+    host: Any
+    device: Any
+
+
+def peers_of(rank: int, size: int, group_size: int) -> dict[str, range]:
+    """Under sharding: the ranks of its group, and those that have its place in the others."""
+    first = rank - rank % group_size
+    return {
+        "within": range(first, first + group_size),
+        "across": range(rank % group_size, size, group_size),
+    }
 
 
 def break_gloo(group: Any) -> None:

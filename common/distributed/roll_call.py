@@ -5,6 +5,7 @@ The lowest rank that answers leads. If it dies meanwhile, the next one does.
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from common.distributed import diagnosis
@@ -34,7 +35,7 @@ class RollCall:
         self.open_store = open_store
         self.heard: dict[int, Note | Silence] = {}
 
-    def hold(self) -> Decision:
+    def hold(self, group_size: int = 1) -> Decision:
         began, leader = time.monotonic(), None
         while True:
             left = [r for r in self.current.ranks if not isinstance(self.heard.get(r), Silence)]
@@ -51,7 +52,7 @@ class RollCall:
             if newest.number > self.current.number:
                 return newest
             if leader == self.rank and self._all_have_come(notes, time.monotonic() - began):
-                decision = decide(self.current, self.heard, self.hosts)
+                decision = decide(self.current, self.heard, self.hosts, group_size)
                 port = self.open_store() if len(decision.ranks) > 1 else 0
                 return decision.model_copy(update={"store": (self.rank, port)})
             time.sleep(_POLL_SECONDS)
@@ -74,11 +75,17 @@ class RollCall:
 
 
 def decide(
-    current: Decision, heard: Mapping[int, Note | Silence], hosts: Sequence[str]
+    current: Decision,
+    heard: Mapping[int, Note | Silence],
+    hosts: Sequence[str],
+    group_size: int = 1,
 ) -> Decision:
+    """Under sharding only whole groups can go on."""
     notes = _notes_among(heard)
     answers = {rank: note.answer for rank, note in notes.items() if note.answer}
     healthy = {rank: answer for rank, answer in answers.items() if not answer.error}
+    sizes = Counter(rank // group_size for rank in healthy)
+    healthy = {r: answer for r, answer in healthy.items() if sizes[r // group_size] == group_size}
     errors = [answer.error for answer in answers.values() if answer.error]
     positions = {answer.position or 0 for answer in healthy.values()}
     # An error that would recur, or anything but a death in a takeover, ends the attempt.

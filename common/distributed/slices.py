@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_sharded(tensor: object) -> bool:
     """Without importing DTensor, which takes a second."""
-    return isinstance(tensor, Tensor) and hasattr(tensor, "_local_tensor")
+    placements: Any = getattr(tensor, "placements", ()) if isinstance(tensor, Tensor) else ()
+    return len(placements) == 1 and placements[0].is_shard(0)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,7 +27,35 @@ def sharded_like(like: Any, rows: Tensor) -> Tensor:
     """A tensor of that one's shape, of which this rank has these rows."""
     from torch.distributed.tensor import DTensor
 
-    rows = rows.to(like.device)
-    return DTensor.from_local(
-        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    place = like.device_mesh, like.placements
+    return DTensor.from_local(rows.to(like.device), *place, shape=like.shape, stride=like.stride())
+
+
+def fitted(stored: Any, like: Tensor | None) -> Tensor:
+    """As much of a stored tensor as this rank holds of that one. It may be read only now."""
+    if (
+        like is not None
+        and is_sharded(like)
+        and not is_sharded(stored)
+        and like.shape == stored.shape
+    ):
+        rows = rows_of(like)
+        return sharded_like(like, stored[rows.start : rows.stop])
+    return stored if isinstance(stored, Tensor) else stored[:]
+
+
+def full_state_dict(module: nn.Module) -> dict[str, Any]:
+    """A module's state_dict, with whole tensors in CPU memory in place of sharded ones.
+
+    One rank may call this alone.
+    """
+    state = module.state_dict()
+    for prefix, block in list(module.named_modules(remove_duplicate=False)):
+        if hasattr(type(block), "unshard"):
+            fsdp: Any = block
+            fsdp.unshard()
+            for name, parameter in block.named_parameters(prefix, remove_duplicate=False):
+                if is_sharded(state.get(name)) and not is_sharded(parameter):
+                    state[name] = parameter.detach().to("cpu", copy=True)
+            fsdp.reshard()
+    return state

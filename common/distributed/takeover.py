@@ -7,8 +7,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
@@ -158,7 +157,7 @@ class Takeover:
             with self._deciding:
                 self.world.sever()
             call = RollCall(self.board, self.rank, self.hosts, self.decision, self._open_store)
-            decision = call.hold()
+            decision = call.hold(self.world.group_size)
             with self._deciding:
                 has_answered = self._answer is not None
                 self.decision, self._answer = decision, None
@@ -177,16 +176,27 @@ class Takeover:
             os._exit(ExitStatus.FAILED)
 
     def _regroup(self, decision: Decision) -> bool:
-        ranks, group = decision.ranks, None
+        def form(kind: str, peers: range) -> Any:
+            def store() -> dist.Store:
+                host, port = self._addresses()[decision.store[0]][0], decision.store[1]
+                client = dist.TCPStore(host, port, wait_for_workers=False)
+                return dist.PrefixStore(f"{kind}-{peers.start}", client)
+
+            return groups.form_gloo(store, peers.index(rank), len(peers), self._alarm.is_set)
+
+        ranks, group_size = decision.ranks, self.world.group_size
+        rank, wanted = ranks.index(self.rank), {"all": range(len(ranks))}
+        if group_size > 1:
+            wanted |= groups.peers_of(rank, len(ranks), group_size)
         if len(ranks) > 1:
-            host, port = self._addresses()[decision.store[0]][0], decision.store[1]
-            store = partial(dist.TCPStore, host, port, wait_for_workers=False)
             self._watch_neighbour()
-            group = groups.form_gloo(store, ranks.index(self.rank), len(ranks), self._alarm.is_set)
+        formed = {kind: form(kind, peers) for kind, peers in wanted.items() if len(peers) > 1}
         with self._deciding:
-            if len(ranks) > 1 and (group is None or self._alarm.is_set()):
+            if formed and (None in formed.values() or self._alarm.is_set()):
                 return False
-            self.world.shrink([self.members[r] for r in ranks], ranks.index(self.rank), group)
+            group = formed.pop("all", None)
+            subgroups = {kind: groups.Subgroup(each, each) for kind, each in formed.items()}
+            self.world.shrink([self.members[r] for r in ranks], rank, group, subgroups)
         if self.world.is_main:
             self.responder.lead(self._maybe_alive())
         return True

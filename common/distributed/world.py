@@ -57,6 +57,10 @@ class World:
         self._is_severed = False
         # Destroying a broken group can block.
         self._former_groups: list[object] = []
+        # Under sharding: how many ranks hold the state between them, and what must be done first.
+        self.group_size = 1
+        self.subgroups: dict[str, groups.Subgroup] = {}
+        self.before_collective: Callable[[], object] | None = None
 
     @property
     def rank(self) -> int:
@@ -71,19 +75,22 @@ class World:
         return self.rank == 0
 
     @property
+    def is_severed(self) -> bool:
+        return self._is_severed
+
+    @property
     def job(self) -> JobId:
         return JobId.merged(member.job for member in self.members)
 
     def share(self, count: int, rank: int | None = None) -> range:
         """A rank's contiguous part of `count` items. Earlier ranks take the remainder."""
         rank = self.rank if rank is None else rank
-        each, extra = divmod(count, self.size)
-        start = rank * each + min(rank, extra)
-        return range(start, start + each + (rank < extra))
+        return _part_of(count, rank, self.size)
 
     def micro_batches(self, count: int) -> range:
-        """Those of a global batch that this rank computes."""
-        return self.share(count)
+        """Those of a global batch that this rank computes. A group's ranks take turns."""
+        group, place = divmod(self.rank, self.group_size)
+        return _part_of(count, group, self.size // self.group_size)[place :: self.group_size]
 
     def barrier(self) -> None:
         self.any([False])
@@ -122,16 +129,23 @@ class World:
                 group.broadcast(tensor, source).wait()
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's equally shaped tensor, stacked in rank order."""
+    def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """Every rank's equally shaped tensor, stacked in rank order. `out` is flat."""
         if self.size == 1:
             return tensor[None]
         sent = self._sendable(tensor.detach()).contiguous().view(-1).view(torch.uint8)
-        gathered = sent.new_empty(self.size * len(sent))
+        is_direct = out is not None and out.device == sent.device
+        gathered = (
+            cast(Tensor, out).view(torch.uint8)
+            if is_direct
+            else sent.new_empty(self.size * len(sent))
+        )
         with self._collective(sent) as group:
             # Renamed in torch 2.13.
             all_gather = getattr(group, "all_gather_single", None) or group._allgather_base
             all_gather(gathered, sent).wait()
+        if out is not None and not is_direct:
+            out.view(torch.uint8).copy_(gathered)
         return gathered.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
 
     def exchange(self, outgoing: Tensor, incoming_rows: Sequence[int]) -> Tensor:
@@ -237,12 +251,21 @@ class World:
         was_intact, self._is_severed = not self._is_severed, True
         if self.size > 1 and was_intact:
             groups.break_gloo(self.host_group or dist.group.WORLD)
+            for subgroup in self.subgroups.values():
+                groups.break_gloo(subgroup.host)
             if self.host_group and not self.generation:
                 groups.abort_nccl()
 
-    def shrink(self, members: list[Member], rank: int, group: dist.ProcessGroup | None) -> None:
+    def shrink(
+        self,
+        members: list[Member],
+        rank: int,
+        group: dist.ProcessGroup | None,
+        subgroups: dict[str, groups.Subgroup] | None = None,
+    ) -> None:
         """Go on as these survivors, over gloo."""
-        self._former_groups.append(self.host_group)
+        self._former_groups += [self.host_group, self.subgroups]
+        self.subgroups = subgroups or {}
         self.placement = replace(self.placement, rank=rank, world_size=len(members))
         self.members, self.host_group, self._is_severed = members, group, False
         self.generation += 1
@@ -270,6 +293,8 @@ class World:
     def _collective(self, tensor: Tensor) -> Iterator[Any]:
         self.rounds.count_collective()
         self.require_intact()
+        if self.before_collective:
+            self.before_collective()
         try:
             with waiting_for_peers():
                 yield self._group_for(tensor)
@@ -283,6 +308,12 @@ class World:
     def _raise_first(self, error: Exception | None) -> None:
         if self.any([error is not None])[0]:
             raise next(raised for raised in self.gather_objects(error) if raised)
+
+
+def _part_of(count: int, number: int, parts: int) -> range:
+    each, extra = divmod(count, parts)
+    start = number * each + min(number, extra)
+    return range(start, start + each + (number < extra))
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from common.distributed.slices import local
+
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -29,8 +31,8 @@ def update_average(average: nn.Module, network: nn.Module, decay: float) -> None
     targets, sources = [], []
     for target, source in zip(_state(average), _state(network), strict=True):
         if target.is_floating_point():
-            targets.append(target)
-            sources.append(source.to(target.dtype))
+            targets.append(local(target))
+            sources.append(local(source).to(target.dtype))
         else:
             target.copy_(source)
     torch._foreach_lerp_(targets, sources, 1 - decay)
@@ -41,9 +43,8 @@ def follow(average: nn.Module, network: nn.Module, decay: float) -> None:
     """Move parameters towards their namesakes in the network, and copy buffers from there."""
     sources = dict(network.named_parameters())
     names, targets = zip(*average.named_parameters(), strict=True)
-    torch._foreach_lerp_(
-        targets, [sources[n].to(t.dtype) for n, t in zip(names, targets, strict=True)], 1 - decay
-    )
+    goals = [local(sources[n]).to(t.dtype) for n, t in zip(names, targets, strict=True)]
+    torch._foreach_lerp_(list(map(local, targets)), goals, 1 - decay)
     for name, buffer in average.named_buffers():
         buffer.copy_(network.get_buffer(name))
 

@@ -7,8 +7,15 @@ from torch import Tensor, nn
 
 from common.files import building, sha256_of
 from common.runs.frozen import CHECKSUM
+from common.runs.sliced_files import Sliced
 from common.runs.stored import EXPORT_FILE, ExportDescription, StoredModel
-from common.runs.tensor_files import read_records, write_parts, write_records
+from common.runs.tensor_files import (
+    read_part,
+    read_records,
+    write_part_lazily,
+    write_parts,
+    write_records,
+)
 from common.settings import layers
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
@@ -31,7 +38,11 @@ def write_export(
 def write_script_export(model: StoredModel, settings: RunSettings, target: Path) -> list[str]:
     """All that a script tracked but its optimisers. Returns the names."""
     stored = read_records(model.path)
-    tensors = {name: model.read(name) for name in model.parts if "kind" not in stored[name]}
+    tensors = {
+        name: read_part(model.path, name, lazily=True)
+        for name in model.parts
+        if "kind" not in stored[name]
+    }
     records = {
         name: {key: value for key, value in stored[name].items() if key not in (CHECKSUM, "tied")}
         for name in tensors
@@ -50,6 +61,9 @@ def _write(
 ) -> None:
     with building(target) as folder:
         for name, tensors in parts.items():
+            if any(isinstance(tensor, Sliced) for tensor in tensors.values()):
+                write_part_lazily(folder, name, tensors)
+                continue
             # Copies, since safetensors refuses tied weights, and an export's files stand alone.
             plain = {
                 k: t.to("cpu", copy=True).contiguous()

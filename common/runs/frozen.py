@@ -10,6 +10,7 @@ from common.files import sha256_of
 
 FOLDER = "frozen"
 STATE_FILE = "state.json"
+SLICES_FILE = "slices.json"
 # The key, in a part's record, of its file's checksum.
 CHECKSUM = "frozen_sha256"
 
@@ -26,9 +27,7 @@ def find_frozen(checkpoint: Path, checksum: str) -> Path | None:
 def frozen_files_of(checkpoint: Path) -> list[str]:
     """Their names within the run folder."""
     with suppress(OSError, ValueError, AttributeError):
-        records = json.loads((checkpoint / STATE_FILE).read_bytes()).values()
-        checksums = {record.get(CHECKSUM) for record in records} - {None}
-        return [f"{FOLDER}/{checksum}.safetensors" for checksum in sorted(checksums)]
+        return [f"{FOLDER}/{checksum}.safetensors" for checksum in sorted(_needed_by(checkpoint))]
     return []
 
 
@@ -38,12 +37,24 @@ def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> None:
     needed = set()
     for checkpoint in checkpoints:
         try:
-            records = json.loads((checkpoint / STATE_FILE).read_bytes())
+            needed |= _needed_by(checkpoint)
         except FileNotFoundError:
             continue
         except ValueError:
             return  # It may be restored from a backup, and need any of them.
-        needed |= {record.get(CHECKSUM) for record in records.values()}
     for file in files:
         if file.stem not in needed:
             file.unlink()
+
+
+def _needed_by(checkpoint: Path) -> set[str]:
+    records = json.loads((checkpoint / STATE_FILE).read_bytes()).values()
+    checksums = {record.get(CHECKSUM) for record in records} - {None}
+    if (index := checkpoint / SLICES_FILE).exists():
+        entries = (
+            e for of in json.loads(index.read_bytes())["tensors"].values() for e in of.values()
+        )
+        checksums |= {
+            file for entry in entries if "digest" in entry for file, *_ in entry["pieces"]
+        }
+    return checksums

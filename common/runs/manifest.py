@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from common.files import sha256_of
 from common.step.progress import Progress
 
 FORMAT_VERSION = 2
+# Only checkpoints of sharded models have it.
+SLICED_FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 
 
@@ -34,10 +37,13 @@ class Manifest(BaseModel):
     interim: bool = False
     checksums: dict[str, str] = {}
 
-    def write(self, folder: Path) -> None:
-        """Seal a folder whose other files are complete."""
+    def write(self, folder: Path, known: Mapping[str, str] | None = None) -> None:
+        """Seal a folder whose other files are complete. Some checksums may be `known`."""
         fields = self.model_dump(mode="json")
-        fields["checksums"] = {path.name: sha256_of(path) for path in sorted(folder.iterdir())}
+        fields["checksums"] = {
+            path.name: (known or {}).get(path.name) or sha256_of(path)
+            for path in sorted(folder.iterdir())
+        }
         sealed = {**fields, "manifest_checksum": _checksum(fields)}
         (folder / FILE_NAME).write_text(json.dumps(sealed, indent=1) + "\n")
 
@@ -62,10 +68,10 @@ class Manifest(BaseModel):
     def _parse(cls, raw: bytes, folder: Path) -> "Manifest":
         try:
             fields = json.loads(raw)
-            if fields["format_version"] > FORMAT_VERSION:
+            if fields["format_version"] > SLICED_FORMAT_VERSION:
                 raise Refusal(
                     f"{folder} has format version {fields['format_version']}, but this release "
-                    f"reads up to {FORMAT_VERSION}.",
+                    f"reads up to {SLICED_FORMAT_VERSION}.",
                     "Upgrade anyrank, or choose an older checkpoint with --checkpoint STEP.",
                 )
             if fields.pop("manifest_checksum") != _checksum(fields):
@@ -79,9 +85,8 @@ class Manifest(BaseModel):
 
 
 def parts_in(files: Iterable[str]) -> tuple[str, ...]:
-    return tuple(
-        name.removesuffix(".safetensors") for name in files if name.endswith(".safetensors")
-    )
+    own = (name for name in files if not re.match(r"shard-\d+-", name))
+    return tuple(name.removesuffix(".safetensors") for name in own if name.endswith(".safetensors"))
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -4,9 +4,10 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -56,8 +57,12 @@ class Saver:
                 buffers = {k: torch.zeros(t.shape, dtype=t.dtype) for k, t in of_part.items()}
                 self._snapshot[part] = buffers
 
-        self.cost = sum(t.nbytes for of in tensors.values() for t in of.values()) / _BYTES_A_SECOND
+        self.cost = self.cost_of(t for of_part in tensors.values() for t in of_part.values())
         self._pending = self._pool.submit(allocate)
+
+    @staticmethod
+    def cost_of(tensors: Iterable[Tensor]) -> float:
+        return sum(tensor.nbytes for tensor in tensors) / _BYTES_A_SECOND
 
     @property
     def is_idle(self) -> bool:
@@ -170,12 +175,15 @@ class Saver:
             log.warning("Could not remove an old checkpoint: %s.", error)
         self.cost = time.thread_time() - began
 
+    def _write_checkpoint(self, target: Path, manifest: Manifest) -> None:
+        write_checkpoint(target, self._snapshot, manifest, self.may_publish, self._records)
+
     def _write_making_room(self, manifest: Manifest) -> None:
         target = self.checkpoints.path(manifest.step)
         while True:
             try:
                 self._write_frozen()
-                write_checkpoint(target, self._snapshot, manifest, self.may_publish, self._records)
+                self._write_checkpoint(target, manifest)
                 return
             except FileExistsError:
                 return  # A rank that has since been lost wrote it.

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from common.distributed.slices import fitted
 from common.errors import Refusal
 from common.files import building, sha256_of
 from common.runs.checkpoints import Checkpoint
 from common.runs.frozen import CHECKSUM, FOLDER, STATE_FILE, find_frozen
 from common.runs.manifest import Manifest, parts_in
+from common.runs.sliced_files import sliced_in
 from common.step.parts import Record
 
 _SUFFIX = ".safetensors"
@@ -28,11 +31,13 @@ def write_checkpoint(
     manifest: Manifest,
     before_publishing: Callable[[], None],
     records: Mapping[str, Record] | None = None,
+    add: Callable[[Path], Mapping[str, str]] = lambda _: {},
 ) -> None:
+    """`add` puts further files into the folder, and returns the checksums that it knows."""
     with building(target) as folder:
         write_parts(folder, tensors)
         write_records(folder, records or {})
-        manifest.write(folder)
+        manifest.write(folder, add(folder))
         before_publishing()
 
 
@@ -45,6 +50,20 @@ def write_parts(folder: Path, tensors: Mapping[str, dict[str, Tensor]]) -> None:
             raise OSError(str(error)) from error
         # safetensors makes its files private, whatever the umask.
         path.chmod(folder.stat().st_mode & 0o666)
+
+
+def write_part_lazily(folder: Path, part: str, tensors: Mapping[str, Any]) -> None:
+    """With one tensor in memory at a time. Memory that is never written takes no room."""
+    kinds = {key: t if isinstance(t, Tensor) else t[:0] for key, t in tensors.items()}
+    write_parts(
+        folder, {part: {k: torch.empty(t.shape, dtype=kinds[k].dtype) for k, t in tensors.items()}}
+    )
+    with (folder / (part + _SUFFIX)).open("r+b") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+        for key, tensor in tensors.items():
+            file.seek(start + header[key]["data_offsets"][0])
+            file.write(fitted(tensor, None).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def write_records(folder: Path, records: Mapping[str, Record]) -> None:
@@ -69,17 +88,26 @@ def read_records(folder: Path) -> dict[str, Record]:
         return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def read_part(folder: Path, part: str) -> dict[str, Tensor]:
-    """In CPU memory, whichever device wrote it. It lacks frozen weights that were not saved."""
-    return _read(folder, [part], frozen=True)[part]
+def read_part(folder: Path, part: str, lazily: bool = False) -> dict[str, Tensor]:
+    """In CPU memory, whichever device wrote it. It lacks frozen weights that were not saved.
+
+    With `lazily`, tensors that were sharded have only a shape, until `fitted` reads their rows.
+    """
+    return _read(folder, [part], True, lazily)[part]
 
 
-def read_parts(checkpoint: Checkpoint, frozen: bool = True) -> dict[str, dict[str, Tensor]]:
-    return _read(checkpoint.path, parts_in(checkpoint.manifest.checksums), frozen)
+def read_parts(
+    checkpoint: Checkpoint, frozen: bool = True, lazily: bool = False
+) -> dict[str, dict[str, Tensor]]:
+    return _read(checkpoint.path, parts_in(checkpoint.manifest.checksums), frozen, lazily)
 
 
-def _read(folder: Path, parts: Sequence[str], frozen: bool) -> dict[str, dict[str, Tensor]]:
+def _read(
+    folder: Path, parts: Sequence[str], frozen: bool, lazily: bool
+) -> dict[str, dict[str, Tensor]]:
     records = read_records(folder)
+    with _reading("its slices", folder):
+        sliced: dict[str, dict[str, Any]] = sliced_in(folder, frozen)
 
     @cache
     def own(part: str) -> dict[str, Tensor]:
@@ -87,7 +115,8 @@ def _read(folder: Path, parts: Sequence[str], frozen: bool) -> dict[str, dict[st
         if frozen and (checksum := records.get(part, {}).get(CHECKSUM)):
             files.append(find_frozen(folder, checksum) or _refuse_lost(part, checksum))
         with _reading(part, folder):
-            return {key: t for file in files for key, t in load_file(file, device="cpu").items()}
+            whole = {key: t for file in files for key, t in load_file(file, device="cpu").items()}
+        return whole | {key: t if lazily else t[:] for key, t in sliced.get(part, {}).items()}
 
     def tied(part: str) -> dict[str, Tensor]:
         ties = records.get(part, {}).get("tied", {}).items()

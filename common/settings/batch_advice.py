@@ -36,6 +36,13 @@ def idle_warning(settings: RunSettings, ranks: int) -> str | None:
     )
 
 
+def sharding_advice(group_size: int) -> str:
+    cause = "The weights, gradients and optimiser state take most of the memory."
+    if group_size > 1:
+        return f"{cause} Shard them over more than {group_size} ranks, or in smaller blocks."
+    return f"{cause} Shard the model over several ranks, with run.shard() or Trainer.shard()."
+
+
 def out_of_memory_advice(settings: RunSettings) -> str:
     size = largest_divisor(settings.batch, at_most=settings.micro_batch // 2)
     if not size:

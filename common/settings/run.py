@@ -23,7 +23,7 @@ OF_THE_SAME_RUN = (
     *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
     *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
-    *("unused_parameters", "spot_check_every", "skip_steps"),
+    *("unused_parameters", "spot_check_every", "skip_steps", "shard_group"),
 )
 _MOST_MICRO_BATCHES = 1_000_000
 
@@ -115,6 +115,8 @@ class RunSettings(Section):
     cuda: CudaSettings = CudaSettings()
     compile: bool = False
     """Compile a traceable trainer's phases whole, and otherwise the networks."""
+    shard_group: NonNegativeInt = 0
+    """For a model given to shard(): the ranks that hold one copy between them; 0 is all."""
     overlap: bool = True
     """Sum gradients while the last backward pass is still running. It changes no result."""
     profile: ProfileSettings = ProfileSettings()
@@ -186,7 +188,7 @@ class RunSettings(Section):
 # Only these can clash: trainers were free to use the names before RunSettings did.
 _ONCE_FREE = (
     *("cuda", "compile", "overlap", "profile", "trackers", "save_frozen", "unused_parameters"),
-    *("skip_steps", "spot_check_every"),
+    *("skip_steps", "spot_check_every", "shard_group"),
 )
 
 

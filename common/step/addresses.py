@@ -73,7 +73,8 @@ class Addresses:
             raise Refusal(
                 f"{called} holds {len(strays)} parameter(s) that would be in no checkpoint, such "
                 f"as one of shape {list(strays[0].shape)}.",
-                "Their module must be an attribute of the trainer, or be given to run.track().",
+                "Their module must be an attribute of the trainer, or be given to run.track(). "
+                "Make the optimiser after any run.shard().",
             )
         return [self.parameters[parameter] for parameter in parameters]
 

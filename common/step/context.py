@@ -61,6 +61,8 @@ class StepContext:
     forecasts: dict[tuple[str, int], Forecast] = field(default_factory=dict)
     # From a phase's name, its global batch and this rank's share of that.
     inspector_for: Callable[[str, int, Mapping[int, Any]], Inspector | None] = lambda *_: None
+    # Under sharding, what takes the place of Phase.
+    make_phase: Callable[..., Any] | None = None
     # Spikes and skipped updates that have not been written down yet.
     events: list[dict[str, Any]] = field(default_factory=list)
     reports: ReportPool = field(init=False)
@@ -76,7 +78,7 @@ class StepContext:
         world, settings = self.world, self.settings
         # Batch norm's collectives would mix with the sum's, and a traced phase is one call.
         is_possible = not (settings.sync_batch_norm or self.tracer or world.generation)
-        if world.size > 1 and settings.overlap and is_possible:
+        if world.size > 1 and not self.make_phase and settings.overlap and is_possible:
             return self.forecasts.setdefault((phase, repeat), Forecast())
         return None
 

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from common.distributed.activity import waiting_for_peers
+from common.distributed.slices import local
 
 _COLUMNS = 251
 
 
 def summary_of(tensor: Tensor) -> Tensor:
-    """Sums the bits by columns on the tensor's own device, which is far faster than hashing."""
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    """Sums the bits by columns on the tensor's own device, which is far faster than hashing.
+
+    Of a sharded tensor it sees this rank's rows.
+    """
+    raw = local(tensor).detach().contiguous().view(-1).view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
     whole_rows = len(raw) - len(raw) % (8 * _COLUMNS)
@@ -22,7 +26,25 @@ def summary_of(tensor: Tensor) -> Tensor:
 
 def digest_of(tensor: Tensor) -> str:
     """Checkpoints keep these for frozen weights, so the result must never change."""
-    summary = summary_of(tensor)
+    return digest_of_summary(summary_of(tensor))
+
+
+def summary_of_slice(rows: Tensor, start: int, whole: int) -> tuple[Tensor, Tensor]:
+    """The columns and the tail that these bytes, from `start` on, add to the summary of a `whole`.
+
+    The tail has one place more, so that it is never empty.
+    """
+    raw, width = rows.detach().contiguous().view(-1).view(torch.uint8), 8 * _COLUMNS
+    end_of_columns = whole - whole % width
+    body, rest = raw.tensor_split([max(0, end_of_columns - start)])
+    before = start % width
+    padded = torch.nn.functional.pad(body, (before, width - (before + len(body)) % width))
+    tail = raw.new_zeros(whole % width + 1)
+    tail[max(0, start - end_of_columns) :][: len(rest)] = rest
+    return padded.view(torch.int64).view(-1, _COLUMNS).sum(0), tail
+
+
+def digest_of_summary(summary: Tensor) -> str:
     with waiting_for_peers():
         summary = summary.cpu()
     return hashlib.blake2b(summary.numpy().tobytes(), digest_size=8).hexdigest()

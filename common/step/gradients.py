@@ -38,6 +38,10 @@ class LeafGradients:
 
     def require_none_unscaled(self) -> None:
         if self.scaled and self._taken():
+            self.require_scaled(False)
+
+    def require_scaled(self, is_scaled: bool) -> None:
+        if self.scaled and not is_scaled:
             raise Refusal(
                 "With precision=fp16, a plain loss.backward() would miss the loss scale.",
                 "Call step.backward(loss) instead, or use bf16.",

@@ -1,7 +1,7 @@
 """Each kind of thing that a checkpoint holds: how its state is taken, and how it is put back."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeGuard
 
 import torch
@@ -50,6 +50,10 @@ class Part:
 
     def restore(self, tensors: Mapping[str, Tensor], record: Record, changes: Changes) -> None:
         self.held.copy_(tensors[BARE_TENSOR])
+
+    def counterparts(self, keys: Iterable[str]) -> Mapping[str, Tensor | None]:
+        """For stored tensors: the live ones that say how they are sharded."""
+        return self.capture()[0]
 
     def settle(self) -> None:
         """Training begins, so nothing is restored any more."""
@@ -139,6 +143,10 @@ class OptimizerPart(HelperPart):
         else:
             state, rest = _flat_state(tensors), self._tunable(self._state())
         self._load(state, rest, exactly=bool(record))
+
+    def counterparts(self, keys: Iterable[str]) -> Mapping[str, Tensor | None]:
+        by_name = {name: parameter for parameter, name in self.addresses.parameters.items()}
+        return {key: by_name.get(key.partition("/")[0]) for key in keys}
 
     def _state(self) -> Any:
         state, names = self.held.state_dict(), self.addresses.names_in(self.held)

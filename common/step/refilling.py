@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.distributed.slices import local
+
 _CONTAINERS = (dict, list, deque, set)
 
 
@@ -53,11 +55,15 @@ def _overwritten(old: Any, new: Any) -> Any:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return new
     # A constant may be read-only, or expanded.
-    if isinstance(old, Tensor) and not torch.equal(old.cpu(), new.cpu()):
+    if isinstance(old, Tensor) and not torch.equal(_bits_of(old), _bits_of(new)):
         old.copy_(new)
     elif isinstance(old, np.ndarray) and old.tobytes() != new.tobytes():
         old[...] = new
     return old
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    return local(tensor).detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -5,6 +5,7 @@ import json
 
 import torch
 
+from common.distributed.slices import local
 from common.distributed.world import World
 from common.errors import Failure
 from common.step.digests import digest_of
@@ -12,7 +13,9 @@ from common.step.state import Captured, State, Tensors
 from common.text import some_of
 
 
-def require_equal_replicas(state: State, world: World, captured: Captured | None = None) -> None:
+def require_equal_replicas(
+    state: State, world: World, captured: Captured | None = None, called: str = "Rank"
+) -> None:
     if world.size == 1:
         return
     captured, own = captured or state.capture(), dict[str, str]()
@@ -27,7 +30,7 @@ def require_equal_replicas(state: State, world: World, captured: Captured | None
         names = [name for name in {**main, **own} if own.get(name) != main.get(name)]
         if names:
             raise Failure(
-                f"Rank {world.rank} differs from rank 0 in {some_of(names)}.",
+                f"{called} {world.rank} differs from {called.lower()} 0 in {some_of(names)}.",
                 "This state was not saved. Build models after anyrank.Run(), which seeds them, and "
                 "seed nothing by rank. A forward pass must report() what it wants changed, code "
                 "that only one rank runs must change nothing, and all need one kind of hardware.",
@@ -37,7 +40,7 @@ def require_equal_replicas(state: State, world: World, captured: Captured | None
 
 
 def not_finite_in(tensors: Tensors) -> set[str]:
-    named = ((f"{part}.{key}", t) for part, of in tensors.items() for key, t in of.items())
+    named = ((f"{part}.{key}", local(t)) for part, of in tensors.items() for key, t in of.items())
     return {
         name
         for name, tensor in named

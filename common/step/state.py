@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from common.distributed.slices import fitted, is_sharded, local
 from common.errors import Refusal
 from common.step.addresses import Addresses as Addresses
 from common.step.digests import digest_of
@@ -40,7 +41,9 @@ class State:
         parts: Mapping[str, Stateful],
         device: torch.device | None = None,
         save_frozen: bool = True,
+        digest: Callable[[Tensor], str] = digest_of,
     ) -> None:
+        self.digest = digest
         self.device = device or torch.device("cpu")
         self.save_frozen = save_frozen
         self.parts: dict[str, Stateful] = {}
@@ -130,7 +133,10 @@ class State:
                 tensors = self._completed(part, tensors, record, read_whole)
             if self.save_frozen and records:
                 self._unchanged[name] = record.get("frozen", {})
-            part.restore(tensors, record, self.changes)
+            live = part.counterparts(tensors)
+            part.restore(
+                {k: fitted(t, live.get(k)) for k, t in tensors.items()}, record, self.changes
+            )
 
     def require_all_of(self, stored: Iterable[str]) -> None:
         if missing := set(stored) - self.parts.keys():
@@ -145,7 +151,7 @@ class State:
     ) -> dict[str, Tensor]:
         """With its frozen weights, which need no reading where the program has loaded them."""
         live, frozen = part.capture()[0], record.get("frozen", {})
-        tensors = frozen_in(live, record) | stored
+        tensors = frozen_in(live, record, digest_of=self.digest) | stored
         if frozen.keys() - tensors.keys():
             tensors |= read_whole(part.name)
         require_frozen(part.name, record, tensors)
@@ -171,9 +177,9 @@ class State:
 
     def _note_unchanged(self) -> None:
         trained = self._trained()
-        for name in self.parts.keys() - self._unchanged.keys():
+        for name in sorted(self.parts.keys() - self._unchanged.keys()):
             self._unchanged[name] = {
-                k: digest_of(p) for k, p in self._untrained_in(name, trained).items()
+                k: self.digest(p) for k, p in self._untrained_in(name, trained).items()
             }
 
     def _still_frozen(
@@ -182,7 +188,7 @@ class State:
         if not (before := self._unchanged.get(name)):
             return {}
         keys = tensors.keys() & self._untrained_in(name, trained).keys()
-        still = {k: d for k, d in before.items() if k in keys and digest_of(tensors[k]) == d}
+        still = {k: d for k, d in before.items() if k in keys and self.digest(tensors[k]) == d}
         if self.save_frozen and sum(tensors[key].nbytes for key in still) < _LEAST_FROZEN:
             still = {}
         self._unchanged[name] = still
@@ -190,7 +196,10 @@ class State:
 
 
 def frozen_in(
-    live: Mapping[str, Tensor], record: Record, without: Container[str] = ()
+    live: Mapping[str, Tensor],
+    record: Record,
+    without: Container[str] = (),
+    digest_of: Callable[[Tensor], str] = digest_of,
 ) -> dict[str, Tensor]:
     """Those of a module's tensors that are the frozen weights which the record describes."""
     wanted = (
@@ -216,7 +225,9 @@ def _ties(
     ties = {}
     for key, t in tensors.items():
         if t.numel() and not key.startswith("extra/"):
-            place = (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())
+            # A rank's slice may be empty, and then has no address.
+            address = local(t).untyped_storage().data_ptr() if is_sharded(t) else t.data_ptr()
+            place = (t.device, address, t.dtype, t.shape, t.stride())
             if (first := first_names.setdefault(place, [part, key])) != [part, key]:
                 ties[key] = first
     return ties

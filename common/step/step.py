@@ -225,13 +225,16 @@ class Step:
         self._phases[name] += 1
         self._last = None
         context, repeat = self._context, self._phases[name]
+        make_phase: Callable[..., Phase] = context.make_phase or Phase
 
         def tries() -> Iterator[tuple[Phase, Round]]:
             while True:
                 is_retry = self._open is not None
                 data, self._micro = self._share_of(batch, is_retry), None
                 inspector = context.inspector_for(name, batch, data)
-                self._open = Phase(context, name, repeat, data, optimizers, parameters, inspector)
+                self._open = make_phase(
+                    context, name, repeat, data, optimizers, parameters, inspector
+                )
                 yield self._open, (joint_work := context.world.rounds.round())
                 if joint_work.votes is not None and not self._open.must_repeat:
                     self.batches_summed.add(batch)

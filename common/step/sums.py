@@ -80,6 +80,8 @@ class GradientSum(ABC):
     """After `open`, and the transfer of every bucket, `flat` is the sum over all ranks."""
 
     flat: Tensor
+    # Whether each micro-batch must come once, and in its turn.
+    is_ordered = False
 
     def __init__(self, world: World, count: int) -> None:
         self.world = world
@@ -88,6 +90,10 @@ class GradientSum(ABC):
     @abstractmethod
     def add(self, index: int, gradients: Gradients) -> None:
         """Take the gradients of this rank's next micro-batch, which it may overwrite."""
+
+    @abstractmethod
+    def keeps(self, index: int) -> bool:
+        """Whether `add` would keep that one's gradients, and not add them into earlier ones."""
 
     @abstractmethod
     def open(self, layout: FlatLayout) -> None: ...
@@ -113,6 +119,9 @@ class AllReduceSum(GradientSum):
     def add(self, index: int, gradients: Gradients) -> None:
         self.gradients = added(self.gradients, gradients)
 
+    def keeps(self, index: int) -> bool:
+        return not self.gradients
+
     def open(self, layout: FlatLayout) -> None:
         self.flat, self.gradients = layout.fill(layout.empty(), self.gradients), {}
 
@@ -131,12 +140,17 @@ class TreeSum(GradientSum):
     so that what is in transit takes little memory.
     """
 
+    is_ordered = True
+
     def __init__(self, world: World, count: int) -> None:
         super().__init__(world, count)
         self.tree: Tree[Gradients] = Tree(added)
 
     def add(self, index: int, gradients: Gradients) -> None:
         self.tree.push(range(index, index + 1), gradients)
+
+    def keeps(self, index: int) -> bool:
+        return index % 2 == 0 or not self.tree.nodes
 
     def open(self, layout: FlatLayout) -> None:
         root = self.tree.take_root() if self.world.size == 1 else None

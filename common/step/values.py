@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.distributed.slices import is_sharded
 from common.errors import Refusal
 
 # JSON. A list or a plain value stands for itself; a dictionary's "type" says what it stands for.
@@ -48,7 +49,7 @@ class Encoder:
             return value
         if kind in _AS_TEXT:
             return {"type": kind.__name__, "text": _AS_TEXT[kind][0](value)}
-        if kind in (Tensor, nn.Parameter):
+        if kind in (Tensor, nn.Parameter) or is_sharded(value):
             return self._tensor(value, path)
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._array(value, path)

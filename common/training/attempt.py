@@ -7,8 +7,6 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
-import torch
-
 from common.distributed import activity
 from common.distributed.board import listen
 from common.distributed.bootstrap import bootstrap
@@ -17,12 +15,12 @@ from common.distributed.groups import COLLECTIVE_TIMEOUT
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.takeover import Takeover
 from common.distributed.watchdog import Watchdog
-from common.errors import ExplainedError, Failure, Interrupted, Refusal
+from common.errors import ExplainedError, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
 from common.runs.replay import REPLAY_VARIABLE
-from common.settings.batch_advice import out_of_memory_advice
 from common.settings.flags import Request
+from common.training.advice import with_advice
 from common.training.banner import introduce
 from common.training.ending import Ending
 from common.training.loop import Loop
@@ -196,15 +194,10 @@ class Attempt:
         return self.loop is None and (joint or isinstance(error, Interrupted))
 
     def _with_advice(self, error: BaseException) -> BaseException:
-        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-            return error
         assert self.takeover
-        now = activity.current
-        return Failure(
-            f"{self.takeover.name} ran out of memory at step {now.step}, {now.label}.",
-            out_of_memory_advice(self.loop.settings if self.loop else self.plan.settings),
-        )
+        settings = self.loop.settings if self.loop else self.plan.settings
+        state = self.loop.session.state if self.loop else None
+        return with_advice(error, self.takeover.name, self.world, settings, state)
 
 
 def launch(trainer: type[AnyTrainer], request: Request) -> int:

@@ -32,6 +32,7 @@ def introduce(session: Session, world: World, folder: str) -> None:
         "Data": session.trainer.data.summary,
         **session.trainer.data.details,
         "Parameters": _parameter_counts(session),
+        **({"Sharding": _groups(world)} if session.sharded else {}),
         "Run folder": f"{folder} ({start})",
     }
     for name, text in rows.items():
@@ -47,6 +48,12 @@ def introduce(session: Session, world: World, folder: str) -> None:
     ):
         if warning:
             log.warning("%s", warning)
+
+
+def _groups(world: World) -> str:
+    groups = world.size // world.group_size
+    takeover = "one whole group can take over" if groups > 1 else "no takeover"
+    return f"{groups} group(s) of {world.group_size} ranks; {takeover}"
 
 
 def _devices(world: World) -> str:

@@ -60,6 +60,11 @@ class Ending:
         saved = max(folder.checkpoints.steps(), default=None)
         lines = [f"Failed: {incident.headline}", incident.details.rstrip()]
         lines += [f"The other ranks finished step {saved} and saved it."] * taken_over
+        if loop and loop.session.sharded and not taken_over and loop.progress.step != (saved or 0):
+            lines.append(
+                "No whole group of ranks could save the sharded model, "
+                "so the run falls back on its last save."
+            )
         resumes = f"{self.writer.same_command} resumes from step {saved}."
         self.console.shout(
             "\n".join(filter(None, [*lines, resumes if saved else "Nothing was saved."]))

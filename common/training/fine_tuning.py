@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from common.distributed.slices import fitted
 from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.manifest import Damaged, Manifest
 from common.runs.remote.fetching import fetch_model
-from common.runs.stored import EXPORT_FILE, GENERATOR, find_model
+from common.runs.stored import EXPORT_FILE, GENERATOR, StoredModel, find_model
 from common.runs.tensor_files import read_parts
 from common.step.state import State, Tensors
 from common.training.trainer import AnyTrainer
@@ -28,6 +29,11 @@ class Source(NamedTuple):
     tensors: Tensors
     origin: Path
     is_export: bool = False
+
+    def in_memory(self) -> "Source":
+        """Until then, tensors that were sharded are read only as far as they are needed."""
+        tensors = {p: {k: fitted(t, None) for k, t in of.items()} for p, of in self.tensors.items()}
+        return self._replace(tensors=tensors)
 
     def offered_to(self, state: State) -> Tensors:
         """An export's generator goes to the parts that it fits best, such as G and G_ema."""
@@ -53,21 +59,28 @@ def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -
     if (original := world.together(lambda: trainer.original_weights(path))) is not None:
         return Source(original, path)
     if world.on_main(lambda: _is_export(path)):
-        return world.on_main(lambda: _weights_at(trainer, path))
+        model = world.on_main(lambda: find_model(path))
+        about = world.on_main((path / EXPORT_FILE).read_bytes)
+        if world.any([not _is_export(path) or (path / EXPORT_FILE).read_bytes() != about])[0]:
+            return world.on_main(lambda: _exported(model, path))
+        return world.together(lambda: _exported(model, path))
     checkpoint = world.on_main(lambda: find_checkpoint(path))
     if world.any([not _is_here(checkpoint)])[0]:
         return world.on_main(lambda: Source(_read(checkpoint), checkpoint.path))
-    return Source(world.together(lambda: _read(checkpoint)), checkpoint.path)
+    return Source(world.together(lambda: _read(checkpoint, lazily=True)), checkpoint.path)
 
 
 def _weights_at(trainer: type[AnyTrainer], path: Path) -> Source:
     if (original := trainer.original_weights(path)) is not None:
         return Source(original, path)
     if _is_export(path):
-        model = find_model(path)
-        return Source({part: model.read(part) for part in model.parts}, path, is_export=True)
+        return _exported(find_model(path), path)
     checkpoint = find_checkpoint(path)
     return Source(_read(checkpoint), checkpoint.path)
+
+
+def _exported(model: StoredModel, path: Path) -> Source:
+    return Source({part: model.read(part) for part in model.parts}, path, is_export=True)
 
 
 def _is_export(path: Path) -> bool:
@@ -84,10 +97,10 @@ def _is_here(checkpoint: Checkpoint) -> bool:
     return False
 
 
-def _read(source: Checkpoint) -> Tensors:
+def _read(source: Checkpoint, lazily: bool = False) -> Tensors:
     for warning in source.warnings:
         log.warning("%s Taking an earlier one.", warning)
-    return read_parts(source)
+    return read_parts(source, lazily=lazily)
 
 
 @torch.no_grad()
@@ -106,7 +119,7 @@ def take_from(state: State, stored: Tensors, origin: Path, only: list[str] | Non
             elif offered[key].shape != tensor.shape:
                 fresh.append(f"{part}.{key} ({list(offered[key].shape)} -> {list(tensor.shape)})")
             else:
-                taken.append(tensor.copy_(offered[key]))
+                taken.append(tensor.copy_(fitted(offered[key], tensor)))
     # A script may track a new part by itself.
     if not taken and only and not stored.keys() & only:
         log.warning("%s has no %s, which starts afresh.", origin, " or ".join(only))

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from common.data.loader import Loader
 from common.distributed import activity
@@ -17,7 +17,6 @@ from common.runs.outcome import Outcome
 from common.runs.scores import Evaluation, Goal
 from common.settings.run import is_among
 from common.step.phase import StepContext
-from common.step.replicas import require_equal_replicas
 from common.step.step import Step
 from common.training.compilers import compilers_for
 from common.training.discovery import module_of
@@ -46,7 +45,7 @@ class Loop:
         self.settings = settings = session.engine
         self.progress = progress = session.progress
         self.first_step = progress.step
-        trainer = session.trainer
+        trainer, saving = session.trainer, _saving_for(session)(session, world, writer)
         compiler, tracer = compilers_for(trainer, settings)
         self.context = StepContext(
             world,
@@ -57,6 +56,7 @@ class Loop:
             compiler,
             session.schedule,
             tracer=tracer,
+            make_phase=session.sharded.make_phase if session.sharded else None,
         )
         self.loader = Loader(
             trainer.data,
@@ -70,7 +70,7 @@ class Loop:
         self.timing = Timing(world, len(self.loader.share))
         self.spot_checks = SpotChecks(session, world, writer)
         self.context.inspector_for = lambda name, _, share: self.spot_checks.for_phase(name, share)
-        self.saving = Saving(session, world, writer)
+        self.saving = saving
         self.wholeness = Wholeness(session)
         self.context.reread = self.loader.reread
         self.context.before_first_phase = self.wholeness.begin_first_phase
@@ -90,7 +90,7 @@ class Loop:
         self.omissions = Omissions(session, lambda: self.step)
 
     def start(self) -> None:
-        require_equal_replicas(self.session.state, self.world)
+        self.saving.require_equal()
         if self.session.trainer.is_script:
             self.scoring.apply_rules()
 
@@ -177,7 +177,7 @@ class Loop:
     def unsaved_whole_step(self) -> int | None:
         """After a failure: the step whose state this rank still holds, if it is worth saving."""
         step, progress = self.step, self.progress
-        if self.spot_checks.is_faulty:
+        if self.spot_checks.is_faulty or self.session.sharded:
             return None
         is_changed = step and (step.batches_summed or self.omissions.updates > self._updates_before)
         if is_changed or progress.step == self.saving.last_step or progress.skips_in_a_row:
@@ -199,9 +199,13 @@ class Loop:
     def previewing(self) -> Iterator[None]:
         """If this fails and leaves the weights as they were, training goes on."""
         modes = {m: m.training for m in self.session.state.addresses.modules.values()}
+        sharded = self.session.sharded
         with self.timing.spent_on("other"), self.wholeness.comparing():
             try:
-                with self.context.stock_layers.unchanged():
+                with (
+                    self.context.stock_layers.unchanged(),
+                    sharded.previewing() if sharded else nullcontext(),
+                ):
                     yield
             except Exception as error:
                 if isinstance(error, PeerLost) or not self.wholeness.has_same_weights():
@@ -299,6 +303,7 @@ class Loop:
             run_dir=self.folder.name,
             retry=not finished and reason != STOP_COMMAND,
         )
+        self.saving.finish_together()
         self.world.on_main(lambda: self._finish_on_main(outcome))
         return outcome
 
@@ -331,3 +336,11 @@ class Loop:
         look = f"sample {folder}{best}{own}" if trainer.can_sample() else f"report {folder}"
         advice = f"Next: `anyrank {look}`, or {onward} to go on."
         log.info("%s at step %d%s. %s", verb, step, why, advice)
+
+
+def _saving_for(session: Session) -> type[Saving]:
+    if not session.sharded:
+        return Saving
+    from common.training.sharded_saving import ShardedSaving
+
+    return ShardedSaving

@@ -41,7 +41,9 @@ class NodeCopies:
         self.folder = folder
         self.world = world
         self.patience = patience
-        self.keepers = self._find_keepers() if world.size > 1 else [0]
+        # For each rank, a number that is equal where they see the same folder.
+        self.disks = self._find_disks() if world.size > 1 else [0]
+        self.keepers = sorted({self.disks.index(disk) for disk in self.disks})
         self.keeps_a_copy = world.rank in self.keepers[1:]
 
     def bring_in_the_newest(self, only_same_run: bool) -> None:
@@ -79,7 +81,7 @@ class NodeCopies:
             becomes_visible(path / name, self.patience)
         return Checkpoint(path, checkpoint.manifest, checkpoint.warnings)
 
-    def _find_keepers(self) -> list[int]:
+    def _find_disks(self) -> list[int]:
         """By creating one file, which NFS decides at the server. Looking for it would be cached."""
         world, marker = self.world, self.folder.lease / f"seen-{self.world.token}"
 
@@ -97,7 +99,7 @@ class NodeCopies:
         creators = world.gather_objects(int(marker.read_text()))
         if world.rank in creators:
             marker.unlink()
-        return sorted({creators.index(creator) for creator in creators})
+        return creators
 
     @property
     def _host(self) -> str:

@@ -68,6 +68,15 @@ class Omissions:
         step, waiting = self.progress.step, self.progress.without_gradient
         if step == self.first_step + 1 or is_last:
             self.check_state(thoroughly=True)
+        if (
+            (sharded := self.session.sharded)
+            and sharded.has_summed_by_itself
+            and self.session.engine.deterministic
+        ):
+            self.note(
+                "Before the update, something sums over sharded tensors in an order that depends "
+                "on the number of processes. If it is clip_grad_norm_, use step.clip_grad_norm()."
+            )
         nothing_moves = (
             step == 1 and not self.progress.skipped_updates and waiting == self._optimized()
         )

@@ -64,7 +64,8 @@ class ReplayLoop(Loop):
         self.write_findings()
         if self.plan.saves:
             self.saving.save()
-            self.saving.finish()
+            self.saving.finish_together()
+            self.world.on_main(self.saving.finish)
         return Outcome(state="stopped", reason="replayed", step=self.progress.step)
 
 

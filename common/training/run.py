@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -26,9 +26,10 @@ from common.errors import ExitStatus, ExplainedError, Failure, Interrupted, Peer
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
+from common.sharding.sharding import Blocks
 from common.step import compiling
 from common.step.seeds import reseed, seeded
-from common.step.state import State, Stateful
+from common.step.state import Stateful
 from common.step.step import Step
 from common.step.stock_layers import StockLayers
 from common.training import command, dry_run
@@ -38,6 +39,8 @@ from common.training.leaving import loop_was_left_on_purpose
 from common.training.loop import Loop
 from common.training.script import Script, ScriptPlan, require_name
 from common.training.validation import Measure, means_over
+
+M = TypeVar("M", bound=nn.Module)
 
 log = logging.getLogger("anyrank")
 
@@ -79,11 +82,25 @@ class Run:
         self.is_main = self.world.is_main
         self.folder = self._attempt.plan.folder.path
         self._script: Script = self._attempt.plan.trainer(self.settings, None, self.device)  # type: ignore[assignment]
-        self._state = State(self._script, {}, self.device, self.settings.save_frozen)
+        self._state = self._start.state_of(self._script)
         # Loading models and data may take long.
         activity.doing("setting up in the script")
         activity.current.long = activity.current.watched = True
         reseed(self.device, self.settings.seed, "initial state")
+
+    def shard(self, model: M | Callable[[], M], blocks: Blocks = ()) -> M:
+        """Leave each rank a slice of the model, on its device. Make the optimiser afterwards.
+
+        `blocks` are modules of it, or their classes, of which one is whole at a time. Given a
+        function that builds the model, no rank needs the memory for all of it.
+        """
+        known = self._state.addresses.parameters
+        with self._ending_on_errors():
+            if self._loop or (
+                isinstance(model, nn.Module) and any(p in known for p in model.parameters())
+            ):
+                raise Refusal("run.shard() was called after run.track().", "Shard first.")
+            return self.world.together(lambda: self._start.sharding.shard(model, blocks))
 
     def track(self, **objects: Stateful) -> None:
         """Have these saved in every checkpoint. On a resume they are restored here."""
@@ -167,6 +184,8 @@ class Run:
             )
         self._hand_back_the_process()
         if self._outcome:
+            if (sharded := self._start.sharding.models) and self._outcome.state == "finished":
+                sharded.close()
             self._attempt.leave_world(self._outcome)
         else:
             self._attempt.withdraw()

@@ -6,6 +6,7 @@ from common.data.streams.dataset import Stream
 from common.distributed.activity import SAVING, doing, long_work
 from common.distributed.world import World
 from common.errors import Failure
+from common.runs.manifest import Manifest
 from common.runs.saver import Saver
 from common.step.replicas import not_finite_in, require_equal_replicas, require_finite
 from common.step.state import Captured
@@ -31,7 +32,7 @@ class Saving:
         self._never_finite = not_finite_in(session.state.tensors())
 
     def reserve(self) -> None:
-        tensors = self.session.state.capture().tensors
+        tensors = self.capture().tensors
         if self.world.is_main:
             self.saver.reserve(tensors)
 
@@ -54,47 +55,63 @@ class Saving:
         is_wanted = (self._is_overdue or interim) and not progress.skips_in_a_row
         return (must_save or is_wanted) and self.last_step != progress.step
 
+    def capture(self) -> Captured:
+        return self.session.state.capture()
+
+    def require_equal(self, captured: Captured | None = None) -> None:
+        require_equal_replicas(self.session.state, self.world, captured)
+
+    def finish_together(self) -> None:
+        """On every rank, before `finish`."""
+
     def finish(self) -> None:
         """On rank 0, which may have become so only after the last save."""
         self.saver.wait()
         step = self.session.progress.step
         if step not in (0, self.saver.started_step, *self.folder.checkpoints.steps()):
-            self._write(self.session.state.capture(), interim=False)
+            self._start(self.capture(), interim=False)
         self.saver.finish(self.settings.disk_patience)
 
     def salvage(self) -> None:
         """After a failure, on the one rank that is left to act."""
         captured = self.session.state.capture()
         require_finite(captured.tensors, self._never_finite)
-        self._write(captured, interim=False)
+        self._start(captured, interim=False)
         self.saver.finish(self.settings.disk_patience)
 
     def save(self) -> None:
-        began, state, interim = time.monotonic(), self.session.state, not self._is_overdue
+        began, interim = time.monotonic(), not self._is_overdue
         doing("comparing the ranks' state")
-        captured = state.capture()
+        captured = self.capture()
         try:
             self.world.repeating(lambda: self._check(captured))
         except Failure:
             self.last_step = self.session.progress.step
             raise
         self.last_step = self.session.progress.step
-        if self.world.is_main:
-            self._write(captured, interim)
+        self._start(captured, interim)
         self._last_of_any = time.monotonic()
         self._stall = self._last_of_any - began
         if not interim:
             self._last_regular, self._is_overdue = self._last_of_any, False
 
     def _check(self, captured: Captured) -> None:
-        require_equal_replicas(self.session.state, self.world, captured)
-        self.world.on_main(lambda: require_finite(captured.tensors, self._never_finite))
+        self.require_equal(captured)
+        self._require_finite(captured)
         if isinstance(data := self.session.trainer.data, Stream) and self.session.progress.stream:
             data.warn_unless_same_on(self.world, self.session.progress.stream)
 
-    def _write(self, captured: Captured, interim: bool) -> None:
+    def _require_finite(self, captured: Captured) -> None:
+        self.world.on_main(lambda: require_finite(captured.tensors, self._never_finite))
+
+    def _start(self, captured: Captured, interim: bool) -> None:
+        if self.world.is_main:
+            manifest = self._manifest(interim)
+            with long_work(SAVING):
+                self.saver.start(captured.tensors, manifest, captured.records, captured.frozen)
+
+    def _manifest(self, interim: bool) -> Manifest:
         # Pruning spares the best checkpoint only if its score has reached the disk.
-        self.folder.scores.flush()
-        manifest = self.session.manifest().model_copy(update={"interim": interim})
-        with long_work(SAVING):
-            self.saver.start(captured.tensors, manifest, captured.records, captured.frozen)
+        if self.world.is_main:
+            self.folder.scores.flush()
+        return self.session.manifest().model_copy(update={"interim": interim})

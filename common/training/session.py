@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -28,6 +29,7 @@ from common.runs.tensor_files import read_part, read_parts, read_records
 from common.settings.batch_advice import require_usable_layout
 from common.settings.layers import show
 from common.settings.run import DataSettings, RunSettings
+from common.sharding.sharding import Sharding
 from common.step.kernels import configure_kernels
 from common.step.model_checks import require_usable_layers
 from common.step.progress import Progress
@@ -37,6 +39,9 @@ from common.step.state import State
 from common.training.fine_tuning import Source, take_from, weights_to_start_from
 from common.training.plan import Plan, Resolved
 from common.training.trainer import AnyTrainer
+
+if TYPE_CHECKING:
+    from common.sharding.models import ShardedModels
 
 log = logging.getLogger("anyrank")
 
@@ -55,6 +60,7 @@ class Session:
     schedule: Schedule
     score: Callable[[], Evaluation] | None = None
     warnings: tuple[str, ...] = ()
+    sharded: "ShardedModels | None" = None
 
     @property
     def workers(self) -> int:
@@ -82,6 +88,13 @@ class Start:
     resolved: Resolved
     checkpoint: Checkpoint | None
     source: Source | None
+    sharding: Sharding
+
+    def state_of(self, trainer: AnyTrainer) -> State:
+        save_frozen = self.resolved.engine.save_frozen
+        return State(
+            trainer, trainer.state(), self.world.device, save_frozen, self.sharding.digest_of
+        )
 
     def build(self) -> Session:
         """Of a Trainer. A script does the same in its own code."""
@@ -105,6 +118,7 @@ class Start:
     def fill(self, state: State, names: list[str]) -> None:
         """Give the parts of these names, which are new in `state`, what they start from."""
         require_usable_layers(state.addresses.modules, self.resolved.settings, self.world)
+        self.sharding.require_usable(state.addresses)
         # Building a scheduler changes a restored optimiser, and restoring a scheduler may too.
         again = [n for n, part in state.parts.items() if isinstance(part, Optimizer | LRScheduler)]
         self.load(state, self.checkpoint, list(dict.fromkeys([*names, *again])))
@@ -115,10 +129,9 @@ class Start:
     def load(state: State, checkpoint: Checkpoint | None, only: list[str] | None = None) -> None:
         if checkpoint:
             missing = state.tensors() if checkpoint.manifest.imported else {}
-            stored = missing | read_parts(checkpoint, frozen=False)
-            state.restore(
-                stored, read_records(checkpoint.path), partial(read_part, checkpoint.path), only
-            )
+            stored = missing | read_parts(checkpoint, frozen=False, lazily=True)
+            read_whole = partial(read_part, checkpoint.path, lazily=True)
+            state.restore(stored, read_records(checkpoint.path), read_whole, only)
 
     def session(self, trainer: AnyTrainer, state: State) -> Session:
         """Call this on every rank, once the state is whole."""
@@ -133,6 +146,7 @@ class Start:
         changes = self.resolved.changes | public
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
+        session.sharded = self.sharding.models
         if isinstance(data, Stream):
             self._begin_stream(data, session)
             return session
@@ -156,13 +170,14 @@ class Start:
         settings, device = self.resolved.settings, self.world.device
         self._require_usable(data)
         reseed(device, settings.seed, "initial state")
-        trainer = self.plan.trainer(settings, data, device)
-        state = State(trainer, trainer.state(), device, self.resolved.engine.save_frozen)
+        with self.sharding.for_trainers():
+            trainer = self.plan.trainer(settings, data, device)
+        state = self.state_of(trainer)
         trainer.check_parts()
         self.fill(state, list(state.parts))
         if self.source:
-            offered = trainer.fit_weights(self.source.offered_to(state))
-            take_from(state, offered, self.source.origin)
+            source = self.source if self.sharding.models else self.source.in_memory()
+            take_from(state, trainer.fit_weights(source.offered_to(state)), source.origin)
         if not self.checkpoint:
             trainer.begin()
         return trainer, state
@@ -215,7 +230,7 @@ def prepare(
         if not plan.trainer.is_script:
             import_quickly("torch._dynamo")
         configure_kernels(engine, world)
-    return Start(plan, world, resolved, checkpoint, source)
+    return Start(plan, world, resolved, checkpoint, source, Sharding(world, engine))
 
 
 def _validated(plan: Plan, checkpoint: Checkpoint | None, world: World) -> Resolved:

@@ -1,7 +1,7 @@
 """A trainer declares its settings, its state and its step. The loop does everything else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.settings.run import RunSettings
+from common.sharding.sharding import Blocks, shard_for_trainer
 from common.step.compiling import Method, forward_methods
 from common.step.parts import has_state_dict
 from common.step.state import Stateful
@@ -18,6 +19,7 @@ from common.step.step import Step
 from common.training.trainer_roles import Configured, Importing, Sampled, Scored
 from common.training.validation import Measure, means_over
 
+M = TypeVar("M", bound=nn.Module)
 S = TypeVar("S", bound=RunSettings)
 D = TypeVar("D", bound=Dataset)
 
@@ -50,6 +52,10 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
     @abstractmethod
     def step(self, step: Step) -> None:
         """One training step. Every rank must run the same phases in the same order."""
+
+    def shard(self, model: M | Callable[[], M], blocks: Blocks = ()) -> M:
+        """In `__init__`, before the optimiser is made: as `Run.shard`."""
+        return shard_for_trainer(model, blocks, self.device)
 
     def begin(self) -> None:
         """Called on every rank before the first step of a new run, and never on a resume."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from common.distributed.slices import full_state_dict
 from common.distributed.world import World
 from common.errors import Refusal
 from common.runs.imported import Imported, ImportRequest
@@ -114,7 +115,8 @@ class Sampled(_Optional, Generic[S]):
             if not hasattr(self, name):
                 modules = (key for key, value in vars(self).items() if isinstance(value, nn.Module))
                 raise MissingPart.of(f"The trainer {self.name}", name, modules)
-            return getattr(self, name).state_dict()
+            held = getattr(self, name)
+            return full_state_dict(held) if isinstance(held, nn.Module) else held.state_dict()
 
         return read
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from common.distributed.slices import is_sharded, local
 from common.step.digests import digest_of
 from common.step.parts import has_state_dict
 from common.step.state import State
@@ -33,7 +34,7 @@ class Untracked:
 
     def look(self) -> None:
         tensors = (t for of_part in self.state.tensors().values() for t in of_part.values())
-        saved = {tensor.data_ptr() for tensor in tensors}
+        saved = {local(tensor).data_ptr() for tensor in tensors}
         variables, before, self._before = _variables_of_the_script(), self._before, {}
         self._follow_aliases(variables)
         names = {id(held): path for path, held in reachable(variables, 2)}
@@ -96,7 +97,9 @@ class Untracked:
         for _, held in reachable(plain, 1):
             if type(held) in (list, dict) and id(held) not in self.state.addresses.part_names:
                 items: Any = held.values() if isinstance(held, dict) else held
-                are_weights = all(type(t) is Tensor and t.shape in shapes for t in items)
+                are_weights = all(
+                    (type(t) is Tensor or is_sharded(t)) and t.shape in shapes for t in items
+                )
                 if are_weights and any(t.ndim > 1 for t in items):
                     same = partial(lambda held: held, held)
                     yield held, same, same
@@ -105,7 +108,7 @@ class Untracked:
 def _summary(contents: object, saved: set[int]) -> object:
     """Without the tensors that a checkpoint holds anyway."""
     if isinstance(contents, Tensor):
-        return None if contents.data_ptr() in saved else digest_of(contents)
+        return None if local(contents).data_ptr() in saved else digest_of(contents)
     if isinstance(contents, Mapping):
         return {repr(key): _summary(value, saved) for key, value in contents.items()}
     if isinstance(contents, list | tuple):

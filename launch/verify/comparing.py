@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from common.runs.folder import RunFolder
+from common.runs.frozen import CHECKSUM
 from common.runs.tensor_files import read_parts, read_records
 
 _TIMED = "samples_per_second"
@@ -56,7 +57,7 @@ def _tensors(run: RunFolder, step: int) -> dict[str, Tensor]:
 def _values(run: RunFolder, step: int) -> dict[str, object]:
     """The state that is no tensors."""
     records = read_records(run.checkpoints.path(step)).items()
-    return {part: record | {"constructed": None} for part, record in records}
+    return {part: record | {"constructed": None, CHECKSUM: None} for part, record in records}
 
 
 def _differ(a: dict[str, Tensor], b: dict[str, Tensor], name: str) -> bool:

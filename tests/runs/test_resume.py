@@ -111,7 +111,7 @@ def test_what_a_kill_during_a_save_leaves_is_cleared(train, run_dir, straight):
 
 def test_a_newer_format_is_refused_not_skipped(train, run_dir):
     train("--save-every", 4)
-    edit_manifest(checkpoint(run_dir), '"format_version": 2', '"format_version": 3')
+    edit_manifest(checkpoint(run_dir), '"format_version": 2', '"format_version": 4')
     assert "Upgrade anyrank" in train("--steps", 9, status=2)
     assert "resuming from step 4" in train("--checkpoint", 4)
 

@@ -1,0 +1,161 @@
+"""One module under FSDP2. This file alone reaches into FSDP2's private parts."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from common.distributed.slices import local
+from common.errors import Refusal
+from common.sharding.casts import Casts
+from common.step.batches import map_tensors
+from common.step.digests import summary_of
+from common.step.effects import in_backward
+
+if TYPE_CHECKING:
+    from common.sharding.traffic import Traffic
+
+
+class Block:
+    """The parameters that are gathered, and whose gradients are scattered, together."""
+
+    def __init__(self, module: Any, name: str, traffic: "Traffic") -> None:
+        self.module = module
+        self.name = name
+        self.traffic = traffic
+        self.number = traffic.add(self)
+        self._group = group = module._get_fsdp_state()._fsdp_param_group
+        self._sending: list[int] = []
+        self._is_watched = False
+        self._versions = self._read_versions()
+        self._summaries: list[Tensor] | None = None
+        self._casts = Casts()
+        module.set_custom_all_gather(_Gathering(self))
+        module.set_custom_reduce_scatter(_Scattering(self))
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        self._own: dict[str, Any] = {}
+        for hook in (
+            *(self.pre_backward, self.post_backward, self._register_post_backward_hook),
+            *(self._to_sharded, self._to_unsharded),
+        ):
+            self._own[hook.__name__] = getattr(group, hook.__name__)
+            setattr(group, hook.__name__, hook)
+
+    @staticmethod
+    def has_parameters(module: Any) -> bool:
+        return module._get_fsdp_state()._fsdp_param_group is not None
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [held.sharded_param for held in self._group.fsdp_params]
+
+    @property
+    def slices(self) -> list[Tensor]:
+        """This rank's rows of each parameter: flat, and padded to the size of every rank's."""
+        return [held._sharded_param_data for held in self._group.fsdp_params]
+
+    def begin_micro_batch(self) -> None:
+        self._is_watched = False
+
+    def note_agreement(self) -> None:
+        """All ranks of the group are at the same place in the program."""
+        self._versions = self._read_versions()
+
+    def watch_contents(self, is_on: bool) -> None:
+        """Writes through `.data`, as in swapping in an average, show in nothing else."""
+        self._summaries = list(map(summary_of, self.slices)) if is_on else None
+
+    def changes(self) -> int:
+        """A number for what this rank has done to the weights since the last agreement."""
+        pairs = zip(self._summaries or (), self.slices, strict=False)
+        is_swapped = not all(torch.equal(then, summary_of(now)) for then, now in pairs)
+        return 2 * (self._read_versions() - self._versions) + is_swapped
+
+    def reset(self) -> None:
+        """After an error in a forward pass."""
+        state = self.module._get_fsdp_state()
+        state._training_state = self._group._training_state = type(state._training_state).IDLE
+        state._state_ctx.iter_forward_root = self._group._all_gather_result = None
+        self.module.reshard()
+
+    def pre_backward(self, *arguments: Any) -> None:
+        if torch.is_grad_enabled():
+            raise Refusal(
+                f"A second derivative (create_graph=True) goes through {self.name}, which is "
+                "sharded. FSDP2 cannot differentiate twice, as R1 and other gradient penalties do.",
+                "Leave that network unsharded, or the penalty out.",
+            )
+        self._own["pre_backward"](*arguments)
+
+    def post_backward(self, *_: Any) -> None:
+        """FSDP2 scatters the gradients that the phase wants, but the phase keeps their sum."""
+        self._is_watched, wholes = False, self._wholes()
+        found = {place: p.grad for place, p in wholes.items() if p.grad is not None}
+        self._sending = self.traffic.wanted_of(self, found)
+        for place in found.keys() - self._sending:
+            wholes[place].grad = None
+        del found
+        self._own["post_backward"]()
+        parameters = self.parameters
+        for place in self._sending:
+            parameters[place].grad = None
+
+    def _register_post_backward_hook(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """FSDP2 would pass the inputs through a node of its own, which changes the order in which
+        their gradients add up. Autograd goes from the newest node to the oldest, so the block is
+        done when any input's turn comes.
+        """
+        if in_backward():  # Under a reentrant checkpoint the inputs have no history.
+            return self._own["_register_post_backward_hook"](args, kwargs)
+
+        def watch(tensor: Tensor) -> Tensor:
+            if tensor.grad_fn:
+                tensor.register_hook(self._end_backward)
+            return tensor
+
+        if torch.is_grad_enabled() and not self._is_watched:
+            self._is_watched = True
+            map_tensors(watch, (args, kwargs))
+        return args, kwargs
+
+    def _end_backward(self, _gradient: Tensor) -> None:
+        if self._group._training_state.name == "PRE_BACKWARD":
+            self.post_backward()
+
+    def _to_sharded(self) -> None:
+        if not self._group.is_sharded:
+            self._casts.free(list(self._wholes().values()))
+        self._own["_to_sharded"]()
+
+    def _to_unsharded(self) -> None:
+        self._own["_to_unsharded"]()
+        self._casts.refill()
+
+    def _wholes(self) -> dict[int, nn.Parameter]:
+        held = enumerate(self._group.fsdp_params)
+        return {n: p._unsharded_param for n, p in held if hasattr(p, "_unsharded_param")}
+
+    def _read_versions(self) -> int:
+        return sum(p._version + local(p)._version for p in self.parameters)
+
+
+class _Collective:
+    """What FSDP2 takes in place of one of its own."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _Gathering(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self.block.traffic.gather(self.block, input_tensor, output_tensor)
+
+
+class _Scattering(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self.block.traffic.scatter(self.block, self.block._sending, input_tensor)

@@ -1,0 +1,144 @@
+"""An attempt's sharded models, from the first of them on."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from common.distributed.slices import is_sharded, local, rows_of
+from common.distributed.subworlds import divide
+from common.distributed.world import World
+from common.errors import PeerLost, Refusal
+from common.sharding.blocks import Block
+from common.sharding.phase import ShardedPhase
+from common.sharding.traffic import Traffic
+from common.step.digests import digest_of_summary, summary_of_slice
+
+
+class ShardedModels:
+    def __init__(self, world: World, group_size: int) -> None:
+        self.world = world
+        self._group_of_torch: Any = divide(world, group_size)
+        self.mesh = DeviceMesh.from_group(self._group_of_torch, world.device.type)
+        self.traffic = Traffic(world)
+        self.make_phase = partial(ShardedPhase, self)
+        # The phases that keep a micro-batch's slices apart until it has ended.
+        self.holding: set[str] = set()
+        # Whether torch has summed across the ranks, between a phase and its update.
+        self.has_summed_by_itself = False
+        self._collectives_before: int | None = None
+        world.before_collective = self.traffic.settle
+        self._hook = register_optimizer_step_pre_hook(self._before_update)
+
+    def add(self, model: nn.Module, names: Sequence[str], after_each: Callable[[], None]) -> None:
+        """`names` are those of its blocks, each before any that contains it."""
+        blueprint: Any = None
+        with suppress(Exception):  # Such a model could not be copied unsharded either.
+            blueprint = _copy_with(model, lambda _, tensor: torch.empty_like(tensor, device="meta"))
+        # FSDP2 cannot shard these.
+        scalars = {p for p in model.parameters() if not (p.ndim and p.numel())}
+        for parameter in scalars:
+            parameter.data = parameter.data.to(self.world.device)
+        for name in (*names, ""):
+            block, called = model.get_submodule(name), name or type(model).__name__
+            try:
+                fully_shard(
+                    block, mesh=self.mesh, reshard_after_forward=True, ignored_params=scalars
+                )
+            except (ValueError, NotImplementedError) as error:
+                raise Refusal(f"{called} cannot be sharded: {error}", "Change that.") from None
+            if Block.has_parameters(block):
+                _require_one_type(Block(block, called, self.traffic))
+            after_each()
+        if blueprint is not None:
+            vars(model)["__deepcopy__"] = lambda _memo: self._copy(model, blueprint, names)
+
+    def digest_of(self, tensor: Tensor) -> str:
+        """That of the whole. Call this on every rank."""
+        self.traffic.settle()
+        start = rows_of(tensor).start * tensor.shape[1:].numel() * tensor.element_size()
+        parts = summary_of_slice(local(tensor), start, tensor.numel() * tensor.element_size())
+        columns, tail = (self.traffic.peers.within.gather(part).sum(0) for part in parts)
+        return digest_of_summary(torch.cat([columns.view(torch.uint8), tail[:-1].byte()]))
+
+    def note_gradients(self) -> None:
+        self._collectives_before = self._collectives_of_torch()
+
+    @contextmanager
+    def previewing(self) -> Iterator[None]:
+        """If ranks are lost in it, it is cut short, and the next collective takes that up."""
+        for block in self.traffic.blocks:
+            block.watch_contents(True)
+        try:
+            with suppress(*[PeerLost] * bool(self.world.rounds.recover)):
+                yield
+        finally:
+            for block in self.traffic.blocks:
+                block.watch_contents(False)
+                block.reset()
+
+    def close(self) -> None:
+        """Another rank may still be running a model, after a script's loop."""
+        self._hook.remove()
+        with suppress(PeerLost):
+            self.traffic.settle()
+
+    def _before_update(self, *_: Any) -> None:
+        before, self._collectives_before = self._collectives_before, None
+        if before is not None:
+            self.has_summed_by_itself |= before != self._collectives_of_torch()
+            with suppress(PeerLost):  # The next collective takes that up.
+                self.traffic.settle()
+
+    def _collectives_of_torch(self) -> int:
+        return 0 if self.world.generation else self._group_of_torch._get_sequence_number_for_group()
+
+    @torch.no_grad()
+    def _copy(self, model: nn.Module, blueprint: nn.Module, names: Sequence[str]) -> nn.Module:
+        """FSDP2 has no deepcopy, which averages need. Memory takes no room until written."""
+        live = dict(_tensors_of(model))
+
+        def make(name: str, _: Tensor) -> Tensor:
+            tensor = live[name]
+            made = (
+                torch.empty(tensor.shape, dtype=tensor.dtype)
+                if is_sharded(tensor)
+                else tensor.clone()
+            )
+            return made.requires_grad_(tensor.requires_grad)
+
+        twin = _copy_with(blueprint, make)
+        self.add(twin, names, lambda: None)
+        for name, tensor in _tensors_of(twin):
+            local(tensor).copy_(local(live[name]))
+        for ours, theirs in zip(twin.modules(), model.modules(), strict=True):
+            ours.training = theirs.training
+        return twin
+
+
+def _tensors_of(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def _copy_with(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for name, tensor in _tensors_of(model):
+        made = make(name, tensor)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        memo[id(tensor)] = nn.Parameter(made, made.requires_grad) if is_parameter else made
+    return copy.deepcopy(model, memo)
+
+
+def _require_one_type(block: Block) -> None:
+    if len(types := {str(p.dtype) for p in block.parameters if p.requires_grad}) > 1:
+        raise Refusal(
+            f"{block.name} trains parameters of several types: {', '.join(sorted(types))}.",
+            "Give them one, or name the modules of another type among the blocks.",
+        )

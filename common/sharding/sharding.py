@@ -1,0 +1,153 @@
+"""`run.shard` and `Trainer.shard`. Nothing of FSDP2 is imported until a model is sharded."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from common.distributed.slices import is_sharded
+from common.distributed.subworlds import group_size_for
+from common.distributed.world import World
+from common.errors import Refusal
+from common.settings.run import RunSettings
+from common.sharding.disk import OnDisk
+from common.sharding.optimizers import require_elementwise
+from common.step.addresses import Addresses
+from common.step.digests import digest_of
+
+if TYPE_CHECKING:
+    from common.sharding.models import ShardedModels
+
+M = TypeVar("M", bound=nn.Module)
+# Modules, or their classes.
+Blocks = Iterable[nn.Module | type[nn.Module]]
+
+
+class Sharding:
+    """`models` is None until a model is sharded, which on one process it never is."""
+
+    # The one of the Trainer that is being built.
+    current: "Sharding | None" = None
+
+    def __init__(self, world: World, settings: RunSettings) -> None:
+        self.world = world
+        self.settings = settings
+        self.group_size = group_size_for(settings.shard_group, world.size)
+        self.models: ShardedModels | None = None
+
+    def shard(self, model: M | Callable[[], M], blocks: Blocks) -> M:
+        is_built = isinstance(model, nn.Module)
+        disk = OnDisk()
+        with nullcontext() if is_built or self.group_size == 1 else disk:
+            built = cast(M, model if is_built else model())
+        names = _names_of(blocks, built)
+        if self.group_size == 1:
+            return built.to(self.world.device)
+        self._require_usable()
+        if not self.models:
+            from common.sharding.models import ShardedModels
+
+            self.models = ShardedModels(self.world, self.group_size)
+        for buffer in () if is_built else built.buffers():
+            buffer.data = buffer.data.clone()
+        self.models.add(built, names, disk.release)
+        return built
+
+    def digest_of(self, tensor: Tensor) -> str:
+        """Of the whole, so for a sharded one call this on every rank."""
+        return (
+            self.models.digest_of(tensor)
+            if self.models and is_sharded(tensor)
+            else digest_of(tensor)
+        )
+
+    def require_usable(self, addresses: Addresses) -> None:
+        sharded = {name for p, name in addresses.parameters.items() if hasattr(p, "device_mesh")}
+        if sharded and not self.models:
+            raise Refusal(
+                f"{min(sharded)} was sharded by FSDP2 or DTensor directly.",
+                "Use run.shard(model, blocks=[...]) instead, which builds on them.",
+            )
+        for optimizer in addresses.optimizers if sharded else ():
+            if sharded.intersection(addresses.names_in(optimizer)):
+                require_elementwise(addresses.part_names[id(optimizer)], optimizer)
+
+    @contextmanager
+    def for_trainers(self) -> Iterator[None]:
+        outer, Sharding.current = Sharding.current, self
+        try:
+            yield
+        finally:
+            Sharding.current = outer
+
+    def _require_usable(self) -> None:
+        for name in ("compile", "sync_batch_norm"):
+            if getattr(self.settings, name):
+                raise Refusal(
+                    f"{name} cannot be combined with sharding.", f"Use --set {name}=false."
+                )
+
+
+def shard_for_trainer(model: M | Callable[[], M], blocks: Blocks, device: torch.device) -> M:
+    alone = Sharding.current or Sharding(World(device=device), RunSettings())
+    return alone.shard(model, blocks)
+
+
+def _names_of(blocks: Blocks, model: nn.Module) -> list[str]:
+    """Each before any that contains it. One process refuses what several would."""
+    if not isinstance(model, nn.Module):
+        raise Refusal(
+            f"A {type(model).__name__} cannot be sharded.",
+            "Give a module, or a function that builds one.",
+        )
+    if any(map(is_sharded, model.parameters())):
+        raise Refusal("This model, or a part of it, is sharded already.", "Shard it once, whole.")
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise Refusal(
+            "A model on the meta device has lost the initial values that its code gave it.",
+            "Give a function that builds it, as in run.shard(lambda: Net(), blocks=[Block]). "
+            "That needs no memory for it either.",
+        )
+    named, found = {module: name for name, module in model.named_modules()}, set[nn.Module]()
+    for block in [blocks] if isinstance(blocks, type) else blocks:
+        members = [m for m in named if isinstance(m, block)] if isinstance(block, type) else [block]
+        if not members or any(not isinstance(m, nn.Module) or m not in named for m in members):
+            kind = block if isinstance(block, type) else type(block)
+            raise Refusal(
+                f"blocks names a {kind.__name__} that is no part of the model.",
+                "List some of its modules, such as model.layers, or their classes.",
+            )
+        found.update(called for member in members for called in _callable_in(member))
+    names = [name for module, name in named.items() if module in found and name]
+    names.sort(key=lambda name: -name.count("."))
+    _require_unshared(model, names)
+    return names
+
+
+def _callable_in(module: nn.Module) -> Iterator[nn.Module]:
+    """A list of blocks stands for its members."""
+    if (
+        isinstance(module, nn.ModuleList | nn.ModuleDict)
+        and type(module).forward is nn.Module.forward
+    ):
+        for child in module.children():
+            yield from _callable_in(child)
+    else:
+        yield module
+
+
+def _require_unshared(model: nn.Module, blocks: list[str]) -> None:
+    homes: dict[Tensor, tuple[str, nn.Module]] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    chosen = {modules[name] for name in blocks}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        parts = name.split(".")
+        outer = (modules[".".join(parts[:depth])] for depth in reversed(range(len(parts))))
+        home = next((module for module in outer if module in chosen), model)
+        if (first := homes.setdefault(parameter, (name, home)))[1] is not home:
+            raise Refusal(
+                f"{first[0]} and {name} are one parameter, but would be in different blocks.",
+                "Leave their modules out of blocks, so that both belong to the model itself.",
+            )

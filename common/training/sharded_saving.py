@@ -1,0 +1,70 @@
+"""Saving where no rank holds the whole state, so that all of them take part."""
+
+from common.distributed.activity import SAVING, long_work
+from common.distributed.slices import is_sharded
+from common.distributed.world import World
+from common.errors import Refusal
+from common.sharding.saver import ShardedSaver, whole_of
+from common.step.replicas import require_equal_replicas, require_finite
+from common.step.state import Captured
+from common.training.run_writer import RunWriter
+from common.training.saving import Saving
+from common.training.session import Session
+
+
+class ShardedSaving(Saving):
+    saver: ShardedSaver
+
+    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
+        super().__init__(session, world, writer)
+        assert session.sharded
+        self.traffic = session.sharded.traffic
+        disks = writer.copies.disks if writer.copies else [0]
+        _require_a_disk_for_each_group(disks, world)
+        keep, one_disk = self.settings.keep_checkpoints, len(set(disks)) == 1
+        self.saver = ShardedSaver(self.folder.checkpoints, keep, writer.check, world, one_disk)
+
+    def require_equal(self, captured: Captured | None = None) -> None:
+        state, captured = self.session.state, captured or self.capture()
+        require_equal_replicas(state, self.world, whole_of(captured))
+        tensors = captured.tensors.items()
+        slices = {part: {k: t for k, t in of.items() if is_sharded(t)} for part, of in tensors}
+        sliced, across = Captured(slices, {part: {} for part in slices}), self.traffic.peers.across
+        self.world.together(lambda: require_equal_replicas(state, across, sliced, "Group"))
+
+    def capture(self) -> Captured:
+        """The digests of frozen weights need the group."""
+        return self.world.repeating(super().capture)
+
+    def finish_together(self) -> None:
+        def is_unsaved() -> bool:
+            is_under_way = (saver.started_step, saver.generation) == (step, self.world.generation)
+            if not is_under_way:
+                saver.wait()
+            return not is_under_way and step not in (0, *self.folder.checkpoints.steps())
+
+        saver, step = self.saver, self.session.progress.step
+        saver.catch_up()
+        if self.world.on_main(is_unsaved):
+            self._start(self.capture(), interim=False)
+            saver.catch_up()
+
+    def _require_finite(self, captured: Captured) -> None:
+        self.world.together(lambda: require_finite(captured.tensors, self._never_finite))
+
+    def _start(self, captured: Captured, interim: bool) -> None:
+        with long_work(SAVING):
+            self.saver.start_together(captured, self._manifest(interim))
+
+
+def _require_a_disk_for_each_group(disks: list[int], world: World) -> None:
+    for rank, disk in enumerate(disks):
+        if disk != disks[first := rank - rank % world.group_size]:
+            hosts = (world.members[r].process.host for r in (first, rank))
+            refusal = Refusal(
+                "The ranks that share a sharded model save it together, but those on "
+                f"{' and '.join(hosts)} do not see the same run folder.",
+                "Put it on a shared file system, or set shard_group to the ranks of one node.",
+            )
+            refusal.known_to_all = True
+            raise refusal
