@@ -88,6 +88,19 @@ class Block:
                 "Leave that network unsharded, or the penalty out.",
             )
         self._own["pre_backward"](*arguments)
+        torch.autograd.Variable._execution_engine.queue_callback(self.send_late_gradients)
+
+    def send_late_gradients(self) -> None:
+        """Those that come by a way older than the block's input, such as a cast that autocast has
+        kept from an earlier pass. FSDP2 would add them to the next micro-batch's.
+        """
+        group, state = self._group, self._group._training_state
+        if state.name != "PRE_BACKWARD" and any(
+            p.grad is not None for p in self._wholes().values()
+        ):
+            self.post_backward()
+            group.finalize_backward()
+            group._training_state = state
 
     def post_backward(self, *_: Any) -> None:
         """FSDP2 scatters the gradients that the phase wants, but the phase keeps their sum."""

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from common.step.effects import in_backward
+
 
 class Casts:
     def __init__(self) -> None:
         self._sources: weakref.WeakKeyDictionary[UntypedStorage, tuple[Tensor, torch.dtype]]
         self._sources = weakref.WeakKeyDictionary()
+        self._has_paused_cache = False
 
     def free(self, weights: Sequence[Tensor]) -> None:
         for weight in weights if torch.is_autocast_cache_enabled() else ():
@@ -27,13 +30,19 @@ class Casts:
                     self._sources[cast.untyped_storage()] = weight, cast.dtype
         for storage in list(self._sources):
             storage.resize_(0)
+        if self._has_paused_cache:
+            self._has_paused_cache = False
+            torch.set_autocast_cache_enabled(True)
 
-    @torch.no_grad()
     def refill(self) -> None:
+        # Gradients would reach a cast from a pass without any only at the end of the backward pass.
+        if torch.is_autocast_cache_enabled() and not (torch.is_grad_enabled() or in_backward()):
+            self._has_paused_cache = True
+            torch.set_autocast_cache_enabled(False)
         for storage, (weight, dtype) in list(self._sources.items()):
             if not storage.nbytes():
                 storage.resize_(weight.numel() * dtype.itemsize)
-                weight.new_empty(0, dtype=dtype).set_(storage).copy_(weight.flatten())
+                weight.new_empty(0, dtype=dtype).set_(storage).copy_(weight.detach().flatten())
 
 
 class _Seen(Exception):

@@ -122,6 +122,8 @@ class ShardedPhase(Phase):
         return super()._micro_batch(index, data)
 
     def _take(self, micro: MicroBatch) -> Gradients:
+        for block in self._sums:
+            block.send_late_gradients()
         if stray := next((name for name, p in self.sharded.items() if p.grad is not None), None):
             raise Failure(
                 f"The loss uses {stray} outside its model's forward pass, where it is sharded.",

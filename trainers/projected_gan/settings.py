@@ -51,6 +51,8 @@ class ProjectedGANSettings(PictureRunSettings):
     data: PictureSettings = PictureSettings(mirror=True)
     conditional: Annotated[bool, FIXED] = False
     """Condition on the data's classes, if it has any."""
+    start_at_mean: bool = False
+    """Begin with pictures of the data's mean colour. From grey, short runs may learn negatives."""
     generator: Annotated[GeneratorSettings, FIXED] = GeneratorSettings()
     discriminator: Annotated[DiscriminatorSettings, FIXED] = DiscriminatorSettings()
     features: FeatureSettings = FeatureSettings()

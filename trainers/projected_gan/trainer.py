@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
@@ -39,6 +40,7 @@ S = TypeVar("S", bound=ProjectedGANSettings, default=ProjectedGANSettings)
 
 # The original corrects D's rates for a regulariser at this interval, although it has none.
 _D_INTERVAL = 16
+_PICTURES_FOR_MEAN = 64
 
 
 class ProjectedGAN(PictureTrainer[S]):
@@ -66,6 +68,11 @@ class ProjectedGAN(PictureTrainer[S]):
         """Checkpoints hold the feature network, so only a new run needs its file."""
         if not self._has_features:
             self.projector.load_pretrained(self.settings.features)
+        if self.settings.start_at_mean and not self.settings.init_from:
+            some = np.linspace(0, len(self.data) - 1, _PICTURES_FOR_MEAN).astype(np.int64)
+            colour = torch.from_numpy(self.data.take(some).mean((0, 2, 3)) / 127.5 - 1)
+            for generator in (self.G, self.G_ema):
+                generator.get_parameter("synthesis.to_big.bias").data.copy_(colour)
 
     def step(self, step: Step) -> None:
         step.optimize("G", self.g_loss, self.G_optimizer)

@@ -2,5 +2,6 @@
 extends: quickstart
 steps: 1000
 preview_every: 250
+start_at_mean: false
 data: {mirror: true}
 augment: [color, translation, cutout]

@@ -6,6 +6,7 @@ micro_batch: 8
 log_every: 50
 preview_every: 500
 data: {mirror: false}
+start_at_mean: true
 generator: {latent: 64, width: 8, lite: true}
 discriminator: {widths: [16, 32, 32, 64]}
 features: {network: resnet18, size: 64, mixing: 16}
