@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos fuzz
-.PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data docs format
+.PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
 
@@ -86,6 +86,12 @@ bench-recovery: install
 bench-data: install
 	$(BIN)/python -m benchmarks.data_memory
 	$(BIN)/python -m benchmarks.shards
+
+bench-sharding: install
+	$(BIN)/python -m benchmarks.sharding $(BENCH)
+
+bench-checks: install
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.spot_checks
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from common.distributed.slices import is_sharded, local, rows_of
 from common.distributed.subworlds import divide
 from common.distributed.world import World
 from common.errors import PeerLost, Refusal
+from common.sharding.alignment import Aligned, needs_alignment
 from common.sharding.blocks import Block
 from common.sharding.phase import ShardedPhase
 from common.sharding.traffic import Traffic
@@ -23,7 +27,7 @@ from common.step.digests import digest_of_summary, summary_of_slice
 
 
 class ShardedModels:
-    def __init__(self, world: World, group_size: int) -> None:
+    def __init__(self, world: World, group_size: int, deterministic: bool) -> None:
         self.world = world
         self._group_of_torch: Any = divide(world, group_size)
         self.mesh = DeviceMesh.from_group(self._group_of_torch, world.device.type)
@@ -35,7 +39,12 @@ class ShardedModels:
         self.has_summed_by_itself = False
         self._collectives_before: int | None = None
         world.before_collective = self.traffic.settle
-        self._hook = register_optimizer_step_pre_hook(self._before_update)
+        self._aligns = deterministic and world.device.type == "cpu"
+        self._updating = ExitStack()
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(lambda *_: self._updating.close()),
+        )
 
     def add(self, model: nn.Module, names: Sequence[str], after_each: Callable[[], None]) -> None:
         """`names` are those of its blocks, each before any that contains it."""
@@ -86,16 +95,19 @@ class ShardedModels:
 
     def close(self) -> None:
         """Another rank may still be running a model, after a script's loop."""
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         with suppress(PeerLost):
             self.traffic.settle()
 
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
         before, self._collectives_before = self._collectives_before, None
         if before is not None:
             self.has_summed_by_itself |= before != self._collectives_of_torch()
             with suppress(PeerLost):  # The next collective takes that up.
                 self.traffic.settle()
+        if self._aligns and needs_alignment(optimizer):
+            self._updating.enter_context(Aligned())  # type: ignore[no-untyped-call]
 
     def _collectives_of_torch(self) -> int:
         return 0 if self.world.generation else self._group_of_torch._get_sequence_number_for_group()

@@ -49,7 +49,7 @@ class Sharding:
         if not self.models:
             from common.sharding.models import ShardedModels
 
-            self.models = ShardedModels(self.world, self.group_size)
+            self.models = ShardedModels(self.world, self.group_size, self.settings.deterministic)
         for buffer in () if is_built else built.buffers():
             buffer.data = buffer.data.clone()
         self.models.add(built, names, disk.release)

@@ -300,7 +300,10 @@ class Run:
     ) -> None:
         if not self._outcome:
             self._end(error, at_once=True)
-        self._excepthook(kind, error, traceback)
+        if isinstance(error, ExplainedError):
+            print(error.message, file=sys.stderr)
+        else:
+            self._excepthook(kind, error, traceback)
         self._outcome = self._outcome.model_copy(update={"state": "failed", "reason": repr(error)})
 
     def _at_exit(self, pid: int) -> None:

@@ -21,7 +21,14 @@ import psutil
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["torch.distributed.run", "torch._dynamo", "torch._inductor.config", "common.training.attempt"]
+    [
+        "torch.distributed.run",
+        "torch._dynamo",
+        "torch._inductor.config",
+        "common.training.attempt",
+        "common.training.sharded_saving",
+        "common.sharding.models",
+    ]
 )
 _EXECUTE = subprocess.Popen._execute_child
 

@@ -93,6 +93,8 @@ def main():
             if twist == "penalty":
                 x = torch.randn(4, WIDTH, device=run.device, requires_grad=True)
                 torch.autograd.grad(model.blocks[0](x, x).sum(), x, create_graph=True)
+            if twist == "miscomputes" and is_chosen and step.index == 3:
+                counted = counted * (1 + 2**-22)
             step.backward(counted.mean(), weight=len(counted))
             if twist == "twice":
                 step.backward({"again": losses(tokens.flip(0)).mean()}, weight=len(counted))
@@ -115,7 +117,7 @@ def main():
                         model.logits.bias.data.div_(2)
                 numbers = stock(data[:4].to(run.device)).tolist()
                 (run.folder / f"preview-{step.index + 1}.txt").write_text(repr(numbers))
-    run.restore("best")
+    run.restore("latest")
     if run.is_main:
         weights = anyrank.full_state_dict(model)
         sums = {name: float(tensor.double().sum()) for name, tensor in weights.items()}

@@ -3,9 +3,12 @@
 SABOTAGE is JSON: for each of torchrun's attempts, a list of [rank, takeovers so far, collectives
 since then]. With LIKE_NCCL, tensor collectives block instead of raising, until they are aborted.
 With SMALL_BUCKETS, even a toy's sum overlaps with its backward pass, and only those
-collectives count.
+collectives count. SAVE_FAULT is JSON: a rank, the numbers of its tries at writing slices that go
+wrong, and whether it "dies" in them or finds the disk "full".
 """
 
+import errno
+import itertools
 import json
 import os
 import runpy
@@ -73,12 +76,30 @@ def die_at(places):
         counts_now = (
             "SMALL_BUCKETS" not in os.environ or threading.current_thread().name == "summing"
         )
-        counts[world.generation] += bool(world.rounds.recover) and counts_now
+        counts[world.generation] += (
+            bool(getattr(world, "whole", world).rounds.recover) and counts_now
+        )
         if [world.generation, counts[world.generation]] in places:
             os.kill(os.getpid(), signal.SIGKILL)
         return collective(world, tensor)
 
     World._collective = counted
+
+
+def fail_in_a_save(tries, how):
+    from common.sharding.slice_writer import SliceWriter
+
+    write, count = SliceWriter._write, itertools.count(1)
+
+    def failing(writer):
+        receipt = write(writer)
+        if next(count) not in tries:
+            return receipt
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    SliceWriter._write = failing
 
 
 class LikeNccl:
@@ -117,6 +138,8 @@ if __name__ == "__main__":
     attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     for deaths in json.loads(os.environ.get("SABOTAGE", "[]"))[attempt : attempt + 1]:
         die_at([place for rank, *place in deaths if rank == own_rank])
+    if (fault := json.loads(os.environ.get("SAVE_FAULT", "[-1]")))[0] == own_rank:
+        fail_in_a_save(*fault[1:])
     if "LIKE_NCCL" in os.environ:
         behave_like_nccl()
     if "SMALL_BUCKETS" in os.environ:

@@ -1,0 +1,36 @@
+"""What a spot check adds to a step, under torchrun. Checked and unchecked steps take turns."""
+
+import statistics
+import time
+
+import anyrank
+from benchmarks.speed.live import cycle_of, live_run
+from common.settings.run import RunSettings
+
+CASES = ("biggan", "stylegan2", "audio2motion")
+PAIRS = 6
+
+
+def main() -> None:
+    every = RunSettings().spot_check_every
+    with anyrank.bootstrap() as world:
+        for trainer in CASES:
+            # With one micro-batch for each rank, a check costs the most.
+            changes = ["deterministic=true", "micro_batch=8", f"batch={8 * world.size}"]
+            with live_run(trainer, "quickstart", changes, world) as loop:
+                seconds: list[list[float]] = [[], []]
+                for turn in range(1 + 2 * PAIRS):
+                    loop.spot_checks.every, began = turn % 2, time.perf_counter()
+                    for _ in range(cycle_of(loop)):
+                        loop.advance()
+                    seconds[turn % 2] += [time.perf_counter() - began] * (turn > 0)
+            ratio = statistics.median(seconds[1]) / statistics.median(seconds[0])
+            if world.is_main:
+                share = (ratio - 1) / every
+                print(
+                    f"{trainer:14} a checked step takes {ratio:.2f}; one in {every} costs {share:.2%}"
+                )
+
+
+if __name__ == "__main__":
+    main()
