@@ -76,7 +76,7 @@ def on_a_rank(options: argparse.Namespace) -> None:
     is_timed = options.way == "timed"
     run = anyrank.Run(
         run_dir=options.folder / options.way,
-        batch=options.ranks,
+        batch=int(os.environ["WORLD_SIZE"]),
         micro_batch=1,
         steps=1 + (options.steps if is_timed else 1),
         deterministic=options.deterministic,

@@ -27,9 +27,7 @@ def main() -> None:
             ratio = statistics.median(seconds[1]) / statistics.median(seconds[0])
             if world.is_main:
                 share = (ratio - 1) / every
-                print(
-                    f"{trainer:14} a checked step takes {ratio:.2f}; one in {every} costs {share:.2%}"
-                )
+                print(f"{trainer:14} a step: {ratio:.2f} times; one in {every}: {share:.2%}")
 
 
 if __name__ == "__main__":

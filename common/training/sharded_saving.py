@@ -53,6 +53,9 @@ class ShardedSaving(Saving):
         self.world.together(lambda: require_finite(captured.tensors, self._never_finite))
 
     def _start(self, captured: Captured, interim: bool) -> None:
+        # The step is over, and the snapshot needs their room.
+        for parameter in filter(is_sharded, self.session.state.addresses.parameters):
+            parameter.grad = None
         with long_work(SAVING):
             self.saver.start_together(captured, self._manifest(interim))
 
