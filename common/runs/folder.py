@@ -91,7 +91,7 @@ class RunFolder:
         self.stop_file = path / "stop-requested"
         self.lease = path / ".lease"
         self.claims: Claims = FolderClaims(self.lease)
-        self.real_pictures = self.samples / "real.png"
+        self.real_pictures = path / "real.png"
         lines = (*self.by_step, self.attempts)
         self.records = (self.config, *(of.path for of in lines), self.status)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -66,6 +66,11 @@ class ShardedModels:
             if Block.has_parameters(block):
                 _require_one_type(Block(block, called, self.traffic))
             after_each()
+        if hasattr(type(model), "generate"):  # That of peft goes round its forward().
+            register_fsdp_forward_method(model, "generate")
+        # Or transformers' generate() would wait for every rank to call it.
+        for module in model.modules():
+            vars(module).pop("_is_fsdp_managed_module", None)
         if blueprint is not None:
             vars(model)["__deepcopy__"] = lambda _memo: self._copy(model, blueprint, names)
 

@@ -1,5 +1,6 @@
 """Runs at an fsspec address, here file://. tests/ranks/test_bucket.py has a real S3 server."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -195,7 +196,10 @@ def test_a_report_forgets_the_previews_of_a_deleted_run(train, address, run_dir,
         shutil.rmtree(run_dir, ignore_errors=True)
         train("--preset=smoke", "--steps", steps, trainer=BigGAN, run_dir=address)
         anyrank("report", address)
-    assert Path("report.html").read_text().count("data:image/png") == 1
+    assert re.findall(r"<figcaption>.*(Real|step \d)", Path("report.html").read_text()) == [
+        "Real",
+        "step 2",
+    ]
 
 
 def test_a_folder_has_one_lease_under_either_name(train, address, run_dir, new_machine):

@@ -74,3 +74,13 @@ def test_a_scripts_run_and_export_open_whole(run_dir, monkeypatch, capsys):
     assert_took_the_recorded_step(run_dir, stored)
     exported = find_model(stored / "export").load("model", script["model"]).state_dict()
     assert all(t.equal(exported[k]) for k, t in find_model(stored / "run").read("model").items())
+
+
+def test_a_sharded_run_opens_whole(run_dir, monkeypatch, capsys):
+    """Three ranks wrote it, with frozen weights among their slices."""
+    stored = STORED / "script-format-3"
+    shutil.copytree(stored / "run", run_dir)
+    monkeypatch.setenv("ANYRANK_FLAGS", f"--run-dir {run_dir} --steps 4")
+    runpy.run_path(str(STORED / "sharded_script.py"))["run"].close()
+    assert "resuming from step 3" in capsys.readouterr().out
+    assert_took_the_recorded_step(run_dir, stored)

@@ -158,7 +158,9 @@ def test_codebook():
     logged = {key: torch.tensor(value) for key, value in stepper.progress.take_means().items()}
     v.expect("out.train.recon_loss", logged["test/reconstruction"])
     v.expect("out.train.commit_loss", logged["test/commitment"] / 0.02)
-    v.expect("out.train.loss", sum(logged.values()))
+    v.expect(
+        "out.train.loss", sum(value for key, value in logged.items() if key != "test/grad_norm")
+    )
 
 
 def test_guide():

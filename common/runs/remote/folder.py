@@ -55,10 +55,11 @@ class RemoteFolder(RunFolder):
             for name, content in self.manifests().items():
                 if self.published.get(name) != content:
                     remove_atomically(self.path / name)
-            for file in self.path.glob("samples/*"):
-                if file.is_file() and f"samples/{file.name}" not in self.sizes:
+            for file in (*self.path.glob("samples/*"), self.real_pictures):
+                if file.is_file() and file.relative_to(self.path).as_posix() not in self.sizes:
                     file.unlink(missing_ok=True)
-            self._pull_records(also=lambda name: with_samples and name.startswith("samples/"))
+            pictures = ("samples/", self.real_pictures.name)
+            self._pull_records(also=lambda name: with_samples and name.startswith(pictures))
             self.pull_manifests()
 
     def catch_up(self, is_new: bool) -> None:

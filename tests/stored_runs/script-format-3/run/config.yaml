@@ -1,0 +1,45 @@
+steps: 3
+seed: 0
+batch: 6
+micro_batch: 2
+deterministic: true
+precision: fp32
+sync_batch_norm: false
+device: auto
+cuda:
+  tf32: convolutions
+  autotune: true
+  share: false
+compile: false
+shard_group: 0
+overlap: true
+profile:
+  steps: []
+  ranks:
+  - 0
+init_from: null
+data:
+  path: null
+  workers: 1
+  stage_to: null
+save_every: 5000
+save_minutes: 10.0
+save_share: 0.01
+keep_checkpoints: 5
+save_frozen: true
+disk_patience: 60.0
+log_every: 1
+preview_every: 1000
+scores:
+  every: 0
+  patience: 0
+  stop_on_divergence: false
+tensorboard: false
+trackers: []
+unused_parameters: []
+max_skips: 10
+skip_steps: []
+spot_check_every: 200
+takeover: true
+hang_timeout: 300.0
+rendezvous_timeout: 300.0
