@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from common.distributed.board import Silence
 from common.distributed.notes import Incident as Incident, Note
-from common.errors import ExplainedError, PeerLost, Setback
+from common.errors import ExplainedError, PeerLost, Refusal, Setback
 
 Heard = Mapping[int, Note | Silence]
 
@@ -34,7 +34,8 @@ def is_transient(error: BaseException | None) -> bool:
 def explain_error(error: BaseException, who: str, where: str) -> Incident:
     transient = is_transient(error)
     if isinstance(error, ExplainedError):
-        return Incident(headline=error.cause, details=error.remedy, transient=transient)
+        kind = {"transient": transient, "is_refusal": isinstance(error, Refusal)}
+        return Incident(headline=error.cause, details=error.remedy, **kind)
     summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     frames = "".join(traceback.format_exception(error)).rstrip().removesuffix(summary)
     headline = f"{who} failed at {where}: {summary}"

@@ -8,6 +8,7 @@ class Incident(BaseModel, frozen=True):
     details: str = ""
     # Hangs, lost ranks and broken hardware may well not recur; an exception will.
     transient: bool = False
+    is_refusal: bool = False
 
 
 class Answer(BaseModel, frozen=True):

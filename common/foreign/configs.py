@@ -36,6 +36,14 @@ class FlatConfig:
             )
         return options[value]
 
+    def require_trainer(self, has_instances: bool, plain: str, with_instances: str) -> None:
+        """IC-GAN's repository trains each backbone with instances and without."""
+        if self("instance_cond") != has_instances:
+            name = with_instances if self("instance_cond") else plain
+            raise Refusal(
+                f"By its instance_cond, this config is for {name}.", f"Use trainers.{name}."
+            )
+
     def notices_with(self, hints: Mapping[str, str]) -> list[str]:
         """Also for each key that nothing has asked for."""
         unused = sorted(map(str, self.values.keys() - self.used))

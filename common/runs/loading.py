@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from common.distributed.slices import fitted
 from common.runs.tensor_files import read_records
 from common.step.parts import module_state
 from common.step.state import frozen_in, require_frozen
@@ -21,6 +22,8 @@ def load_into(held: T, folder: Path, part: str, tensors: dict[str, Tensor]) -> T
         return held
     whole = frozen_in(held.state_dict(), record, without=tensors) | tensors
     require_frozen(part, record, whole)
+    live = held.state_dict()
+    whole = {key: fitted(tensor, live.get(key)) for key, tensor in whole.items()}
     held.load_state_dict(module_state(whole, record, host))
     held.eval().requires_grad_(False)
     return held

@@ -38,14 +38,17 @@ class Sharding:
         self.models: ShardedModels | None = None
 
     def shard(self, model: M | Callable[[], M], blocks: Blocks) -> M:
-        is_built = isinstance(model, nn.Module)
-        disk = OnDisk()
-        with nullcontext() if is_built or self.group_size == 1 else disk:
-            built = cast(M, model if is_built else model())
-        names = _names_of(blocks, built)
+        def build() -> tuple[M, list[str]]:
+            with nullcontext() if is_built or self.group_size == 1 else disk:
+                built = cast(M, model if is_built else model())
+            return built, _names_of(blocks, built)
+
+        is_built, disk = isinstance(model, nn.Module) or not callable(model), OnDisk()
+        if self.group_size > 1:
+            self._require_usable()
+        built, names = self.world.together(build)
         if self.group_size == 1:
             return built.to(self.world.device)
-        self._require_usable()
         if not self.models:
             from common.sharding.models import ShardedModels
 

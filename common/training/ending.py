@@ -58,7 +58,17 @@ class Ending:
     ) -> None:
         folder, loop = self.writer.folder, self.loop
         saved = max(folder.checkpoints.steps(), default=None)
-        lines = [f"Failed: {incident.headline}", incident.details.rstrip()]
+        # What a sharded model cannot do shows only in its first passes.
+        is_refused = (
+            incident.is_refusal
+            and loop
+            and loop.session.sharded
+            and loop.progress.step == loop.first_step
+        )
+        lines = [
+            f"{'Refused' if is_refused else 'Failed'}: {incident.headline}",
+            incident.details.rstrip(),
+        ]
         lines += [f"The other ranks finished step {saved} and saved it."] * taken_over
         if loop and loop.session.sharded and not taken_over and loop.progress.step != (saved or 0):
             lines.append(
@@ -82,13 +92,20 @@ class Ending:
         advanced = bool(loop and saved and saved > loop.first_step)
         # Only torchrun signals the survivors of a death. From Slurm it means that time is up.
         warned = stop_request.is_signalled and self.writer.world.placement.launcher == "srun"
-        Outcome(
-            state="stopped" if warned and incident.transient else "failed",
+        outcome = Outcome(
+            state="refused"
+            if is_refused
+            else "stopped"
+            if warned and incident.transient
+            else "failed",
             reason=incident.headline,
             step=step,
             run_dir=folder.name,
             retry=incident.transient and (advanced or warned),
-        ).publish()
+        )
+        outcome.publish()
+        if is_refused:
+            outcome.forbid_restart_if_final()
 
     def leave(self) -> None:
         if self.loop:

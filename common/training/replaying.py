@@ -34,7 +34,6 @@ class ReplayLoop(Loop):
         self._pace = Pace("Replaying steps", self.plan.until - self.first_step)
         self.findings = self.plan.read_findings()
         self.context.inspector_for = self._inspector_for
-        self._phases = 0
         # A checkpoint that was saved for an evaluation holds the sums of the line that followed.
         if self.progress.step in self.plan.logged:
             self.progress.take_means()
@@ -46,8 +45,8 @@ class ReplayLoop(Loop):
     def _inspector_for(self, name: str, batch: int, _share: Mapping[int, Any]) -> Inspector | None:
         if self.progress.step + 1 != self.plan.step:
             return None
-        self._phases += 1
-        return _CloseLook(self, name, batch, self._phases - 1)
+        assert self.step
+        return _CloseLook(self, name, batch, self.step.phases_begun - 1)
 
     def _after_step(self, clocks: list[bool]) -> None:
         step, findings, events = self.progress.step, self.findings, self.context.events

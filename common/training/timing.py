@@ -14,7 +14,7 @@ from common.runs.folder import TIME_PARTS
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 500
 _FEWEST_TO_JUDGE = 5
-_LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.002
+_LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.01
 
 log = logging.getLogger("anyrank")
 

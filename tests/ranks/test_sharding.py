@@ -117,7 +117,7 @@ def test_a_full_disk_on_one_rank_costs_only_that_save(launch, run_dir):
     ("twist", "message"),
     [
         ("adafactor", "Refused: optimizer is Adafactor, which needs whole matrices"),
-        ("penalty", "A second derivative (create_graph=True) goes through blocks.0"),
+        ("penalty", "Refused: A second derivative (create_graph=True) goes through blocks.0"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(twist, message, launch, run_dir):

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.processes import PYTHON, TORCHRUN
-from tests.support.runs import assert_identical, losses_of, tensors_of
+from tests.support.runs import assert_identical, losses_of, status_of, tensors_of
 
 STEPS = 8
 
@@ -42,7 +42,9 @@ class Conformance:
         """Its ranks, or else the reference's, are new interpreters with their own hash seeds."""
         self.train("on-1", [(1, STEPS)], "--deterministic", afresh=not afresh)
         legs = [(2, 3), (3, 5), (1, STEPS)]
-        self._same_as_on_one(self.train("resized", legs, "--deterministic", afresh=afresh))
+        flags = ["--deterministic", "--set=spot_check_every=1"]
+        self._same_as_on_one(run := self.train("resized", legs, *flags, afresh=afresh))
+        assert (status_of(run)["checked_step"], status_of(run)["doubts"]) == (5, [])
 
     def plain_gradients_agree(self):
         """After one step, Adam's first moments are a fixed multiple of the gradients."""

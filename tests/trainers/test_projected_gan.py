@@ -16,7 +16,7 @@ from common.settings import layers
 from tests.support import snapshots
 from tests.support.commands import anyrank
 from tests.support.pictures import write_classes
-from tests.support.runs import lines_of
+from tests.support.runs import lines_of, tensors_of
 from tests.support.vectors import Vector
 from trainers.diffusion_gan.chain import scales
 from trainers.diffusion_projected_gan.chain import FeatureChain
@@ -194,3 +194,11 @@ def test_a_snapshot_is_imported_whole_and_trains_on(trainer, train, run_dir, tmp
             55,
             "last",
         )
+
+
+def test_the_quickstart_begins_at_the_datas_mean_colour(train, run_dir):
+    flags = ["--preset=smoke", "--steps=1", "--set=start_at_mean=true"]
+    train(*flags, trainer=ProjectedGAN)
+    for part in ("G", "G_ema"):
+        # The clothes lie on black, and cover about a third of a picture.
+        assert -0.7 < float(tensors_of(run_dir)[f"{part}.synthesis.to_big.bias"]) < -0.45

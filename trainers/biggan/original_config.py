@@ -53,11 +53,7 @@ def translate(
     if not any(_HALLMARKS.fullmatch(str(key)) for key in values):
         return values, []
     get = Original(values)
-    if get("instance_cond") != (instances is not None):
-        trainer = "icgan" if get("instance_cond") else "biggan"
-        raise Refusal(
-            f"By its instance_cond, this config is for {trainer}.", f"Use trainers.{trainer}."
-        )
+    get.require_trainer(instances is not None, "biggan", "icgan")
     layer = _networks(get) | _training(get) | _classes(get) | _schedule(get)
     layer |= instances(get) if instances else {}
     return layer, get.notices_with(_HINTS)

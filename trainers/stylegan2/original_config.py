@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyrank import Layer, Refusal, RunSettings
+from anyrank import Layer, RunSettings
 from common.foreign.configs import FlatConfig, is_for_stylegan2
 
 _KIMG_IN_A_TICK = 4
@@ -21,11 +21,7 @@ def translate(
     if not is_for_stylegan2({k: v for k, v in values.items() if k not in schema.model_fields}):
         return values, []
     get = FlatConfig(values)
-    if get("instance_cond") != (instances is not None):
-        trainer = "icgan_stylegan2" if get("instance_cond") else "stylegan2"
-        raise Refusal(
-            f"By its instance_cond, this config is for {trainer}.", f"Use trainers.{trainer}."
-        )
+    get.require_trainer(instances is not None, "stylegan2", "icgan_stylegan2")
     get.choice("cfg", {"auto": None})
     layer = _training(get) | _augmentation(get) | _schedule(get)
     return layer | (instances(get) if instances else {}), get.notices_with(_HINTS)
