@@ -15,8 +15,8 @@ from common.step.batches import map_tensors
 _SMALLEST_SIDE, _LARGEST_SIDE = 8, 256
 
 
-def pictures_in(batch: Any) -> list[Image.Image]:
-    """From its first tensor of that shape. Floats are stretched to the full range."""
+def pictures_in(batch: Any) -> Tensor | None:
+    """Its first tensor of that shape."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -27,9 +27,12 @@ def pictures_in(batch: Any) -> list[Image.Image]:
         return tensor
 
     map_tensors(note, batch)
-    if not found or found[0].is_complex():
-        return []
-    pixels = found[0].detach().cpu()
+    return found[0].detach() if found and not found[0].is_complex() else None
+
+
+def _as_images(pixels: Tensor) -> list[Image.Image]:
+    """Floats are stretched to the full range."""
+    pixels = pixels.cpu()
     if pixels.dtype != torch.uint8:
         pixels = pixels.float().nan_to_num(0, 0, 0)
         low, high = pixels.aminmax()
@@ -41,8 +44,9 @@ def pictures_in(batch: Any) -> list[Image.Image]:
     return pictures
 
 
-def save_sheet(pictures: list[Image.Image], path: Path) -> None:
+def save_sheet(batches: list[Tensor], path: Path) -> None:
     """Row by row, in a grid that is about square."""
+    pictures = [picture for batch in batches for picture in _as_images(batch)]
     columns = math.ceil(len(pictures) ** 0.5)
     width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
     sheet = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height))

@@ -109,7 +109,7 @@ class Loop:
         activity.current.warming_up = progress.step == self.first_step
         with self.timing.spent_on("data"):
             batches = self.loader.next_step()
-        self.reporter.note_data(batches)
+        self.reporter.real.add(batches[0].get(0))
         if is_among(progress.step + 1, self.settings.skip_steps):
             log.info("Leaving out the data of step %d.", progress.step + 1)
         self._logged_before, self._updates_before = dict(progress.logged), self.omissions.updates

@@ -118,6 +118,6 @@ class _CloseLook(Inspector):
             self.phase.worst_first = worst_first(results)
             loop.write_findings()
             (data,) = loop.loader.read_now(self.batch, [self.phase.worst_first[0].index]).values()
-            if pictures := pictures_in(data):
-                save_sheet(pictures, loop.plan.pictures_of(self.number))
+            if (pictures := pictures_in(data)) is not None:
+                save_sheet([pictures], loop.plan.pictures_of(self.number))
         return ()

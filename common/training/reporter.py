@@ -3,14 +3,12 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from PIL.Image import Image
 
-from common.data.pictures_in import pictures_in, save_sheet
 from common.distributed.activity import watched_work
 from common.distributed.world import World
 from common.durations import duration
@@ -19,12 +17,12 @@ from common.monitoring.trackers import TrackedRun, Trackers, tracker_classes
 from common.runs.folder import TIME_PARTS
 from common.runs.outcome import Outcome
 from common.step.seeds import seeded
+from common.training.real_pictures import RealPictures
 from common.training.run_writer import RunWriter
 from common.training.session import Session
 
 _STATUS_SECONDS = 1.0
 _LINE_SECONDS = 15.0
-_REAL_PICTURES = 64
 
 log = logging.getLogger("anyrank")
 
@@ -44,8 +42,7 @@ class Reporter:
         self._steps_taken = 0
         self._last_status = self._last_line = float("-inf")
         self._latest: dict[str, float] = {}
-        lacks_real = world.is_main and not self.folder.real_pictures.exists()
-        self._real: list[Image] | None = [] if lacks_real else None
+        self.real = RealPictures(self.folder.real_pictures if world.is_main else None)
 
     def after_step(self, finished: bool, saved_step: int | None, scores_follow: bool) -> None:
         """Where scores follow, the step's line waits for them: no step has two lines."""
@@ -56,6 +53,7 @@ class Reporter:
             self._write_metrics({})
         if self.world.is_main:
             self._show_progress(finished, saved_step)
+            self.real.save_if_complete()
 
     def log_scores(self, scores: dict[str, float]) -> None:
         self._latest = self.progress.take_means()
@@ -69,21 +67,6 @@ class Reporter:
             self.writer.update_status(
                 step_seconds={part: line[part] for part in TIME_PARTS}, **slow
             )
-
-    def note_data(self, batches: Sequence[Mapping[int, Any]]) -> None:
-        """The first micro-batch of the first steps, so that reports can show real pictures."""
-        if self._real is None or 0 not in batches[0]:
-            return
-        found = pictures_in(batches[0][0])
-        self._real += found[: _REAL_PICTURES - len(self._real)]
-        if not found or len(self._real) == _REAL_PICTURES:
-            self._save_real()
-
-    def _save_real(self) -> None:
-        real, self._real = self._real, None
-        with suppress(OSError):
-            if real:
-                save_sheet(real, self.folder.real_pictures)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -108,7 +91,7 @@ class Reporter:
 
     def close(self, outcome: Outcome, omissions: Sequence[str] = ()) -> None:
         self.console.hide_progress()
-        self._save_real()
+        self.real.save()
         self.folder.metrics.flush()
         self.folder.scores.flush()
         step = self.progress.step
