@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from common.errors import Refusal
 from common.runs.frozen import FOLDER, SLICES_FILE, find_frozen
+
+_LARGE_BYTES = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -75,6 +77,16 @@ class Sliced:
                 f"Cannot read {self.name} from {piece.file}: {error}.",
                 "The folder must be readable on every node.",
             ) from None
+
+
+def unread(tensors: dict[str, Tensor], file: Path) -> dict[str, Any]:
+    """In place of a file's large tensors, whose pages would stay in memory once they were read."""
+
+    def of(key: str, tensor: Tensor) -> Sliced:
+        entry = Entry(shape=list(tensor.shape), pieces=[Piece(file.name, 0, len(tensor))])
+        return Sliced(key, entry, lambda _: file)
+
+    return {key: of(key, t) if t.nbytes > _LARGE_BYTES else t for key, t in tensors.items()}
 
 
 def sliced_in(checkpoint: Path, frozen: bool) -> dict[str, dict[str, Sliced]]:

@@ -19,7 +19,7 @@ from common.files import building, sha256_of
 from common.runs.checkpoints import Checkpoint
 from common.runs.frozen import CHECKSUM, FOLDER, STATE_FILE, find_frozen
 from common.runs.manifest import Manifest, parts_in
-from common.runs.sliced_files import sliced_in
+from common.runs.sliced_files import sliced_in, unread
 from common.step.parts import Record
 
 _SUFFIX = ".safetensors"
@@ -91,7 +91,7 @@ def read_records(folder: Path) -> dict[str, Record]:
 def read_part(folder: Path, part: str, lazily: bool = False) -> dict[str, Tensor]:
     """In CPU memory, whichever device wrote it. It lacks frozen weights that were not saved.
 
-    With `lazily`, tensors that were sharded have only a shape, until `fitted` reads their rows.
+    With `lazily`, large or sharded tensors have only a shape, until `fitted` reads their rows.
     """
     return _read(folder, [part], True, lazily)[part]
 
@@ -109,13 +109,17 @@ def _read(
     with _reading("its slices", folder):
         sliced: dict[str, dict[str, Any]] = sliced_in(folder, frozen)
 
+    def tensors_in(file: Path) -> dict[str, Tensor]:
+        tensors = load_file(file, device="cpu")
+        return unread(tensors, file) if lazily else tensors
+
     @cache
     def own(part: str) -> dict[str, Tensor]:
         files = [folder / Path(part + _SUFFIX).name]
         if frozen and (checksum := records.get(part, {}).get(CHECKSUM)):
             files.append(find_frozen(folder, checksum) or _refuse_lost(part, checksum))
         with _reading(part, folder):
-            whole = {key: t for file in files for key, t in load_file(file, device="cpu").items()}
+            whole = {key: t for file in files for key, t in tensors_in(file).items()}
         return whole | {key: t if lazily else t[:] for key, t in sliced.get(part, {}).items()}
 
     def tied(part: str) -> dict[str, Tensor]:

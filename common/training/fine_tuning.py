@@ -31,7 +31,7 @@ class Source(NamedTuple):
     is_export: bool = False
 
     def in_memory(self) -> "Source":
-        """Until then, tensors that were sharded are read only as far as they are needed."""
+        """Until then, large tensors are read only as far as they are needed."""
         tensors = {p: {k: fitted(t, None) for k, t in of.items()} for p, of in self.tensors.items()}
         return self._replace(tensors=tensors)
 

@@ -18,12 +18,13 @@ from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
 from common.data.streams.dataset import Stream
 from common.distributed.activity import long_work, watched_work
+from common.distributed.slices import is_sharded
 from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_quickly
 from common.monitoring.trackers import tracker_classes
 from common.runs.checkpoints import Checkpoint
-from common.runs.manifest import Manifest, parts_in
+from common.runs.manifest import SLICED_FORMAT_VERSION, Manifest, parts_in
 from common.runs.scores import Evaluation
 from common.runs.tensor_files import read_part, read_parts, read_records
 from common.settings.batch_advice import require_usable_layout
@@ -129,8 +130,10 @@ class Start:
     def load(state: State, checkpoint: Checkpoint | None, only: list[str] | None = None) -> None:
         if checkpoint:
             missing = state.tensors() if checkpoint.manifest.imported else {}
-            stored = missing | read_parts(checkpoint, frozen=False, lazily=True)
-            read_whole = partial(read_part, checkpoint.path, lazily=True)
+            is_sliced = checkpoint.manifest.format_version >= SLICED_FORMAT_VERSION
+            lazily = is_sliced or any(map(is_sharded, state.addresses.parameters))
+            stored = missing | read_parts(checkpoint, frozen=False, lazily=lazily)
+            read_whole = partial(read_part, checkpoint.path, lazily=lazily)
             state.restore(stored, read_records(checkpoint.path), read_whole, only)
 
     def session(self, trainer: AnyTrainer, state: State) -> Session:
