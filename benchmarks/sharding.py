@@ -122,7 +122,7 @@ def on_a_rank(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, usual in {"ranks": 4, "width": 1024, "depth": 20, "steps": 5}.items():
+    for name, usual in {"ranks": 4, "width": 1024, "depth": 20, "steps": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=usual)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32")
