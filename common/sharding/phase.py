@@ -107,13 +107,13 @@ class ShardedPhase(Phase):
         for turn in (share[start : start + size] for start in range(0, len(share), size)):
             for of_block in self._sums.values():
                 of_block.begin_turn(turn)
-            gradients, weight = None, 0.0
+            gradients, weight = Gradients(), 0.0
             for index in (index for index in turn if index in self.data):
                 self._summed = micro = self._micro_batch(index, self.data[index])
                 with self._computing(micro):
                     yield micro
                 gradients, weight, self._summed = self._weighted(micro), self.weight, None
-            self._end_turn(turn, gradients or {}, weight)
+            self._end_turn(turn, gradients, weight)
         self._end_of_share()
 
     def _micro_batch(self, index: int, data: Any) -> MicroBatch:

@@ -252,9 +252,11 @@ class Phase:
                     self._computing(micro),
                 ):
                     yield micro
-                gradients = self._weighted(micro, is_last and self.overlap.is_acting)
-                if gradients is not None:
-                    self.sum.add(micro.index, gradients)
+                # In no variable, which would keep them during the next micro-batch.
+                if is_last and self.overlap.is_acting:
+                    self._weighted(micro, is_summed=True)
+                else:
+                    self.sum.add(micro.index, self._weighted(micro))
             self._end_of_share()
 
     def _besides_the_sum(self, extras: Extras) -> Iterator[MicroBatch]:
@@ -284,15 +286,15 @@ class Phase:
             self.inspector.end(micro, self.effects.unfiled)
         return gradients
 
-    def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients | None:
-        """Files its rows, and gives what is still to be added to the sum."""
+    def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients:
+        """Files its rows, and gives its gradients, weighted unless the sum has them already."""
         gradients, weight = self._take(micro), micro._file(_TOTAL)
         self.effects.file_rows()
         gradients = gradients if weight else {}
         self.touched.update(gradients)
         if weight != 1 and gradients and not is_summed:
             torch._foreach_mul_(list(gradients.values()), weight)
-        return None if is_summed else gradients
+        return gradients
 
     def _end_of_share(self) -> None:
         doing(f"summing {self.label}")
