@@ -143,7 +143,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="anyrank-bench-") as folder:
             own = ["benchmarks.sharding", "--", *sys.argv[1:], f"--way={way}", f"--folder={folder}"]
             env = {"OMP_NUM_THREADS": "1", **os.environ}
-            subprocess.run([*launcher, "-m", *own], env=env, stdout=subprocess.DEVNULL, check=True)
+            job = subprocess.run([*launcher, "-m", *own], env=env, capture_output=True, text=True)
+            if job.returncode:
+                sys.exit(job.stderr)
             return [json.loads(file.read_text()) for file in sorted(Path(folder).glob("*.json"))]
 
     if options.only != "time":

@@ -1,5 +1,6 @@
 """Tensors of which each rank of a group holds some rows: torch's DTensors, from FSDP2."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,18 +45,27 @@ def fitted(stored: Any, like: Tensor | None) -> Tensor:
     return stored if isinstance(stored, Tensor) else stored[:]
 
 
+def as_stored(stored: Any, sharded: Iterable[Tensor]) -> Tensor | None:
+    """For what has no counterpart yet, such as an average that begins during the run."""
+    if not getattr(stored, "was_sharded", False):
+        return None
+    return next((t for t in sharded if is_sharded(t) and t.shape == stored.shape), None)
+
+
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
     """A module's state_dict, with whole tensors in CPU memory in place of sharded ones.
 
     One rank may call this alone.
     """
-    state = module.state_dict()
+    state, copies = module.state_dict(), dict[Tensor, Tensor]()
     for prefix, block in list(module.named_modules(remove_duplicate=False)):
         if hasattr(type(block), "unshard"):
             fsdp: Any = block
             fsdp.unshard()
             for name, parameter in block.named_parameters(prefix, remove_duplicate=False):
                 if is_sharded(state.get(name)) and not is_sharded(parameter):
-                    state[name] = parameter.detach().to("cpu", copy=True)
+                    if parameter not in copies:  # Tied weights stay tied.
+                        copies[parameter] = parameter.detach().to("cpu", copy=True)
+                    state[name] = copies[parameter]
             fsdp.reshard()
     return state

@@ -50,6 +50,7 @@ class Sliced:
     name: str
     entry: Entry
     path_of: Callable[[str], Path]
+    was_sharded: bool = True
 
     @property
     def shape(self) -> torch.Size:
@@ -84,7 +85,7 @@ def unread(tensors: dict[str, Tensor], file: Path) -> dict[str, Any]:
 
     def of(key: str, tensor: Tensor) -> Sliced:
         entry = Entry(shape=list(tensor.shape), pieces=[Piece(file.name, 0, len(tensor))])
-        return Sliced(key, entry, lambda _: file)
+        return Sliced(key, entry, lambda _: file, was_sharded=False)
 
     return {key: of(key, t) if t.nbytes > _LARGE_BYTES else t for key, t in tensors.items()}
 

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from common.distributed.slices import local
-from common.errors import Refusal
+from common.errors import Failure, Refusal
 from common.sharding.casts import Casts
 from common.step.batches import map_tensors
-from common.step.digests import summary_of
 from common.step.effects import in_backward
+from common.walking import reachable
 
 if TYPE_CHECKING:
     from common.sharding.traffic import Traffic
+
+
+def tensors_in(held: object) -> list[Tensor]:
+    return [found for _, found in reachable({"": held}, 4) if isinstance(found, Tensor)]
 
 
 class Block:
@@ -29,8 +33,9 @@ class Block:
         self._sending: list[int] = []
         self._is_watched = False
         self._versions = self._read_versions()
-        self._summaries: list[Tensor] | None = None
         self._casts = Casts()
+        self._versions_of_wholes: int | None = None
+        module.register_forward_hook(self._after_forward, prepend=True)
         module.set_custom_all_gather(_Gathering(self))
         module.set_custom_reduce_scatter(_Scattering(self))
         module.set_gradient_divide_factor(1.0)
@@ -38,7 +43,7 @@ class Block:
         self._own: dict[str, Any] = {}
         for hook in (
             *(self.pre_backward, self.post_backward, self._register_post_backward_hook),
-            *(self._to_sharded, self._to_unsharded),
+            *(self._to_sharded, self._to_unsharded, self.wait_for_unshard),
         ):
             self._own[hook.__name__] = getattr(group, hook.__name__)
             setattr(group, hook.__name__, hook)
@@ -63,15 +68,9 @@ class Block:
         """All ranks of the group are at the same place in the program."""
         self._versions = self._read_versions()
 
-    def watch_contents(self, is_on: bool) -> None:
-        """Writes through `.data`, as in swapping in an average, show in nothing else."""
-        self._summaries = list(map(summary_of, self.slices)) if is_on else None
-
     def changes(self) -> int:
-        """A number for what this rank has done to the weights since the last agreement."""
-        pairs = zip(self._summaries or (), self.slices, strict=False)
-        is_swapped = not all(torch.equal(then, summary_of(now)) for then, now in pairs)
-        return 2 * (self._read_versions() - self._versions) + is_swapped
+        """How often this rank has written to the weights since the last agreement."""
+        return self._read_versions() - self._versions
 
     def reset(self) -> None:
         """After an error in a forward pass."""
@@ -115,6 +114,12 @@ class Block:
         for place in self._sending:
             parameters[place].grad = None
 
+    def wait_for_unshard(self) -> None:
+        """The whole weights are made once, and must not become inference tensors then."""
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+            self._own["wait_for_unshard"]()
+
     def _register_post_backward_hook(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """FSDP2 would pass the inputs through a node of its own, which changes the order in which
         their gradients add up. Autograd goes from the newest node to the oldest, so the block is
@@ -133,6 +138,25 @@ class Block:
             map_tensors(watch, (args, kwargs))
         return args, kwargs
 
+    def _after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        wholes = self._wholes().values()
+        if self._versions_of_wholes not in (None, sum(p._version for p in wholes)):
+            raise Failure(
+                f"{self.name} changes its own weights in forward(), which is lost when sharded.",
+                "Change them after the optimiser's step instead.",
+            )
+        results = [output] if isinstance(output, Tensor) else tensors_in(output)
+        weights = {id(p) for p in wholes}
+        if any(id(result) in weights or id(result._base) in weights for result in results):
+            raise Failure(
+                f"{self.name} returns one of its weights, which is whole only while it runs.",
+                "Return a .clone() of it.",
+            )
+        # FSDP2 does not look into objects such as a Distribution, and would crash on the way back.
+        if not isinstance(output, Tensor) and self._group._training_state.name == "FORWARD":
+            for result in (result for result in results if result.grad_fn):
+                result.register_hook(self.module._get_fsdp_state()._pre_backward)
+
     def _end_backward(self, _gradient: Tensor) -> None:
         if self._group._training_state.name == "PRE_BACKWARD":
             self.post_backward()
@@ -145,6 +169,7 @@ class Block:
     def _to_unsharded(self) -> None:
         self._own["_to_unsharded"]()
         self._casts.refill()
+        self._versions_of_wholes = sum(p._version for p in self._wholes().values())
 
     def _wholes(self) -> dict[int, nn.Parameter]:
         held = enumerate(self._group.fsdp_params)

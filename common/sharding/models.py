@@ -15,12 +15,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from common.distributed.slices import is_sharded, local, rows_of
+from common.distributed.slices import fitted, is_sharded, local, rows_of
 from common.distributed.subworlds import divide
 from common.distributed.world import World
 from common.errors import PeerLost, Refusal
 from common.sharding.alignment import Aligned, needs_alignment
-from common.sharding.blocks import Block
+from common.sharding.blocks import Block, tensors_in
+from common.sharding.guards import Guards
 from common.sharding.phase import ShardedPhase
 from common.sharding.traffic import Traffic
 from common.step.digests import digest_of_summary, summary_of_slice
@@ -29,18 +30,18 @@ from common.step.digests import digest_of_summary, summary_of_slice
 class ShardedModels:
     def __init__(self, world: World, group_size: int, deterministic: bool) -> None:
         self.world = world
-        self._group_of_torch: Any = divide(world, group_size)
-        self.mesh = DeviceMesh.from_group(self._group_of_torch, world.device.type)
+        self.mesh = DeviceMesh.from_group(divide(world, group_size), world.device.type)
         self.traffic = Traffic(world)
+        self.guards = Guards(self.traffic)
         self.make_phase = partial(ShardedPhase, self)
         # The phases that keep a micro-batch's slices apart until it has ended.
         self.holding: set[str] = set()
-        # Whether torch has summed across the ranks, between a phase and its update.
-        self.has_summed_by_itself = False
-        self._collectives_before: int | None = None
+        self.awaits_update = False
         world.before_collective = self.traffic.settle
         self._aligns = deterministic and world.device.type == "cpu"
         self._updating = ExitStack()
+        # Attributes of modules that are not the user's.
+        self._added = {"__deepcopy__", *vars(nn.Module())} - {"training"}
         self._hooks = (
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(lambda *_: self._updating.close()),
@@ -51,6 +52,7 @@ class ShardedModels:
         blueprint: Any = None
         with suppress(Exception):  # Such a model could not be copied unsharded either.
             blueprint = _copy_with(model, lambda _, tensor: torch.empty_like(tensor, device="meta"))
+        attributes = {key for module in model.modules() for key in vars(module)}
         # FSDP2 cannot shard these.
         scalars = {p for p in model.parameters() if not (p.ndim and p.numel())}
         for parameter in scalars:
@@ -71,7 +73,9 @@ class ShardedModels:
         # Or transformers' generate() would wait for every rank to call it.
         for module in model.modules():
             vars(module).pop("_is_fsdp_managed_module", None)
+            module.register_load_state_dict_pre_hook(_take_own_rows)
         if blueprint is not None:
+            self._added |= {key for module in model.modules() for key in vars(module)} - attributes
             vars(model)["__deepcopy__"] = lambda _memo: self._copy(model, blueprint, names)
 
     def digest_of(self, tensor: Tensor) -> str:
@@ -82,20 +86,14 @@ class ShardedModels:
         columns, tail = (self.traffic.peers.within.gather(part).sum(0) for part in parts)
         return digest_of_summary(torch.cat([columns.view(torch.uint8), tail[:-1].byte()]))
 
-    def note_gradients(self) -> None:
-        self._collectives_before = self._collectives_of_torch()
-
     @contextmanager
     def previewing(self) -> Iterator[None]:
         """If ranks are lost in it, it is cut short, and the next collective takes that up."""
-        for block in self.traffic.blocks:
-            block.watch_contents(True)
         try:
             with suppress(*[PeerLost] * bool(self.world.rounds.recover)):
                 yield
         finally:
             for block in self.traffic.blocks:
-                block.watch_contents(False)
                 block.reset()
 
     def close(self) -> None:
@@ -106,16 +104,12 @@ class ShardedModels:
             self.traffic.settle()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        before, self._collectives_before = self._collectives_before, None
-        if before is not None:
-            self.has_summed_by_itself |= before != self._collectives_of_torch()
+        if self.awaits_update:
+            self.awaits_update = False
             with suppress(PeerLost):  # The next collective takes that up.
                 self.traffic.settle()
         if self._aligns and needs_alignment(optimizer):
             self._updating.enter_context(Aligned())  # type: ignore[no-untyped-call]
-
-    def _collectives_of_torch(self) -> int:
-        return 0 if self.world.generation else self._group_of_torch._get_sequence_number_for_group()
 
     @torch.no_grad()
     def _copy(self, model: nn.Module, blueprint: nn.Module, names: Sequence[str]) -> nn.Module:
@@ -132,12 +126,22 @@ class ShardedModels:
             return made.requires_grad_(tensor.requires_grad)
 
         twin = _copy_with(blueprint, make)
+        pairs = list(zip(twin.modules(), model.modules(), strict=True))
+        memo: dict[int, Any] = {id(theirs): ours for ours, theirs in pairs}
+        for ours, theirs in pairs:  # They may have changed since the blueprint was made.
+            for key, value in vars(theirs).items():
+                if key not in self._added and not tensors_in(value):
+                    vars(ours)[key] = copy.deepcopy(value, memo)
         self.add(twin, names, lambda: None)
         for name, tensor in _tensors_of(twin):
             local(tensor).copy_(local(live[name]))
-        for ours, theirs in zip(twin.modules(), model.modules(), strict=True):
-            ours.training = theirs.training
         return twin
+
+
+def _take_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(whole := state.get(prefix + name), Tensor):
+            state[prefix + name] = fitted(whole, parameter)
 
 
 def _tensors_of(model: nn.Module) -> list[tuple[str, Tensor]]:

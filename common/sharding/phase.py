@@ -85,7 +85,7 @@ class ShardedPhase(Phase):
             parameter.grad = None
 
     def hand_out(self) -> bool:
-        self.models.note_gradients()
+        self.models.awaits_update = True
         return super().hand_out()
 
     def gradient_norm(self) -> Tensor:

@@ -114,7 +114,7 @@ def _names_of(blocks: Blocks, model: nn.Module) -> list[str]:
             "That needs no memory for it either.",
         )
     named, found = {module: name for name, module in model.named_modules()}, set[nn.Module]()
-    for block in [blocks] if isinstance(blocks, type) else blocks:
+    for block in blocks if isinstance(blocks, Iterable) else [blocks]:
         members = [m for m in named if isinstance(m, block)] if isinstance(block, type) else [block]
         if not members or any(not isinstance(m, nn.Module) or m not in named for m in members):
             kind = block if isinstance(block, type) else type(block)

@@ -25,7 +25,8 @@ class Need(IntEnum):
 
     WEIGHTS = 0
     SCATTER = 1
-    NOTHING = 2
+    EVERYONE = 2
+    NOTHING = 3
 
 
 class Wish(NamedTuple):
@@ -101,6 +102,18 @@ class Traffic:
             block.note_agreement()
         return [wish.weight for wish in wishes]
 
+    def require_all(self) -> None:
+        """Before the script's own work across the slices, which no other rank can serve."""
+        if self.receiver or {w.need for w in self._meet(Wish(Need.EVERYONE), [])} != {
+            Need.EVERYONE
+        }:
+            raise Failure(
+                "A value that needs all slices of a sharded tensor, such as its norm, is computed "
+                "in the loop over micro-batches or on only some ranks.",
+                "Compute it on every rank, after that loop. One rank alone can use "
+                "anyrank.full_state_dict(model), also as save_pretrained's state_dict=.",
+            )
+
     @contextmanager
     def _going_on_if_lost(self, make_up: Callable[[], object]) -> Iterator[None]:
         """A script's loop could not be entered again after an exception. `settle` raises it."""
@@ -120,8 +133,10 @@ class Traffic:
                 rows = peers.within.gather(torch.tensor(own, dtype=torch.float64))
                 wishes = [Wish(*row) for row in rows.tolist()]
                 need, number = min(wishes, key=lambda wish: wish.need)[:2]
-                if need == Need.NOTHING:
+                if need == own.need >= Need.EVERYONE:
                     return wishes
+                if need == Need.EVERYONE:
+                    continue
                 askers = [rank for rank, wish in enumerate(wishes) if wish[:2] == (need, number)]
                 is_own = peers.within.rank in askers
                 with torch.no_grad(), self._in_order(len(askers) < len(wishes)):
@@ -154,7 +169,8 @@ class Traffic:
                 raise Failure(
                     f"Only some ranks run {block.name}, which is sharded, and its weights have "
                     "been changed on only some.",
-                    "Swap weights on every rank or none, and preview after the step's last update.",
+                    "To swap weights for a preview, make it on every rank. "
+                    "One rank alone can preview only after the step's last change to them.",
                 )
 
     def _scatter(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.distributed.slices import fitted, is_sharded, local
+from common.distributed.slices import as_stored, fitted, is_sharded, local
 from common.errors import Refusal
 from common.step.addresses import Addresses as Addresses
 from common.step.digests import digest_of
@@ -134,6 +134,9 @@ class State:
             if self.save_frozen and records:
                 self._unchanged[name] = record.get("frozen", {})
             live = part.counterparts(tensors)
+            for key in tensors.keys() - live.keys():
+                if (like := as_stored(tensors[key], self.addresses.parameters)) is not None:
+                    live = {**live, key: like}
             part.restore(
                 {k: fitted(t, live.get(k)) for k, t in tensors.items()}, record, self.changes
             )

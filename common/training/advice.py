@@ -27,6 +27,12 @@ def with_advice(
             "It is whole only in the forward() of its block. Call the model or that block, and "
             "make averages from the model that shard() has returned. The traceback is in logs/.",
         )
+    if world.group_size > 1 and "storage of size 0" in text:
+        return Failure(
+            f"{who} needed a block's weights when they were sharded, at step {now.step}.",
+            "A block must return all that the loss uses of it, and nothing may change that in "
+            "place. Or leave the module out of blocks. The traceback is in logs/.",
+        )
     if not (
         "can't allocate memory" in text or isinstance(error, torch.OutOfMemoryError | MemoryError)
     ):

@@ -68,14 +68,11 @@ class Omissions:
         step, waiting = self.progress.step, self.progress.without_gradient
         if step == self.first_step + 1 or is_last:
             self.check_state(thoroughly=True)
-        if (
-            (sharded := self.session.sharded)
-            and sharded.has_summed_by_itself
-            and self.session.engine.deterministic
-        ):
+        sharded = self.session.sharded
+        if sharded and sharded.guards.has_summed and self.session.engine.deterministic:
             self.note(
-                "Before the update, something sums over sharded tensors in an order that depends "
-                "on the number of processes. If it is clip_grad_norm_, use step.clip_grad_norm()."
+                "Something sums over sharded tensors, so its last bits depend on the number of "
+                "processes. For the gradient's norm, use step.clip_grad_norm()."
             )
         nothing_moves = (
             step == 1 and not self.progress.skipped_updates and waiting == self._optimized()

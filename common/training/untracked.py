@@ -47,7 +47,7 @@ class Untracked:
                 if has_changed or self._schedules_a_tracked_optimizer(held):
                     kind = type(held).__name__
                     self.found[id(held)] = (
-                        f"{names[id(held)]} ({kind})" if id(held) in names else f"A {kind}"
+                        f"{names[id(held)]} ({kind})" if id(held) in names else f"Some {kind}"
                     )
                 self._before[id(held)] = (reference, summary)
 

@@ -135,6 +135,14 @@ def test_what_would_be_silently_wrong_is_warned_of(twist, message, launch, run_d
     assert len(lines_of(run_dir)) == 3
 
 
+def test_a_scripts_own_use_of_slices_is_right_or_refused(launch, run_dir):
+    script = SCRIPT.with_name("sharded_uses.py")
+    for steps in (1, 2):
+        output = launch(3, run_dir, f"--steps={steps}", script=script)
+        assert output.count("All as unsharded.") == 1
+    assert "Something sums over sharded tensors" in output
+
+
 def test_a_sharded_trainer_is_verified(processes):
     job = processes.start(*ANYRANK, "verify", "tests.support.sharded_trainer", "--steps=4")
     assert job.finish(0).count("identical") == 3

@@ -100,6 +100,7 @@ def main():
                 step.backward({"again": losses(tokens.flip(0)).mean()}, weight=len(counted))
         if twist == "torchs-clip":
             nn.utils.clip_grad_norm_([p for p in model.parameters() if p.ndim], 0.5)
+        step.log("largest bias", model.logits.bias.abs().max())
         step.log("before clipping", step.clip_grad_norm(0.5))
         optimizer.step()
         anyrank.update_average(average, model, 0.9)
@@ -120,6 +121,7 @@ def main():
     run.restore("latest")
     if run.is_main:
         weights = anyrank.full_state_dict(model)
+        assert weights["logits.weight"].is_set_to(weights["tokens.weight"])
         sums = {name: float(tensor.double().sum()) for name, tensor in weights.items()}
         (run.folder / "preview-end.txt").write_text(repr(sums))
 

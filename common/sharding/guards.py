@@ -1,0 +1,138 @@
+"""What a script does with sharded tensors by itself gets the whole tensors' result, or fails.
+
+Left alone, DTensor reads one rank's share of a norm, draws the same numbers for every slice,
+drops some writes, and waits for ever for ranks that do not take part.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from common.distributed.slices import is_sharded, local, rows_of, sharded_like
+from common.errors import Failure, PeerLost
+from common.sharding.traffic import Traffic
+
+aten = torch.ops.aten
+_DRAWS = (
+    *(aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float),
+    *(aten.rand_like.default, aten.randn_like.default),
+    *(aten.randint_like.default, aten.randint_like.low_dtype),
+)
+_WRITES_TO_LISTS = [
+    getattr(getattr(aten, name), overload)
+    for name in dir(torch)
+    if re.fullmatch("_(foreach_.*|fused_(adamw?|sgd|adagrad))_", name)
+    for overload in getattr(aten, name).overloads()
+]
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "avg": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+_REDISTRIBUTE = DTensor.redistribute
+
+
+class Guards:
+    def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
+        # In an order that depends on the number of ranks.
+        self.has_summed = False
+        dispatcher: Any = DTensor._op_dispatcher
+        dispatcher._custom_op_handlers |= dict.fromkeys(_DRAWS, _draw)
+        dispatcher._custom_op_handlers[aten._local_scalar_dense.default] = self._read_number
+        dispatcher._custom_op_handlers |= dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
+        dispatcher.redistribute_local_args = self._before_operation
+        kind: Any = DTensor
+        kind.redistribute = lambda *given, **named: self._redistribute(*given, **named)
+        # Unlike .data, detach() counts writes as the tensor's own.
+        kind.data = property(Tensor.detach, _assign)
+        kind.__reduce_ex__ = _pickle
+
+    def _read_number(self, _operation: Any, args: Any, _kwargs: Any) -> Any:
+        """Not over torch's own group, so that it survives a takeover."""
+        own, placement = local(args[0]).detach().flatten(), args[0].placements[0]
+        if placement.is_replicate():
+            return own.item()
+        with suppress(PeerLost):  # The next collective takes that up.
+            self._join(placement)
+        own = own if len(own) else own.new_zeros(1)
+        shares = self.traffic.world.repeating(lambda: self.traffic.peers.within.gather(own))
+        if placement.is_shard():
+            return shares[0].item()
+        if hasattr(placement, "norm_type"):
+            return torch.linalg.vector_norm(shares, placement.norm_type).item()
+        return _REDUCTIONS[placement.reduce_op](shares).item()
+
+    def _before_operation(self, info: Any, wanted: Any, *rest: Any) -> None:
+        had, needed = (
+            [leaf.placements[0] for leaf in tree_leaves(schema) if hasattr(leaf, "placements")]
+            for schema in (info.flat_args_schema, wanted.args_schema)
+        )
+        may_write = wanted.op.is_view or wanted.op._schema.is_mutable
+        if may_write and had[0].is_shard() and had[0] != needed[0]:
+            raise Failure(
+                f"{wanted.op} needs rows of a sharded tensor that other ranks hold, so a write "
+                "through it would be lost.",
+                "Write before the model is sharded. To read, use anyrank.full_state_dict(model).",
+            )
+        for old, new in zip(had, needed, strict=True):
+            if old != new and not old.is_replicate():
+                self._join(old)
+        type(DTensor._op_dispatcher).redistribute_local_args(info, wanted, *rest)
+
+    def _redistribute(self, tensor: DTensor, *given: Any, **named: Any) -> DTensor:
+        if not tensor.placements[0].is_replicate():
+            self._join(tensor.placements[0])
+        return _REDISTRIBUTE(tensor, *given, **named)
+
+    def _join(self, placement: Any) -> None:
+        self.traffic.require_all()
+        self.has_summed |= placement.is_partial() and placement.reduce_op not in ("max", "min")
+
+
+def _draw(operation: Any, args: Any, kwargs: Any) -> Tensor:
+    """The whole tensor's numbers, of which each rank keeps its rows."""
+    like, draw = args[0], partial(operation, **kwargs)
+    whole = draw(torch.empty(like.shape, dtype=like.dtype, device=like.device), *args[1:])
+    rows = whole[rows_of(like).start : rows_of(like).stop] if is_sharded(like) else whole
+    if operation._schema.is_mutable:
+        local(like).copy_(rows)
+        return like
+    if is_sharded(like):
+        return sharded_like(like, rows.clone())
+    return DTensor.from_local(whole, like.device_mesh)
+
+
+def _write_to_list(operation: Any, args: Any, kwargs: Any) -> Any:
+    """DTensor does not count these writes, by which a preview of mixed weights is noticed."""
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    torch.autograd.graph.increment_version(args[0])
+    del handlers[operation]
+    try:
+        return operation(*args, **kwargs)
+    finally:
+        handlers[operation] = _write_to_list
+
+
+def _assign(tensor: Tensor, value: Tensor) -> None:
+    if not local(tensor).is_set_to(local(value)) and local(tensor).numel() + local(value).numel():
+        raise Failure(
+            "Assigning to .data has no effect on a sharded tensor.",
+            "Change it in place, as with .data.copy_(), and keep a .clone() of the old value.",
+        )
+
+
+def _pickle(_tensor: Tensor, _protocol: int) -> None:
+    raise Failure(
+        "A sharded tensor was given to torch.save or pickle, which would store one rank's rows.",
+        "Save anyrank.full_state_dict(model). The run's own checkpoints hold the optimiser.",
+    )
