@@ -4,7 +4,7 @@ BIN := .venv/bin
 PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-quick test-inception test-gpu chaos fuzz
+.PHONY: install smoke-cpu lint test test-cluster test-quick test-inception test-gpu chaos fuzz
 .PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
@@ -26,9 +26,14 @@ lint: install
 	$(BIN)/mypy
 
 # Each of the many ranks would compile the source anew where Python may not write bytecode.
+COMPILE := $(BIN)/python -m compileall -q anyrank common launch trainers
 test: lint
-	$(BIN)/python -m compileall -q anyrank common launch trainers
-	$(BIN)/pytest $(PARALLEL)
+	$(COMPILE)
+	$(BIN)/pytest $(PARALLEL) -m 'not cluster'
+
+test-cluster: install
+	$(COMPILE)
+	$(BIN)/pytest $(PARALLEL) -m cluster
 
 test-quick: PARALLEL = -n 2
 test-quick: lint

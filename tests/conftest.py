@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -36,6 +37,13 @@ def hidden_gpus():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """A script's run looks through all objects, which would include those of every earlier test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -89,7 +89,9 @@ def test_a_resume_reads_no_more_than_it_says(make, most, account, run_dir, capsy
 
 
 @pytest.mark.parametrize("form", ["plain", "batched", "shuffled"])
-def test_hugging_faces_streams_resume_exactly(form, tmp_path, capsys):
+def test_hugging_faces_streams_resume_exactly(form, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.2, raising=False)
+
     def make():
         stream = streamed(folder)
         if form == "batched":

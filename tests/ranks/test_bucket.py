@@ -8,10 +8,11 @@ from tests.support import minio
 from tests.support.nodes import Nodes
 from tests.support.processes import ANYRANK, PYTHON, TOY, wait_for
 from tests.support.runs import assert_each_step_logged_once, assert_identical, lines_of, saved_steps
+from tests.support.sharding import SCRIPT, assert_same
 from tests.support.shards import write_shards
 from trainers.biggan.trainer import BigGAN
 
-pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("minio")]
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster, pytest.mark.xdist_group("minio")]
 
 ENDLESS = ["--deterministic", "--steps", 100000, "--set=pause=0.1", "--save-every", 2]
 
@@ -64,6 +65,17 @@ def test_nodes_train_on_shards_in_the_bucket(kind, cache, server, nodes, train, 
     nodes.train({"a": 1, "b": 1}, "trainers.biggan", *flags, *remote)
     train(*flags, "--data", folder, trainer=BigGAN)
     assert_identical(nodes.disk("a") / "run", tmp_path / "run")
+
+
+def test_a_sharded_run_continues_from_the_bucket(server, nodes, tmp_path):
+    def train(layout, run, steps, *own):
+        flags = ["--deterministic", f"--run-dir={run}", f"--steps={steps}", "--", *own]
+        return nodes.train(layout, "anyrank.script", SCRIPT, *flags)
+
+    train({"a": 2}, "s3://bucket/sharded", 3, "--shard")
+    assert "resuming from step 3" in train({"b": 3}, "s3://bucket/sharded", 5, "--shard")
+    train({"calm": 1}, "run", 5)
+    assert_same(server.copy_of("sharded", tmp_path / "copy"), nodes.disk("calm") / "run")
 
 
 def test_a_kill_during_an_upload_loses_nothing_that_was_published(server, nodes, finish):

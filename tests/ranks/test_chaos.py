@@ -2,7 +2,7 @@ import pytest
 
 from tests.chaos import FAULTS, one_run
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster]
 
 
 @pytest.mark.parametrize(

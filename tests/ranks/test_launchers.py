@@ -11,7 +11,7 @@ from tests.support.commands import anyrank
 from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY
 from tests.support.runs import assert_identical, lines_of
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster]
 
 # Open MPI's daemon would listen on every interface.
 OPEN_MPI = {

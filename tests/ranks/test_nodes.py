@@ -17,7 +17,7 @@ from tests.support.runs import (
     status_of,
 )
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster]
 
 TRAINING = ["--deterministic", "--steps", 100000, "--set", "pause=0.05", "--save-every", 5]
 

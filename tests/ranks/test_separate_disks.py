@@ -5,8 +5,9 @@ import pytest
 from tests.support.nodes import Nodes
 from tests.support.processes import REPOSITORY, TOY
 from tests.support.runs import assert_each_step_logged_once, assert_identical, saved_steps
+from tests.support.sharding import SCRIPT, assert_same
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster]
 
 RUN = ["--deterministic", "--run-dir", "run"]
 
@@ -57,3 +58,16 @@ def test_pictures_are_prepared_and_scored_on_nodes_with_caches_of_their_own(node
     for steps in (2, 4):
         flags = [*RUN, "--preset=smoke", "--steps", steps, scores]
         assert f"Scores at step {steps}" in nodes.train({"a": 1, "b": 1}, "trainers.biggan", *flags)
+
+
+def test_groups_of_a_sharded_run_need_not_share_a_disk(nodes):
+    def train(layout, *flags, status=0):
+        own = ["--", "--shard"] * (sum(layout.values()) > 1)
+        return nodes.train(layout, "anyrank.script", SCRIPT, *RUN, *flags, *own, status=status)
+
+    assert "set shard_group to the ranks of one node" in train({"x": 1, "y": 1}, status=1)
+    train({"a": 2, "b": 2}, "--set=shard_group=2", "--steps=3")
+    assert "resuming from step 3" in train({"c": 2, "b": 2}, "--set=shard_group=2", "--steps=5")
+    train({"calm": 1}, "--steps=5")
+    for name in "bc":
+        assert_same(nodes.disk(name) / "run", nodes.disk("calm") / "run")

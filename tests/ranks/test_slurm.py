@@ -15,10 +15,11 @@ from tests.support.runs import (
     saved_steps,
     status_of,
 )
+from tests.support.sharding import SCRIPT
 from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbox
 from tests.support.watched import Ledger
 
-pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.ranks, pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
 
 ENDLESS = [TOY, "--run-dir", "run", "--steps", 100000, "--set", "pause=0.1"]
 WATCHED = "tests.support.watched"
@@ -131,6 +132,19 @@ def test_a_preempted_script_ends_with_the_bits_of_an_undisturbed_one(cluster, tm
     assert job.output.count("After the loop.") == 2
     assert submit(1, "straight", 0).end()[0] == "COMPLETED"
     assert_identical(tmp_path / "preempted", tmp_path / "straight")
+
+
+def test_a_preempted_sharded_script_has_the_bits_of_an_unsharded_one(cluster, run_dir, tmp_path):
+    flags = [SCRIPT, "--deterministic", "--batch=8"]
+    job = cluster.sbatch("-N2", TRAIN_SH, *flags, "--run-dir=run", "--steps=99999", "--", "--shard")
+    job.until(lambda: is_training(run_dir))
+    cluster.sbatch("-p", "urgent", "-N2", "--exclusive", "--wrap", "true")
+    job.until(lambda: is_training(run_dir, 2))
+    cluster.call(*ANYRANK, "stop", run_dir, env=FROM_CHECKOUT)
+    assert job.end() == ("FAILED", 75, 1)
+    calm = cluster.sbatch(TRAIN_SH, *flags, "--run-dir=calm", f"--steps={saved_steps(run_dir)[-1]}")
+    assert calm.end()[0] == "COMPLETED"
+    assert_identical(run_dir, tmp_path / "calm")
 
 
 def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):
