@@ -41,13 +41,7 @@ def project(
     require_apart([out], [*photos, *([Path(settings.data.path)] if settings.data.path else [])])
     if video:
         import_extra("av", "video", "Without --no-video, projecting")
-    namesakes = Counter(file.stem for file in files)
-    folders = [
-        out / (f"{file.stem}-{n}" if namesakes[file.stem] > 1 else file.stem)
-        for n, file in enumerate(files)
-    ]
-
-    folders = [out] if is_alone else folders
+    folders = [out] if is_alone else [out / name for name in _distinct_names(files)]
     if done := [str(folder) for folder in folders if (folder / "target.png").exists()]:
         raise Refusal(f"{some_of(done)} holds a projection already.", "Choose another --out.")
 
@@ -65,6 +59,16 @@ def project(
         trainer.project(settings, model, request)
     words = ["sample", str(run), "--projected", str(out if folders[1:] else folders[0])]
     print(f"Next: `anyrank {shlex.join(words)}`.")
+
+
+def _distinct_names(files: list[Path]) -> list[str]:
+    """Also on a disk that ignores case."""
+    counts = Counter(file.stem.casefold() for file in files)
+    names = [
+        f"{f.stem}-{n}" if counts[f.stem.casefold()] > 1 else f.stem for n, f in enumerate(files)
+    ]
+    is_distinct = len({name.casefold() for name in names}) == len(names)
+    return names if is_distinct else [f"{file.stem}-{n}" for n, file in enumerate(files)]
 
 
 def _pictures(path: Path) -> list[Path]:

@@ -85,6 +85,16 @@ def test_several_photos_get_folders_and_can_be_blended(styled, tmp_path):
     )
 
 
+def test_no_photo_takes_the_folder_of_another(styled, tmp_path):
+    photos = [tmp_path / name for name in ("a.jpg", "a.png", "a-1.png")]
+    for photo in photos:
+        Image.effect_noise((32, 32), 60).save(photo)
+    anyrank(
+        "project", styled, *photos, TINY, "--steps=1", "--no-video", "--out", tmp_path / "found"
+    )
+    assert sorted(path.name for path in (tmp_path / "found").iterdir()) == ["a-0", "a-1", "a-1-2"]
+
+
 def test_what_cannot_be_projected_is_refused(styled, tmp_path):
     (tmp_path / "a.png").write_text("no picture")
     out = ["--out", tmp_path / "out"]

@@ -1,5 +1,6 @@
 """Pictures from a trained BigGAN generator."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from trainers.biggan.layers import Shapes
 from trainers.biggan.settings import BigGANSettings
 
 _LIMIT = BigGANSettings.model_fields["latent_limit"]
+
+log = logging.getLogger("anyrank")
 
 
 def class_names(settings: BigGANSettings, facts: Mapping[str, Any]) -> list[str]:
@@ -68,6 +71,8 @@ class BigGANSampler(Sampler):
         return z / math.hypot(share, 1 - share), *conditions
 
     def portable(self, count: int) -> Portable:
+        if self.limit:
+            log.warning("latent_limit is not built in: give the exported model such latents.")
         z, weights, *features = stacked = self.stacked(self.examples(count))
         inputs = {"z": z / (self.truncation or 1)}
         inputs |= {"labels": weights.argmax(1)} if self.class_names else {}
