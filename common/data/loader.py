@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,9 @@ from common.settings.run import RunSettings, is_among
 from common.step.batches import map_tensors, to_device
 from common.step.progress import StreamPlace
 from common.step.seeds import seed_for
+from common.text import some_of
 
+_SAMPLES, _MOST_NAMES = "anyrank_samples", 64
 _STEPS_AHEAD = 2
 
 
@@ -136,10 +139,17 @@ class Loader:
 
     def _read(self, indices: np.ndarray, position: int) -> Any:
         rng = self._generator_at(position)
-        if self._processes:
-            batch = self._processes.read(self.data.for_worker(indices), rng)
-        else:
-            batch = self.data.read(indices, rng)
+        try:
+            if self._processes:
+                batch = self._processes.read(self.data.for_worker(indices), rng)
+            else:
+                batch = self.data.read(indices, rng)
+        except Exception as error:
+            with suppress(Exception):
+                vars(error)[_SAMPLES] = self.data.sample_names(
+                    indices, self._generator_at(position)
+                )
+            raise
         if self.device.type != "cuda":
             return batch
         # A new thread starts on device 0, where pinning would create a context.
@@ -148,4 +158,9 @@ class Loader:
 
     def _receive(self, pending: Callable[[], Any]) -> Any:
         doing("waiting for data")
-        return to_device(pending(), self.device)
+        try:
+            return to_device(pending(), self.device)
+        except Exception as error:
+            if names := vars(error).get(_SAMPLES):
+                doing(f"reading one of {some_of(names, _MOST_NAMES)}")
+            raise

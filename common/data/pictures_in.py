@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -38,7 +37,10 @@ def _as_images(pixels: Tensor) -> list[Image.Image]:
         low, high = pixels.aminmax()
         pixels = ((pixels - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
     rows = pixels.permute(0, 2, 3, 1).squeeze(3).numpy()
-    pictures = [Image.fromarray(np.ascontiguousarray(row)).convert("RGB") for row in rows]
+    mode = {1: "L", 3: "RGB", 4: "RGBa"}[pixels.shape[1]]
+    pictures = [
+        Image.frombytes(mode, row.shape[1::-1], row.tobytes()).convert(mode.upper()) for row in rows
+    ]
     for picture in pictures:
         picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
     return pictures
@@ -49,7 +51,8 @@ def save_sheet(batches: list[Tensor], path: Path) -> None:
     pictures = [picture for batch in batches for picture in _as_images(batch)]
     columns = math.ceil(len(pictures) ** 0.5)
     width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
-    sheet = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height))
+    mode = "RGBA" if pictures[0].mode == "RGBA" else "RGB"
+    sheet = Image.new(mode, (columns * width, math.ceil(len(pictures) / columns) * height))
     for number, picture in enumerate(pictures):
         sheet.paste(picture, (number % columns * width, number // columns * height))
     with replacing(path) as aside:

@@ -149,8 +149,8 @@ class RunSettings(Section):
     max_skips: PositiveInt = 10
     """The run fails once a phase has not been finite this many times in a row."""
     skip_steps: tuple[Annotated[str, AfterValidator(_naming_steps)], ...] = ()
-    """Steps whose data is left out, such as 120,300-310. They count, but update nothing."""
-    spot_check_every: NonNegativeInt = 200
+    """Steps whose data is left out, such as 120,300-310. They count, but learn nothing."""
+    spot_check_every: NonNegativeInt = 199
     """With deterministic, steps between those in which ranks check each other; 0 for none."""
     takeover: bool = True
     """When ranks are lost, the others finish the step and save it."""

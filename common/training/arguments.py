@@ -11,8 +11,9 @@ def own_arguments() -> list[str]:
     ]
 
 
-def digest_of_arguments() -> str | None:
+def digest_of_arguments(words: list[str] | None = None) -> str | None:
     """Not the words, which may hold a password. A notebook's are those of its kernel."""
     if "ipykernel" in sys.argv[0]:
         return None
-    return hashlib.sha256(ascii(own_arguments()).encode()).hexdigest()[:16]
+    words = own_arguments() if words is None else words
+    return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import os
 from contextlib import suppress
 from typing import TextIO
 
@@ -11,6 +12,7 @@ from common.errors import ExplainedError, Failure
 from common.identity import ProcessId
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
+from common.runs.replay import REPLAY_VARIABLE
 from common.training.loop import Loop
 from common.training.run_writer import RunWriter
 
@@ -76,9 +78,9 @@ class Ending:
                 "so the run falls back on its last save."
             )
         resumes = f"{self.writer.same_command} resumes from step {saved}."
-        self.console.shout(
-            "\n".join(filter(None, [*lines, resumes if saved else "Nothing was saved."]))
-        )
+        if REPLAY_VARIABLE not in os.environ:
+            lines.append(resumes if saved else "Nothing was saved.")
+        self.console.shout("\n".join(filter(None, lines)))
         step = loop.progress.step if loop else None
         if loop and not self.writer.holds_lease:
             return  # Whoever does says how the run stands.

@@ -24,7 +24,7 @@ from common.training.trainer import AnyTrainer
 from common.urls import address_of
 
 # These describe where the run is now, not what it is.
-_NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
+NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
 # A checkpoint never chooses which code is imported.
 _NAMES_CODE = "trackers"
 _NEEDED_TO_MEET = ("device", "cuda.share", "rendezvous_timeout", "hang_timeout", "disk_patience")
@@ -84,7 +84,7 @@ class Plan:
         # The run's own preset is already part of its settings, and may have been revised since.
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
-        inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
+        inherited = {key: value for key, value in base.items() if key not in NOT_INHERITED}
         if _NAMES_CODE not in namesakes(schema):
             usual = schema.model_fields[_NAMES_CODE].default
             known = preset if preset in self.presets.descriptions else None

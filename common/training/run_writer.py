@@ -27,6 +27,7 @@ from common.runs.remote.holding import BucketHold
 from common.settings.documents import dump_document
 from common.training import idle_start
 from common.training.arguments import digest_of_arguments
+from common.training.lapses import lapsed_changes
 from common.training.node_copies import NodeCopies
 from common.training.session import Session
 
@@ -186,6 +187,8 @@ class RunWriter:
             with self._refusing_if_unwritable():
                 ending = self._last_ending()
                 self._rewind(session.progress.step)
+                for warning in lapsed_changes(self.folder, session):
+                    log.warning("%s", warning)
                 self._record(session, ending)
         if self.bucket:
             self.bucket.begin()
@@ -226,6 +229,7 @@ class RunWriter:
         """How the last attempt ended. One that was killed could not write that down."""
         status, logged = self.status, (line["step"] for line in self.folder.metrics.last())
         ending = status.model_dump(include={"state", "reason", "updated"})
+        ending["saved_step"] = max(self.folder.checkpoints.steps(), default=0)
         return ending | {"step": max([status.step, *logged])} if status.attempt else None
 
     def _record(self, session: Session, last_ending: dict[str, Any] | None) -> None:
@@ -247,6 +251,7 @@ class RunWriter:
                 "torch": str(torch.__version__),
                 "changes": session.changes,
                 **({"arguments": digest_of_arguments()} if session.trainer.is_script else {}),
+                **({"weights_from": str(session.weights_from)} if session.weights_from else {}),
                 "job": self.world.job.model_dump(),
                 "started": round(self._started, 3),
                 "previous": last_ending,

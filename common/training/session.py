@@ -62,6 +62,8 @@ class Session:
     score: Callable[[], Evaluation] | None = None
     warnings: tuple[str, ...] = ()
     sharded: "ShardedModels | None" = None
+    # The checkpoint or file that `init_from` meant, if this attempt begins with it.
+    weights_from: Path | None = None
 
     @property
     def workers(self) -> int:
@@ -150,6 +152,7 @@ class Start:
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
         session.sharded = self.sharding.models
+        session.weights_from = self.source.origin.absolute() if self.source else None
         if isinstance(data, Stream):
             self._begin_stream(data, session)
             return session

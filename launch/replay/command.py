@@ -21,10 +21,11 @@ from common.runs.outcome import Outcome
 from common.runs.replay import ReplayPlan
 from common.settings.flags import parse_flags
 from common.settings.run import is_among, namesakes
+from common.training.arguments import digest_of_arguments
 from launch.lookup import existing_run, require_unhidden, split_trainer, trainer_class
-from launch.models import OwnTrainer
+from launch.models import OwnTrainer, require_apart
 from launch.replay import telling
-from launch.replay.history import Leg, legs_of
+from launch.replay.history import Leg, legs_of, other_arguments
 from launch.replay.ranks import QUIET, Program, link
 from launch.scripts import RUNNER
 from trainers import TRAINERS
@@ -61,6 +62,15 @@ def replay(
     settings = [leg for leg in legs if leg.start < step][-1].settings
     if "skip_steps" not in namesakes(program.schema) and is_among(step, settings["skip_steps"]):
         raise Refusal(f"Step {step} was left out by skip_steps.", "Choose a step that trained.")
+    out = out or Path(f"replay-step-{step}.png")
+    require_apart([out], [Path(settings["data.path"])] if settings["data.path"] else [])
+    own = context.args[context.args.index("--") + 1 :] if "--" in context.args else []
+    if other := other_arguments(folder, digest_of_arguments(own), legs[0].start, step):
+        print(
+            f"Warning: at step {other} the script had other arguments than now, so the result "
+            "may differ. Give them after --.",
+            file=sys.stderr,
+        )
     origin = f"the checkpoint of step {legs[0].start}" if checkpoint else "the beginning"
     print(f"Replaying step {step} of {folder.name}, from {origin}.", file=sys.stderr, flush=True)
     until = min((n for n in logged if 0 <= n - step <= _MOST_STEPS_BEYOND), default=step)
@@ -89,7 +99,7 @@ def _train(program: Program, plan: ReplayPlan, legs: list[Leg], ranks: int) -> O
 
 
 def _tell(
-    plan: ReplayPlan, outcome: Outcome, folder: RunFolder, deterministic: bool, out: Path | None
+    plan: ReplayPlan, outcome: Outcome, folder: RunFolder, deterministic: bool, out: Path
 ) -> tuple[int, int] | None:
     """Returns the phase and the micro-batch that deserve a look."""
     findings = plan.read_findings()
@@ -105,7 +115,6 @@ def _tell(
         return None
     print(telling.culprit(findings.phases[number]))
     if plan.pictures_of(number).exists():
-        out = out or Path(f"replay-step-{plan.step}.png")
         with refusing_os_errors(f"write {out}", "Choose another --out."):
             out.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(plan.pictures_of(number), out)
@@ -123,9 +132,9 @@ def command_for(name: str, trainer: str, step: int) -> str:
 
 
 def _require_reached(step: int, folder: RunFolder, status: Status, logged: set[int]) -> None:
-    """The step in which it failed counts."""
+    """The step in which it failed counts. One that was killed may have got beyond its records."""
     reached = max([status.step, *logged, *folder.checkpoints.steps()])
-    if step > reached + (status.state != "finished"):
+    if step > reached + {"finished": 0, "running": _MOST_STEPS_BEYOND}.get(status.state, 1):
         raise Refusal(
             f"{folder.name} has come to step {reached}, not {step}.", "Choose one of those."
         )

@@ -26,6 +26,16 @@ def lineage(folder: RunFolder) -> list[dict[str, Any]]:
     return kept
 
 
+def other_arguments(folder: RunFolder, digest: str | None, start: int, step: int) -> int | None:
+    """The first of these steps that a script took with other arguments."""
+    attempts = [attempt for attempt in lineage(folder) if attempt["step"] < step]
+    before = [attempt for attempt in attempts if attempt["step"] <= start]
+    for attempt in attempts[max(0, len(before) - 1) :]:
+        if attempt.get("arguments") not in (None, digest):
+            return int(max(start, attempt["step"]) + 1)
+    return None
+
+
 def legs_of(
     folder: RunFolder,
     schema: type[RunSettings],
@@ -44,6 +54,9 @@ def legs_of(
     # config.yaml has the latest settings.
     for attempt in () if checkpoint else reversed(attempts):
         settings |= values(attempt, 0)
+    # init_from may name a run that has gone on since.
+    if not checkpoint and attempts and (origin := attempts[0].get("weights_from")):
+        settings["init_from"] = origin
     legs = [Leg(start, settings)]
     for attempt in attempts:
         if attempt["step"] >= start and (changed := values(attempt, 1)):

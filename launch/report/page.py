@@ -132,9 +132,10 @@ def _embedded(path: Path) -> str | None:
     """Encoded anew, so that nothing but pixels gets into the page. None if it is no picture."""
     try:
         with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as file:
-            picture = file.convert("RGB")
+            shown = file.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
+    picture = Image.alpha_composite(Image.new("RGBA", shown.size, "white"), shown).convert("RGB")
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     for kind in ("png", "jpeg"):
         encoded = io.BytesIO()

@@ -120,7 +120,9 @@ def failures(attempts: list[dict[str, Any]], status: Mapping[str, Any]) -> list[
         is_killed = ending.get("state") == ("dead" if ending is status else "running")
         if (is_killed or ending.get("state") == "failed") and type(ending.get("step")) is int:
             cause = _KILLED if is_killed else str(ending.get("reason"))
-            found.append(Failure(number, ending["step"], cause, max(0, ending["step"] - step)))
+            # Going back further with --checkpoint is none of the failure's doing.
+            kept = max(step, saved if type(saved := ending.get("saved_step")) is int else 0)
+            found.append(Failure(number, ending["step"], cause, max(0, ending["step"] - kept)))
     return found
 
 

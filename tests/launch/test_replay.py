@@ -1,5 +1,6 @@
 """Each replay starts a process, so these are few and look at much."""
 
+import re
 import subprocess
 
 import pytest
@@ -59,6 +60,34 @@ def test_an_error_shows_its_samples_and_the_debugger_stops_there(processes, run_
     assert done.returncode == 1, done.stderr
     assert BAD in done.stdout.partition("did not finish. Its samples:")[2].splitlines()[0]
     assert "planted.py" in done.stdout and "(Pdb) True" in done.stdout
+
+
+@pytest.mark.ranks
+def test_a_fine_tuned_run_is_replayed_from_the_weights_that_it_took(train, replay, tmp_path):
+    train("--steps=2", run_dir=tmp_path / "base")
+    train("--steps=3", "--deterministic", "--init-from", tmp_path / "base")
+    train("--steps=4", run_dir=tmp_path / "base")
+    assert "The result equals" in replay(2, "--trainer", TOY)
+
+
+@pytest.mark.ranks
+def test_a_sample_that_cannot_be_read_and_other_arguments_are_named(
+    processes, replay, run_dir, tmp_path
+):
+    own = ["--", plant(tmp_path / "data"), "--fault=unreadable", "--rank=all"]
+    job = processes.start(PYTHON, "-m", "anyrank.script", SCRIPT, "--run-dir", run_dir, *own)
+    assert re.search(f"reading one of .*{BAD}", job.finish(1))
+    step = saved_steps(run_dir)[-1] + 1
+    output = replay(step, "--script", SCRIPT, *own, status=1)
+    assert BAD in output and not re.search("other arguments|resumes from", output)
+    assert f"at step {step} the script had other" in replay(step, "--script", SCRIPT, *own[:2])
+
+
+def test_replay_writes_nothing_among_the_data(train, run_dir, tmp_path, monkeypatch):
+    data = plant(tmp_path / "data", 40)
+    train("--preset=smoke", "--steps=1", "--data", data, trainer=BigGAN)
+    monkeypatch.chdir(data)
+    assert "would change your pictures" in anyrank("replay", run_dir, "--step=1", status=2).output
 
 
 def test_what_cannot_be_replayed_is_refused(train, run_dir):

@@ -7,13 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
 import anyrank
+from common.data.pictures_in import save_sheet
 from common.runs.replay import MicroResult, worst_first
+from common.settings.run import RunSettings
 from common.spikes import Level
 from common.training.timing import RankTimes, slowest
+from launch.report.story import failures
 from tests.support.runs import assert_identical, lines_of, saved_steps, tensors_of
 from tests.support.scripts import X, fit, loop, start, tracked
 
@@ -136,3 +140,29 @@ def test_a_step_that_the_checkpoint_has_had_cannot_be_left_out(train, run_dir):
     assert "skip_steps: [] -> " in train("--steps=6", "--set=skip_steps=3", "--checkpoint=2")
     train("--steps=8", "--set=skip_steps=3,7")
     assert (saved_steps(run_dir)[-1], lines_of(run_dir)[-1]["skipped_updates"]) == (8, 4)
+
+
+def test_a_change_that_the_checkpoint_lacks_is_not_dropped_in_silence(train):
+    train("--steps=4", "--save-every=2")
+    assert "give it again" not in train("--steps=6", "--checkpoint=2", "--set=skip_steps=4")
+    assert "give it again" not in train("--steps=7", "--set=keep_checkpoints=9")
+    assert 'skip_steps was changed to ["4"] after this' in train("--steps=6", "--checkpoint=2")
+    assert "give it again" not in train("--steps=6", "--checkpoint=2")
+
+
+def test_default_spot_checks_meet_every_lazy_phase():
+    assert all(math.gcd(RunSettings().spot_check_every, lazy) == 1 for lazy in range(2, 65))
+
+
+def test_real_pictures_keep_their_transparency(tmp_path):
+    premultiplied = torch.tensor([51, 0, 0, 51], dtype=torch.uint8).view(1, 4, 1, 1)
+    save_sheet([premultiplied.expand(1, 4, 8, 12)], tmp_path / "real.png")
+    with Image.open(tmp_path / "real.png") as sheet:
+        assert (sheet.size, sheet.getpixel((0, 0))) == ((12, 8), (255, 0, 0, 51))
+
+
+def test_going_back_is_not_counted_as_steps_lost_to_a_failure():
+    killed = {"state": "running", "step": 17, "saved_step": 15}
+    attempts = [{"step": 0}, {"step": 10, "previous": killed}]
+    (failure,) = failures(attempts, {"state": "finished", "step": 20, "saved_step": 20})
+    assert failure.steps_lost == 2
