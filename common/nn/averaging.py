@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from common.distributed.slices import local
+from common.distributed.slices import is_sharded, local
+from common.errors import Failure
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -30,6 +31,11 @@ def update_average(average: nn.Module, network: nn.Module, decay: float) -> None
     """Move parameters and buffers towards the network's. Integer buffers are copied."""
     targets, sources = [], []
     for target, source in zip(_state(average), _state(network), strict=True):
+        if is_sharded(target) != is_sharded(source):
+            raise Failure(
+                "Of a network and its average, only one is sharded.",
+                "Make the average from the model that shard() has returned.",
+            )
         if target.is_floating_point():
             targets.append(local(target))
             sources.append(local(source).to(target.dtype))

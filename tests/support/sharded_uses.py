@@ -53,6 +53,8 @@ def main():
         assert ours == pytest.approx(theirs, rel=1e-5), measure
     assert model.temperature.item() == 1.5
 
+    with refused("only one is sharded"):
+        anyrank.update_average(whole, model, 0.5)
     with refused("Assigning to .data"):
         model.first.weight.data = model.first.weight.data * 2
     with refused("a write through it would be lost"), torch.no_grad():
