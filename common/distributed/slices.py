@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -15,6 +16,13 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, which are all of them unless it is sharded. Not a copy."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def to_write(tensor: Tensor) -> Tensor:
+    """Like `local`, but counted as a write, by which a preview of mixed weights is noticed."""
+    if is_sharded(tensor):
+        torch.autograd.graph.increment_version(tensor)
+    return local(tensor)
 
 
 def rows_of(tensor: Any) -> range:

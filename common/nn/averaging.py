@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from common.distributed.slices import is_sharded, local
+from common.distributed.slices import is_sharded, local, to_write
 from common.errors import Failure
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -37,7 +37,7 @@ def update_average(average: nn.Module, network: nn.Module, decay: float) -> None
                 "Make the average from the model that shard() has returned.",
             )
         if target.is_floating_point():
-            targets.append(local(target))
+            targets.append(to_write(target))
             sources.append(local(source).to(target.dtype))
         else:
             target.copy_(source)
@@ -50,7 +50,7 @@ def follow(average: nn.Module, network: nn.Module, decay: float) -> None:
     sources = dict(network.named_parameters())
     names, targets = zip(*average.named_parameters(), strict=True)
     goals = [local(sources[n]).to(t.dtype) for n, t in zip(names, targets, strict=True)]
-    torch._foreach_lerp_(list(map(local, targets)), goals, 1 - decay)
+    torch._foreach_lerp_(list(map(to_write, targets)), goals, 1 - decay)
     for name, buffer in average.named_buffers():
         buffer.copy_(network.get_buffer(name))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common.distributed.slices import is_sharded, local, rows_of, sharded_like
+from common.distributed.slices import is_sharded, local, rows_of, sharded_like, to_write
 
 # A multiple of what any CPU's loops take at once.
 _VECTOR = 128
@@ -40,7 +40,7 @@ class Aligned(TorchDispatchMode):
         result = operation(*tree_map_only(Tensor, lambda t: windows.get(t, t), args), **kwargs)
         if operation._schema.is_mutable:
             for tensor, window in windows.items():
-                local(tensor).copy_(_rows_in(window, tensor))
+                to_write(tensor).copy_(_rows_in(window, tensor))
             return None if result is None else args[0]
         results = [
             sharded_like(like, _rows_in(window, like)) if is_sharded(like) else window

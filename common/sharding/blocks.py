@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from common.distributed.slices import local
 from common.errors import Failure, Refusal
 from common.sharding.casts import Casts
 from common.step.batches import map_tensors
@@ -176,7 +175,7 @@ class Block:
         return {n: p._unsharded_param for n, p in held if hasattr(p, "_unsharded_param")}
 
     def _read_versions(self) -> int:
-        return sum(p._version + local(p)._version for p in self.parameters)
+        return sum(p._version for p in self.parameters)
 
 
 class _Collective:

@@ -50,6 +50,7 @@ class Guards:
         dispatcher._custom_op_handlers |= dict.fromkeys(_DRAWS, _draw)
         dispatcher._custom_op_handlers[aten._local_scalar_dense.default] = self._read_number
         dispatcher._custom_op_handlers |= dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
+        dispatcher._custom_op_handlers[aten.mean.default] = _mean
         dispatcher.redistribute_local_args = self._before_operation
         kind: Any = DTensor
         kind.redistribute = lambda *given, **named: self._redistribute(*given, **named)
@@ -110,6 +111,11 @@ def _draw(operation: Any, args: Any, kwargs: Any) -> Tensor:
     if is_sharded(like):
         return sharded_like(like, rows.clone())
     return DTensor.from_local(whole, like.device_mesh)
+
+
+def _mean(_operation: Any, args: Any, kwargs: Any) -> Any:
+    """torch 2.9 gives the mean of the slices' means, though they differ in size."""
+    return args[0].sum(**kwargs) / args[0].numel()
 
 
 def _write_to_list(operation: Any, args: Any, kwargs: Any) -> Any:

@@ -30,6 +30,10 @@ def assert_alike(model, whole):
     torch.testing.assert_close(anyrank.full_state_dict(model), whole.state_dict(), rtol=0, atol=0)
 
 
+def root_mean_square(tensor):
+    return tensor.square().mean().sqrt()
+
+
 def refused(message):
     return pytest.raises(Failure, match=message)
 
@@ -48,7 +52,7 @@ def main():
         nn.init.uniform_(network.last.bias)
         network.last.weight.data.add_(torch.randn_like(network.last.weight))
     assert_alike(model, whole)
-    for measure in (torch.norm, torch.sum, torch.mean, torch.std, torch.max, torch.min):
+    for measure in (torch.norm, torch.sum, torch.mean, torch.max, torch.min, root_mean_square):
         ours, theirs = (measure(network.first.weight).item() for network in (model, whole))
         assert ours == pytest.approx(theirs, rel=1e-5), measure
     assert model.temperature.item() == 1.5
@@ -74,6 +78,13 @@ def main():
                 anyrank.full_state_dict(model)
         write(model.first.weight.data, 0.5)
         run.world.barrier()
+    average = anyrank.frozen_copy(model)
+    run.world.barrier()
+    if run.is_main:
+        with refused("changed on only some"):
+            anyrank.full_state_dict(average)
+    anyrank.update_average(average, model, 0.5)
+    run.world.barrier()
     for model.twist, message in [("normalises", "changes its own"), ("returns", "returns one of")]:
         with refused(message):
             copy.deepcopy(model)(x)
