@@ -15,7 +15,7 @@ from tests.support.runs import (
     saved_steps,
     status_of,
 )
-from tests.support.sharding import SCRIPT
+from tests.support.sharding import SCRIPT, assert_same
 from tests.support.slurm import TRAIN_SH, Cluster, Job, missing_programs, sandbox
 from tests.support.watched import Ledger
 
@@ -144,7 +144,7 @@ def test_a_preempted_sharded_script_has_the_bits_of_an_unsharded_one(cluster, ru
     assert job.end() == ("FAILED", 75, 1)
     calm = cluster.sbatch(TRAIN_SH, *flags, "--run-dir=calm", f"--steps={saved_steps(run_dir)[-1]}")
     assert calm.end()[0] == "COMPLETED"
-    assert_identical(run_dir, tmp_path / "calm")
+    assert_same(run_dir, tmp_path / "calm")
 
 
 def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):
