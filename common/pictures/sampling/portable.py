@@ -61,13 +61,16 @@ def _exported(portable: Portable) -> torch.export.ExportedProgram:
     for tensor in inputs:
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     try:
-        return torch.export.export(portable.module, inputs, dynamic_shapes=shapes)
+        program = torch.export.export(portable.module, inputs, dynamic_shapes=shapes)
     except Exception as error:  # It raises whatever the model's code does on fake tensors.
         cause = str(error).strip().partition("\n")[0]
         raise Refusal(
             f"torch.export cannot trace this generator: {cause:.300}",
             "Use x.shape[0] for len(x), and read no tensor's values. Or export it as safetensors.",
         ) from error
+    # torch 2.9 makes checks of several inputs from these that cannot run.
+    program.example_inputs = None
+    return program
 
 
 def _as_pt2(program: torch.export.ExportedProgram, portable: Portable, path: Path) -> Program:
