@@ -6,6 +6,12 @@ def with_flags(words: list[str], *flags: str) -> list[str]:
     return [*words[:end], *flags, *words[end:]]
 
 
+def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """anyrank's, and the script's own."""
+    end = _end_of(words)
+    return words[:end], words[end + 1 :]
+
+
 def values_of(words: list[str], flag: str) -> list[str]:
     return _take(words, flag)[0]
 

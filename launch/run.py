@@ -20,7 +20,7 @@ from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
 from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
 from common.settings.documents import read_document
 from common.settings.run import RunSettings
-from launch.flag_words import values_of
+from launch.flag_words import split_flags, values_of
 from launch.lookup import split_trainer
 from launch.scripts import RUNNER
 from launch.status import status
@@ -168,7 +168,7 @@ def _is_elastic(nnodes: str) -> bool:
 
 
 def _visible_gpus(flags: list[str]) -> int:
-    flags = flags[: flags.index("--")] if "--" in flags else flags
+    flags, _ = split_flags(flags)
     if "--device cpu" in " ".join(flags) or "device=cpu" in " ".join(flags):
         return 0
     import torch

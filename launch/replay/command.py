@@ -22,6 +22,7 @@ from common.runs.replay import ReplayPlan
 from common.settings.flags import parse_flags
 from common.settings.run import is_among, namesakes
 from common.training.arguments import digest_of_arguments
+from launch.flag_words import split_flags
 from launch.lookup import existing_run, require_unhidden, split_trainer, trainer_class
 from launch.models import OwnTrainer, require_apart
 from launch.replay import telling
@@ -64,7 +65,7 @@ def replay(
         raise Refusal(f"Step {step} was left out by skip_steps.", "Choose a step that trained.")
     out = out or Path(f"replay-step-{step}.png")
     require_apart([out], [Path(settings["data.path"])] if settings["data.path"] else [])
-    own = context.args[context.args.index("--") + 1 :] if "--" in context.args else []
+    _, own = split_flags(context.args)
     if other := other_arguments(folder, digest_of_arguments(own), legs[0].start, step):
         print(
             f"Warning: at step {other} the script had other arguments than now, so the result "
@@ -145,7 +146,7 @@ def _program(
 ) -> Program:
     from common.training.script import ScriptSettings
 
-    ours = flags[: flags.index("--")] if "--" in flags else flags
+    ours, _ = split_flags(flags)
     given = parse_flags(ours, "anyrank replay RUN --step N", "", {})
     if given.run_dir or given.config or given.preset or given.checkpoint != "latest":
         raise Refusal("replay takes its settings from the run.", "Change one with --set.")

@@ -20,7 +20,7 @@ from common.settings.documents import read_document
 from common.settings.flags import parse_flags
 from common.settings.run import RunSettings
 from common.text import some_of
-from launch.flag_words import with_flags
+from launch.flag_words import split_flags, with_flags
 from launch.lookup import require_unhidden, split_trainer, trainer_class
 from launch.scripts import RUNNER
 from launch.verify.trials import Trial, Trials
@@ -152,7 +152,7 @@ def _last_step(reference: Trial) -> int:
 
 def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[str]:
     given = parse_flags(
-        flags[: flags.index("--")] if "--" in flags else flags,
+        split_flags(flags)[0],
         "anyrank verify TRAINER",
         "",
         presets,
