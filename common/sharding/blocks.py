@@ -1,6 +1,6 @@
 """One module under FSDP2. This file alone reaches into FSDP2's private parts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +31,7 @@ class Block:
         self._group = group = module._get_fsdp_state()._fsdp_param_group
         self._sending: list[int] = []
         self._is_watched = False
-        self._versions = self._read_versions()
+        self._versions = _writes_to(self.parameters)
         self._casts = Casts()
         self._versions_of_wholes: int | None = None
         module.register_forward_hook(self._after_forward, prepend=True)
@@ -65,11 +65,11 @@ class Block:
 
     def note_agreement(self) -> None:
         """All ranks of the group are at the same place in the program."""
-        self._versions = self._read_versions()
+        self._versions = _writes_to(self.parameters)
 
     def changes(self) -> int:
         """How often this rank has written to the weights since the last agreement."""
-        return self._read_versions() - self._versions
+        return _writes_to(self.parameters) - self._versions
 
     def reset(self) -> None:
         """After an error in a forward pass."""
@@ -139,7 +139,7 @@ class Block:
 
     def _after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
         wholes = self._wholes().values()
-        if self._versions_of_wholes not in (None, sum(p._version for p in wholes)):
+        if self._versions_of_wholes not in (None, _writes_to(wholes)):
             raise Failure(
                 f"{self.name} changes its own weights in forward(), which is lost when sharded.",
                 "Change them after the optimiser's step instead.",
@@ -168,14 +168,15 @@ class Block:
     def _to_unsharded(self) -> None:
         self._own["_to_unsharded"]()
         self._casts.refill()
-        self._versions_of_wholes = sum(p._version for p in self._wholes().values())
+        self._versions_of_wholes = _writes_to(self._wholes().values())
 
     def _wholes(self) -> dict[int, nn.Parameter]:
         held = enumerate(self._group.fsdp_params)
         return {n: p._unsharded_param for n, p in held if hasattr(p, "_unsharded_param")}
 
-    def _read_versions(self) -> int:
-        return sum(p._version for p in self.parameters)
+
+def _writes_to(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor._version for tensor in tensors)
 
 
 class _Collective:

@@ -7,7 +7,6 @@ drops some writes, and waits for ever for ranks that do not take part.
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -102,8 +101,9 @@ class Guards:
 
 def _draw(operation: Any, args: Any, kwargs: Any) -> Tensor:
     """The whole tensor's numbers, of which each rank keeps its rows."""
-    like, draw = args[0], partial(operation, **kwargs)
-    whole = draw(torch.empty(like.shape, dtype=like.dtype, device=like.device), *args[1:])
+    like = args[0]
+    blank = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    whole = operation(blank, *args[1:], **kwargs)
     rows = whole[rows_of(like).start : rows_of(like).stop] if is_sharded(like) else whole
     if operation._schema.is_mutable:
         local(like).copy_(rows)

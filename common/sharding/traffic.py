@@ -104,9 +104,8 @@ class Traffic:
 
     def require_all(self) -> None:
         """Before the script's own work across the slices, which no other rank can serve."""
-        if self.receiver or {w.need for w in self._meet(Wish(Need.EVERYONE), [])} != {
-            Need.EVERYONE
-        }:
+        own = Wish(Need.EVERYONE)
+        if self.receiver or any(wish.need != own.need for wish in self._meet(own, [])):
             raise Failure(
                 "A value that needs all slices of a sharded tensor, such as its norm, is computed "
                 "in the loop over micro-batches or on only some ranks.",
@@ -133,9 +132,9 @@ class Traffic:
                 rows = peers.within.gather(torch.tensor(own, dtype=torch.float64))
                 wishes = [Wish(*row) for row in rows.tolist()]
                 need, number = min(wishes, key=lambda wish: wish.need)[:2]
-                if need == own.need >= Need.EVERYONE:
-                    return wishes
-                if need == Need.EVERYONE:
+                if need in (Need.EVERYONE, Need.NOTHING):  # There is nothing to serve.
+                    if need == own.need:
+                        return wishes
                     continue
                 askers = [rank for rank, wish in enumerate(wishes) if wish[:2] == (need, number)]
                 is_own = peers.within.rank in askers
