@@ -58,9 +58,10 @@ bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.speed --published --device cuda --out runs/bench-gpu $(BENCH)
 
 FAULTS ?= 500
+MORE ?= 100
 SEED ?= 0
 chaos: install
-	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
+	$(BIN)/python -m tests.chaos --faults $(FAULTS) --more $(MORE) --seed $(SEED)
 
 SECONDS ?= 120
 fuzz: install

@@ -62,7 +62,7 @@ def main() -> None:
             require_equal_replicas(state, world)
             checked = time.perf_counter() - began
             if world.is_main:
-                require_finite(state.tensors(), set())
+                require_finite(state.capture(), set())
                 saver.start(state.tensors(), manifest)
                 stalls.append(time.perf_counter() - began)
                 pauses.append(longest_pause_while_saving(saver, step))

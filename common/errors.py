@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
+from common.credentials import without_credentials
+
 
 class ExitStatus(IntEnum):
     FINISHED = 0
@@ -16,6 +18,7 @@ class ExplainedError(Exception):
     """An error that the user can act on. It is shown without a traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
+        cause, remedy = without_credentials((cause, remedy))
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy

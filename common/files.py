@@ -16,6 +16,7 @@ from common.identity import ProcessId
 
 _PARTIAL = ".partial-"
 _OWNER = "owner.json"
+_CONTENTS = "contents"
 _ABANDONED_SECONDS = 24 * 3600
 _LITTER = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|@eadir|@recycle|#recycle|\$recycle\.bin|lost\+found"
@@ -43,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def building(target: Path) -> Iterator[Path]:
     """A folder to fill, which then becomes `target` durably. FileExistsError if that is taken."""
     workshop = target.with_name(_PARTIAL + secrets.token_hex(8))
-    folder = workshop / "contents"
+    folder = workshop / _CONTENTS
     try:
         folder.mkdir(parents=True)
         (workshop / _OWNER).write_text(ProcessId.of(os.getpid()).model_dump_json())
@@ -71,8 +72,11 @@ def remove_partials(parent: Path, *, only_abandoned: bool) -> int:
     """Remove what interrupted writers left in `parent`, and count it."""
     partials = [p for p in parent.glob(f"{_PARTIAL}*") if not only_abandoned or _is_abandoned(p)]
     for partial in partials:
-        shutil.rmtree(partial, ignore_errors=True)
+        # Its writer may be alive, and after this rename cannot publish an emptied folder.
         with suppress(OSError):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                (partial / _CONTENTS).rename(partial / "removed")
+            shutil.rmtree(partial, ignore_errors=True)
             partial.unlink()
     return len(partials)
 

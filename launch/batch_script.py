@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, StrictBool
 
 from common.errors import Refusal
 from common.settings import layers
@@ -64,7 +64,7 @@ class Profile(Section):
     srun: list[str] | str = Field(default_factory=list)
     prefix: list[str] | str = Field(default_factory=list)
     rank_python: str | None = None
-    sbatch: dict[OptionName, bool | Word] = Field(default_factory=dict)
+    sbatch: dict[OptionName, StrictBool | Word] = Field(default_factory=dict)
     env: dict[Name, str] = Field(default_factory=dict)
     setup: list[str] | str = Field(default_factory=list)
 
@@ -163,7 +163,9 @@ def render(profile: Profile, python: str, command: Sequence[str]) -> str:
 
 def _defaults_for_gpus(options: dict[str, Any]) -> dict[str, object]:
     asked = {name for name, value in options.items() if value is not False}
-    if not (any(name.startswith("gpus") for name in asked) or "gpu" in str(options.get("gres"))):
+    gpus = [value for name, value in options.items() if name in asked and name.startswith("gpus")]
+    gpus += [request for request in str(options.get("gres")).split(",") if "gpu" in request]
+    if all(str(request).rpartition(":")[2] == "0" for request in gpus):
         return {}
     return {
         name: value

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from common.credentials import without_credentials
 from common.errors import Refusal, refusing_os_errors
 from common.pictures.data.settings import Fit, PictureSettings
 from common.settings import layers
@@ -51,7 +52,7 @@ def check(
     with talking():
         inventory, _ = take_inventory(source)
     if as_json:
-        print(json.dumps(_as_object(inventory), indent=1))
+        print(json.dumps(without_credentials(_as_object(inventory)), indent=1))
     else:
         _tell(inventory, f"{path}: {inventory.count:,} readable pictures")
     _require_readable(source, inventory)
@@ -97,7 +98,7 @@ def _require_readable(source: "PictureSource", inventory: "Inventory") -> None:
 
 
 def _tell(inventory: "Inventory", headline: str) -> None:
-    print(f"{headline}, {len(inventory.labels.names) or 'no'} classes.")
+    print(f"{without_credentials(headline)}, {len(inventory.labels.names) or 'no'} classes.")
     for topic, line in inventory.describe().items():
         print(f"{topic:11} {line}")
     if inventory.unreadable:

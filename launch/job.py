@@ -60,9 +60,11 @@ def main(words: list[str]) -> None:
     for restarts in itertools.count(1):
         deputies.keep_posted(job)
         outcome = _attempt(module, flags, dict(job))
-        if outcome.state != "failed":
+        if outcome.state != "failed" and not outcome.faulty:
             break
-        before, nodes = expand_hosts(job["SLURM_JOB_NODELIST"]), allocation.working_nodes(job)
+        faulty = {culprit.host for culprit in outcome.faulty}
+        before = expand_hosts(job["SLURM_JOB_NODELIST"])
+        nodes = [node for node in allocation.working_nodes(job) if node not in faulty]
         # A lost node is not the run's fault, and cannot be lost twice.
         outcome.retry |= len(nodes) < len(before)
         if not outcome.retry or restarts > most_restarts or allocation.is_ending(job):
@@ -71,6 +73,8 @@ def main(words: list[str]) -> None:
             fewest = fewest or allocation.fewest_nodes(job) or len(before)
             if len(nodes) < fewest:
                 print(f"Only {len(nodes)} of the {fewest} nodes that this job needs are left.")
+                # A requeue could bring the same nodes again.
+                outcome.retry = not faulty
                 break
             allocation.shrink_to(nodes, job)
         job[RELAUNCH_VARIABLE] = str(restarts)
@@ -154,7 +158,11 @@ def _outcome_on_other_nodes(file: Path, env: Mapping[str, str]) -> Outcome | Non
 
 
 def _after_all_died(last_word: Outcome, srun_status: int) -> Outcome:
-    folder = open_run(Path(str(last_word.run_dir)))
+    try:
+        folder = open_run(Path(str(last_word.run_dir)))
+    except Refusal as refusal:
+        print(f"Failed: Every rank ended without a word. {refusal.cause}")
+        return Outcome(state="failed", reason=refusal.cause)
     saved = max(folder.checkpoints.steps(), default=0)
     reason = f"Every rank ended without a word, and srun with status {srun_status}."
     resumes = f"The same command resumes from step {saved}." if saved else "Nothing was saved."

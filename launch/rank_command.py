@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from common.errors import Refusal
 from common.identity import RELAUNCH_VARIABLE
+from launch.containers import with_lasting_folders
 
 SRUN_OPTIONS_VARIABLE = "ANYRANK_SRUN_OPTIONS"
 PREFIX_VARIABLE = "ANYRANK_PREFIX"
@@ -16,7 +17,7 @@ RANK_PYTHON_VARIABLE = "ANYRANK_RANK_PYTHON"
 def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[str]:
     """One rank per task; but a node's only task runs torchrun if it has several GPUs."""
     # The survivors of a rank or a node must be left to finish the step.
-    srun = ["srun", "--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--export=ALL"]
+    srun = ["srun", "--kill-on-bad-exit=0", "--no-kill", "--wait=0"]
     if RELAUNCH_VARIABLE in env:
         # What is left of the last step may still count as using these nodes.
         srun += ["--overlap", f"--nodelist={env['SLURM_JOB_NODELIST']}"]
@@ -24,6 +25,8 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
         words_of(env.get(name, ""), name)
         for name in (SRUN_OPTIONS_VARIABLE, PREFIX_VARIABLE, RANK_PYTHON_VARIABLE)
     )
+    options, variable = with_lasting_folders(options, flags, env)
+    srun.append(",".join(filter(None, ["--export=ALL", variable])))
     srun += [*options, *prefix, *(python or [sys.executable]), "-u", "-m"]
     nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
     one_task_per_node = re.fullmatch(r"1(\(x\d+\))?", env.get("SLURM_TASKS_PER_NODE", "1"))

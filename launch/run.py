@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from common.credentials import without_credentials
 from common.distributed import network
 from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
 from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
@@ -76,15 +77,30 @@ def run(
     nproc = nproc or _visible_gpus(flags) or 1
     if nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    options = [f"--nproc-per-node={nproc}", f"--max-restarts={max_restarts}", f"--nnodes={nnodes}"]
+    options = [f"--max-restarts={max_restarts}", f"--nnodes={nnodes}"]
     options += _meeting_place(rdzv_endpoint, rdzv_id, _rendezvous_timeout(flags))
     with tempfile.TemporaryDirectory(prefix="anyrank-") as scratch:
         outcome_file = Path(os.environ.setdefault(OUTCOME_VARIABLE, f"{scratch}/outcome.json"))
-        outcome_file.unlink(missing_ok=True)
-        ended = _torchrun(
-            [*options, f"--log-dir={scratch}", "-m", module, "--", *flags], outcome_file
-        )
-    raise typer.Exit(ended)
+        while True:
+            outcome_file.unlink(missing_ok=True)
+            own = [f"--nproc-per-node={nproc}", f"--log-dir={scratch}/on-{nproc}"]
+            ended = _torchrun([*options, *own, "-m", module, "--", *flags], outcome_file)
+            # Other nodes have given up by now, so only a single one starts again.
+            cards = _sound_cards(nproc, outcome_file) if max_restarts and nnodes == "1" else []
+            if not cards:
+                raise typer.Exit(ended)
+            nproc, os.environ["CUDA_VISIBLE_DEVICES"] = len(cards), ",".join(cards)
+            print(f"Starting again on the {nproc} other GPU(s).", flush=True)
+
+
+def _sound_cards(nproc: int, outcome_file: Path) -> list[str]:
+    """The others, if the attempt was refused for faulty cards."""
+    outcome = Outcome.read(outcome_file)
+    culprits = outcome.faulty if outcome else []
+    faulty = {culprit.device.split()[0] for culprit in culprits if culprit.gpu_uuid}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(nproc)))
+    cards = enumerate(visible.split(",")[:nproc])
+    return [card for number, card in cards if faulty and f"cuda:{number}" not in faulty]
 
 
 def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str) -> int:
@@ -92,7 +108,10 @@ def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str) -> int:
     sweep.check()
     runs, statuses = sweep.runs(), []
     for number, flags in enumerate(runs, 1):
-        print(f"Run {number} of {len(runs)}: {values_of(flags, '--run-dir')[0]}", flush=True)
+        print(
+            f"Run {number} of {len(runs)}: {without_credentials(values_of(flags, '--run-dir')[0])}",
+            flush=True,
+        )
         command = [sys.executable, "-m", "launch", "run", *options, f"--rdzv-id={rdzv_id}-{number}"]
         trainer = [] if sweep.module == RUNNER else [sweep.module]
         with subprocess.Popen([*command, *trainer, *flags]) as child:

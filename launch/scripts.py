@@ -40,6 +40,7 @@ class KeepingOwnFlags(TyperCommand):
     """What follows a script and `--` is the script's, whatever options this command has."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["words"] = list(args)
         end = args.index("--") if "--" in args else len(args)
         words = (word.removeprefix("--script=") for word in args[:end])
         if end == len(args) or not any(map(script_called, words)):

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from common.durations import duration
 from common.errors import refusing_os_errors
 from common.runs.folder import Doubt, RunFolder, Status
+from common.runs.outcome import Culprit
 from common.runs.remote.bucket import Bucket
 from common.runs.remote.folder import remote_address
 from launch.lookup import existing_run
@@ -110,4 +111,5 @@ def warnings_in(report: dict[str, Any]) -> list[str]:
         f"{doubt.cause} {doubt.consequence}"
         for doubt in map(Doubt.model_validate, report["doubts"])
     )
-    return [*doubts, *filter(None, [report["slow_rank"]]), *report["omissions"]]
+    faulty = (f"{Culprit(**fields)} is faulty, and kept out." for fields in report["faulty"])
+    return [*doubts, *faulty, *filter(None, [report["slow_rank"]]), *report["omissions"]]

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from common.credentials import without_credentials
 from common.errors import ExitStatus, Refusal, refusing_os_errors
 from launch.batch_script import load_profile, render, with_array_of
 from launch.flag_words import values_of, with_flags
@@ -83,7 +84,7 @@ def submit(
     print(submitted.stderr, end="", file=sys.stderr)
     *_, folder = ["", *values_of(flags, "--run-dir")]
     command = shlex.join(["anyrank", "status", *[folder] * bool(folder and "%a" not in folder)])
-    print(f"{submitted.stdout.strip()}. Follow it with `{command}`.")
+    print(f"{submitted.stdout.strip()}. Follow it with `{without_credentials(command)}`.")
 
 
 def _make_log_folder(folder: Path) -> None:

@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from common.credentials import without_credentials
 from common.errors import ExitStatus, Refusal
 from launch.flag_words import values_of, with_flags, without
 from launch.scripts import RUNNER
@@ -113,11 +114,11 @@ def _default_folder(module: str, flags: list[str], values: dict[str, list[str]])
     """More values, or more steps, go on with the same sweep."""
     words = [*without(without(flags, "--steps"), "--device"), *values]
     name = Path(flags[0]).stem if module == RUNNER else module.removeprefix("trainers.")
-    return f"runs/{name}-sweep-{_digest(ascii(words))}"
+    return f"runs/{name}-sweep-{_digest(ascii(without_credentials(words)))}"
 
 
 def _name_of(pairs: Sequence[tuple[str, str]]) -> str:
-    exact = ",".join(f"{key.lstrip('-')}={value}" for key, value in pairs)
+    exact = ",".join(f"{key.lstrip('-')}={without_credentials(value)}" for key, value in pairs)
     name = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME].lstrip(".")
     return name if name == exact else f"{name}-{_digest(ascii(exact))}"
 

@@ -5,11 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from common.credentials import without_credentials
+
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(warning + record.getMessage(), file=sys.stderr, flush=True)
+        print(warning + without_credentials(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager

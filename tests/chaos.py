@@ -1,4 +1,4 @@
-"""`make chaos`: hit deterministic runs with faults, and require that none leaves a trace.
+"""`make chaos`: hit runs with faults, and check their checkpoints after each and their last bits.
 
 The seed decides the faults, their order and their delays; where exactly each lands is up to timing.
 """
@@ -8,44 +8,57 @@ import itertools
 import os
 import random
 import shutil
+import subprocess
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from benchmarks import hosts
+from common.errors import Refusal
+from common.files import write_atomically
+from common.runs.folder import RunFolder
 from tests.support import runs
 from tests.support.processes import REPOSITORY, Processes, wait_for
 from tests.support.watched import Ledger
 
+SCORED = "--set=scores={every: 4, extractor: pixels, size: 2, count: 8, reference_count: 8}"
 # What comes before anyrank's flags, and what after.
 SUBJECTS = {
     "own_loop": (
         ["anyrank.script", REPOSITORY / "tests/support/own_loop.py"],
-        ["--", "--pause=.05"],
+        ["--", "--drift=1", "--pause=.05"],
     ),
-    "biggan": (["trainers.biggan", "--preset=smoke"], []),
-    "diffusion_insgen": (["trainers.diffusion_insgen", "--preset=smoke"], []),
+    "biggan": (["trainers.biggan", "--preset=smoke", SCORED], []),
+    "diffusion_insgen": (["trainers.diffusion_insgen", "--preset=smoke", SCORED], []),
 }
-FLAGS = ["--device=cpu", "--deterministic", "--set=log_every=1", "--save-every=5"]
+FLAGS = ["--device=cpu", "--set=log_every=1", "--save-every=5"]
 # How often each comes in one run.
 FAULTS = {
-    "kill_worker": 6,
-    "kill_several": 4,
-    "kill_in_takeover": 5,
-    "kill_inside_save": 4,
+    "kill_worker": 3,
+    "kill_several": 2,
+    "kill_in_takeover": 3,
+    "kill_inside_save": 2,
+    "kill_in_evaluation": 2,
+    "kill_in_best_save": 2,
+    "kill_in_last_save": 1,
+    "kill_loader": 2,
+    "kill_loader_in_save": 2,
+    "fill_disk": 2,
     "freeze_worker": 1,
     "cut_node": 1,
     "kill_agent": 1,
     "term_worker": 1,
     "term_agent": 1,
     "flip_bit": 1,
-    "resize": 3,
+    "resize": 2,
 }
+# The bundled trainers read in threads.
+ONLY_OF_SCRIPTS = ("kill_loader", "kill_loader_in_save")
 FEWEST_RANKS = {"kill_several": 3, "kill_in_takeover": 3, "freeze_worker": 2}
 AT_ANY_TIME = ("kill_worker", "freeze_worker", "kill_agent", "term_worker", "term_agent", "resize")
 
@@ -53,10 +66,11 @@ AT_ANY_TIME = ("kill_worker", "freeze_worker", "kill_agent", "term_worker", "ter
 class Victim:
     """One run under torchrun. It is launched again only if its agent has ended."""
 
-    def __init__(self, processes, subject, chance):
+    def __init__(self, processes, subject, chance, deterministic):
+        self.flags = [*FLAGS, *["--deterministic"] * deterministic]
         self.processes = processes
         self.subject = subject
-        self.run = processes.folder / "run"
+        self.run = processes.folder / "disk" / "run"
         self.ledger = Ledger(processes.folder / "ledger")
         self.chance = chance
         self.ranks = 3
@@ -79,7 +93,24 @@ class Victim:
         early = not self.is_training()
         self.chosen = self.chance.sample(list(self.workers().values()), self.ranks)
         getattr(self, fault)()
+        self.check_checkpoints()
         return early
+
+    def check_checkpoints(self):
+        """The run may be live, so a checkpoint may rightly be pruned while it is looked at."""
+        checkpoints = RunFolder(self.run).checkpoints
+        for step in checkpoints.steps():
+            try:
+                checkpoints.choose(str(step))
+            except Refusal:
+                assert step not in checkpoints.steps(), f"step {step} is published, but not whole"
+        while ranked := checkpoints.history.ranked():
+            steps, best = checkpoints.steps(), ranked[0].step
+            if best in steps or best > max(steps, default=0):
+                return
+            assert checkpoints.history.ranked()[0].step != best, (
+                f"the best, {best}, is not in {steps}"
+            )
 
     def workers(self):
         starts = (line[1:] for line in self.ledger.read() if line[0] == "starts")
@@ -142,7 +173,62 @@ class Victim:
             assert "cut off" in "".join(job.finish() for job in jobs)
         self.launch()
 
+    def kill_in_evaluation(self):
+        self._trap(self.chance.randrange(self.ranks), "evaluation")
+
+    def kill_in_best_save(self):
+        self._trap(0, "best save")
+
+    def kill_in_last_save(self):
+        self._stop()
+        last = runs.saved_steps(self.run)[-1] + 3
+        self._set_trap(0, "last save")
+        self.launch(last)
+        assert "Finished" in (output := self.job.finish(0)) or "Already finished" in output
+        assert not self.trap.exists() and runs.saved_steps(self.run)[-1] == last
+        self.check_checkpoints()
+        self.launch()
+
+    def kill_loader(self):
+        self._until_replaced(self.chosen[0].children()[0].kill)
+
+    def kill_loader_in_save(self):
+        saver = self._suspended_in_a_save()
+        saver.children()[0].kill()
+        self._until_replaced(saver.resume)
+
+    def fill_disk(self):
+        """It also takes the room that the run makes."""
+        filler, end = self.run.with_name("filler"), time.monotonic() + 1 + self.chance.random()
+        with filler.open("wb", buffering=0) as file:
+            while time.monotonic() < end:
+                try:
+                    file.write(bytes(1 << 20))
+                except OSError:
+                    time.sleep(0.002)
+        filler.unlink()
+        for _ in range(2):
+            saved = runs.saved_steps(self.run)[-1:]
+            self.job.until(lambda saved=saved: runs.saved_steps(self.run)[-1:] > saved)
+        assert all(_live(process.pid) for process in self.chosen), self.job.output
+
     def kill_inside_save(self):
+        self._kill([self._suspended_in_a_save()])
+
+    @property
+    def trap(self):
+        return self.processes.folder / "trap"
+
+    def _set_trap(self, rank, moment):
+        if self.ranks == 1:
+            self.ledger.write("excused")
+        write_atomically(self.trap, f"{rank} {moment}")
+
+    def _trap(self, rank, moment):
+        self._until_replaced(lambda: self._set_trap(rank, moment))
+        assert not self.trap.exists(), self.job.output
+
+    def _suspended_in_a_save(self):
         saver = self.workers()[0]
 
         def caught_saving():
@@ -156,7 +242,7 @@ class Victim:
             return False
 
         wait_for(caught_saving, pause=0.002)
-        self._kill([saver])
+        return saver
 
     def flip_bit(self):
         self.job.until(lambda: len(runs.saved_steps(self.run)) >= 2)
@@ -172,11 +258,13 @@ class Victim:
         self.launch()
         self.job.until(self.is_training, seconds=180)
         assert f"{newest.name} is damaged" in self.job.output
+        # That may have been the best, which is then computed again.
+        self.job.until(lambda: runs.saved_steps(self.run)[-1] > int(newest.name[5:]))
 
     def finish(self):
         self.job.until(self.is_training, seconds=180)
         self._stop()
-        steps, calm = runs.saved_steps(self.run)[-1] + 3, self.run.with_name("undisturbed")
+        steps, calm = runs.saved_steps(self.run)[-1] + 3, self.processes.folder / "undisturbed"
         self.launch(steps)
         self.job.finish(0)
         assert runs.status_of(self.run)["state"] == "finished"
@@ -184,17 +272,23 @@ class Victim:
         assert not list(self.run.rglob(".partial-*"))
         assert self.ledger.steps_computed_again() == 0
         runs.assert_each_step_logged_once(self.run)
-        before, _ = SUBJECTS[self.subject]
-        flags = [*FLAGS, f"--steps={steps}", f"--run-dir={calm}"]
+        self.check_checkpoints()
+        if "--deterministic" not in self.flags:
+            return steps
+        before, after = SUBJECTS[self.subject]
+        flags = [*self.flags, f"--steps={steps}", f"--run-dir={calm}", *after[:2]]
         self.processes.torchrun(1, *before, *flags).finish(0, seconds=900)
         runs.assert_identical(self.run, calm)
         assert runs.losses_of(self.run) == runs.losses_of(calm)
+        best = [RunFolder(run).checkpoints.choose("best").manifest.step for run in (self.run, calm)]
+        assert best[0] == best[1]
+        runs.assert_same_checkpoint(self.run, calm, best[0])
         return steps
 
     def _start(self, ranks, steps=10**6, **launching):
         before, after = SUBJECTS[self.subject]
         limits = ["--set=hang_timeout=5", "--set=rendezvous_timeout=30"]
-        flags = [*before, *FLAGS, *limits, f"--steps={steps}", f"--run-dir={self.run}", *after]
+        flags = [*before, *self.flags, *limits, f"--steps={steps}", f"--run-dir={self.run}", *after]
         return self.processes.torchrun(ranks, "tests.support.watched", *flags, **launching)
 
     def _alarms(self):
@@ -229,45 +323,83 @@ def _live(pid):
     return None
 
 
-def one_run(folder, subject, faults, seed):
+@contextmanager
+def small_disk(folder):
+    """Gives whether it could mount one, which needs root. What is on it stays afterwards."""
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", folder]
+    is_mounted = subprocess.run(mount, capture_output=True).returncode == 0
+    try:
+        yield is_mounted
+    finally:
+        if is_mounted:
+            shutil.copytree(folder, folder.with_name("disk-at-the-end"))
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def possible_for(subject, faults):
+    return [fault for fault in faults if subject == "own_loop" or fault not in ONLY_OF_SCRIPTS]
+
+
+def one_run(folder, subject, faults, seed, deterministic=True):
     """Returns how often each fault struck in training and during start-up."""
     chance, tally = random.Random(seed), Counter()
     folder.mkdir(exist_ok=True)
-    faults = [fault for fault in faults if fault != "cut_node" or hosts.can_make_hosts()]
-    with Processes(folder) as processes:
-        victim = Victim(processes, subject, chance)
+    with small_disk(folder / "disk") as can_fill, Processes(folder) as processes:
+        can = {"cut_node": hosts.can_make_hosts(), "fill_disk": can_fill}
+        faults = [fault for fault in possible_for(subject, faults) if can.get(fault, True)]
+        victim = Victim(processes, subject, chance, deterministic)
         for fault in chance.sample(faults, len(faults)):
             victim.ledger.write(fault)
             tally[fault, "start-up" if victim.suffer(fault) else "training"] += 1
         steps = victim.finish()
-    print(f"{folder.name}: {len(faults)} faults, bit-identical at step {steps}", flush=True)
+    result = "bit-identical" if deterministic else "whole"
+    print(f"{folder.name}: {len(faults)} faults, {result} at step {steps}", flush=True)
     return tally
+
+
+def subjects_for(count, deck):
+    """In turns, until they have had that many faults."""
+    for subject in itertools.cycle(SUBJECTS):
+        if count <= 0:
+            return
+        count -= len(possible_for(subject, deck))
+        yield subject
 
 
 def main():
     deck = list(Counter(FAULTS).elements())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=500, help=f"in runs of {len(deck)}")
+    parser.add_argument("--faults", type=int, default=500, help="with --deterministic")
+    parser.add_argument("--more", type=int, default=100, help="faults without it")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=2, help="runs")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Working in {folder}, which is kept if anything fails.", flush=True)
     os.environ["OMP_NUM_THREADS"] = "1"
-    numbers = range(-(-options.faults // len(deck)))
+    counts = {True: options.faults, False: options.more}
+    plan = [(name, exact) for exact, count in counts.items() for name in subjects_for(count, deck)]
+
+    def run(number, name, exact):
+        try:
+            return one_run(
+                folder / f"{number}-{name}", name, deck, f"{options.seed} {number}", exact
+            )
+        except Exception as error:
+            print(f"Run {number} FAILED: {error!r:.300}", flush=True)
+            raise
+
     with ThreadPoolExecutor(options.at_once) as threads:
         jobs = [
-            threads.submit(one_run, folder / f"{n}-{name}", name, deck, f"{options.seed} {n}")
-            for n, name in zip(numbers, itertools.cycle(SUBJECTS))
+            (exact, threads.submit(run, n, name, exact)) for n, (name, exact) in enumerate(plan)
         ]
-        for number, job in enumerate(jobs):
-            if job.exception():
-                print(f"Run {number} FAILED: {job.exception()!r:.300}", flush=True)
-    tally = sum((job.result() for job in jobs), Counter())
-    print(f"{'':18}{'training':>10}{'start-up':>10}")
+    exact, rest = (sum((j.result() for e, j in jobs if e is kind), Counter()) for kind in counts)
+    print(f"{'':22}{'training':>10}{'start-up':>10}{'default mode':>14}")
     for fault in FAULTS:
-        print(f"{fault:18}{tally[fault, 'training']:10}{tally[fault, 'start-up']:10}")
-    print(f"{tally.total()} faults. No difference, no stray process, no step lost by a survivor.")
+        others = rest[fault, "training"] + rest[fault, "start-up"]
+        print(f"{fault:22}{exact[fault, 'training']:10}{exact[fault, 'start-up']:10}{others:14}")
+    print(f"{exact.total()} and {rest.total()} faults. No difference, stray process or lost step.")
     shutil.rmtree(folder)
 
 

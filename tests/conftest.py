@@ -67,6 +67,20 @@ def train(run_dir, capsys):
 
 
 @pytest.fixture
+def ends(capsys):
+    """Runs a script's work, which must exit with that status, and returns its output."""
+
+    def ends(status, work):
+        with pytest.raises(SystemExit) as ending:
+            work()
+        output = "".join(capsys.readouterr())
+        assert ending.value.code == status, output
+        return output
+
+    return ends
+
+
+@pytest.fixture
 def own_folder(tmp_path, monkeypatch):
     """A user's current folder. What is imported from it is forgotten afterwards."""
     monkeypatch.chdir(tmp_path)

@@ -40,8 +40,6 @@ def live_run(
         session = set_up(plan, world, "latest")
         writer.begin(session)
         loop = Loop(session, world, writer, Console(speaks=False))
-        # As in a long run, where the state is compared ever more rarely.
-        loop.wholeness.first_step = -(10**9)
         try:
             yield loop
         finally:

@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -45,20 +45,7 @@ def compare_datasets(
         )
     if "fingerprint" in data.facts:
         return None
-    with ExitStack() as stack:
-        # Elsewhere, as in training: a file that an item opens must not be open before the fork.
-        reader: Any = data
-        if data.uses_default_generators and workers:
-            stack.callback((reader := ReadingProcesses(data, 1)).close)
-
-        def rows_at(start: int) -> np.ndarray:
-            return sample_indices(0, len(data), range(start, start + size))
-
-        def digest_at(start: int) -> str:
-            with suppress(*[Exception] * may_fail):
-                return digest_of_batch(reader.read(rows_at(start), np.random.default_rng(start)))
-            return "unreadable"
-
+    with reading_digests(data, size, workers, may_fail) as digest_at:
         if not (found := _first_difference(digest_at, range(0, len(data), size), world)):
             return None
         rank, start, digest = found
@@ -67,11 +54,35 @@ def compare_datasets(
                 "The dataset gives other items each time, from a source of randomness that cannot "
                 "be seeded. Draw from the default generators, or from one that the dataset keeps."
             )
-    items = some_of(list(map(str, rows_at(start))))
+    items = some_of(list(map(str, _rows_at(start, size, data))))
     cause = f"Rank {rank} and rank 0 read different data, among the items {items}."
     if len({member.hardware for member in world.members}) > 1:
         return f"{cause} Their different hardware may be the cause."
     raise _refusal(cause)
+
+
+@contextmanager
+def reading_digests(
+    data: Dataset, size: int, workers: int, may_fail: bool
+) -> Iterator[Callable[[int], str]]:
+    """Gives a function from a position in one fixed shuffle to the digest of the items there."""
+
+    def digest_at(start: int) -> str:
+        with suppress(*[Exception] * may_fail):
+            rows = _rows_at(start, size, data)
+            return digest_of_batch(reader.read(rows, np.random.default_rng(start)))
+        return "unreadable"
+
+    with ExitStack() as stack:
+        # As in training, a file that an item opens must not be open before the fork.
+        reader: Any = data
+        if data.uses_default_generators and workers:
+            stack.callback((reader := ReadingProcesses(data, 1)).close)
+        yield digest_at
+
+
+def _rows_at(start: int, size: int, data: Dataset) -> np.ndarray:
+    return sample_indices(0, len(data), range(start, start + size))
 
 
 def _first_difference(

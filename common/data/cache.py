@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from common.credentials import without_credentials
 from common.data.rows import take_rows as take_rows
 from common.errors import refusing_os_errors
 from common.files import sha256_of, write_atomically
@@ -25,7 +26,9 @@ def cache_root() -> Path:
 
 
 def key_of(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(
+        json.dumps(without_credentials(facts), sort_keys=True).encode()
+    ).hexdigest()[:32]
 
 
 def entry(kind: str, *facts: object) -> Path:
@@ -37,7 +40,8 @@ def entry(kind: str, *facts: object) -> Path:
 
 def about(origin: object) -> dict[str, str]:
     """A file for an entry, by which `anyrank cache` can say what it was made from."""
-    return {ABOUT: json.dumps(address_of(str(origin)) or os.path.abspath(str(origin)))}
+    place = address_of(str(origin)) or os.path.abspath(str(origin))
+    return {ABOUT: json.dumps(without_credentials(place))}
 
 
 def remembered(stamp: object, compute: Callable[[], Any]) -> Any:

@@ -78,8 +78,10 @@ class Loader:
         self.seconds_waited += time.perf_counter() - began
         return batches
 
-    def reread(self, used: Mapping[int, Mapping[int, Any]]) -> list[dict[int, Any]]:
-        """The current step, for the ranks that there are now. `used` is what earlier phases got."""
+    def reread(
+        self, used: Mapping[int, Mapping[int, Any]], wanted: Sequence[int]
+    ) -> list[dict[int, Any]]:
+        """Batches of this step, for the ranks that there are now. Earlier phases got `used`."""
         for number, old in used.items():
             if digest_of_batch(old) != digest_of_batch(self.read_now(number, list(old))):
                 raise Failure(
@@ -87,7 +89,7 @@ class Loader:
                     "Change a copy, so that later phases can read the data again.",
                 )
         share = self.world.micro_batches(self.settings.micro_batches)
-        return [self.read_now(number, share) for number in range(self.batches)]
+        return [self.read_now(number, share) for number in wanted]
 
     def read_now(self, batch: int, share: Sequence[int]) -> dict[int, Any]:
         """Any micro-batches of one of the current step's global batches."""

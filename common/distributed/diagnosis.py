@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Mapping, Sequence
 
+from common.credentials import without_credentials
 from common.distributed.board import Silence
 from common.distributed.notes import Incident as Incident, Note
 from common.errors import ExplainedError, PeerLost, Refusal, Setback
@@ -38,7 +39,7 @@ def explain_error(error: BaseException, who: str, where: str) -> Incident:
         return Incident(headline=error.cause, details=error.remedy, **kind)
     summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     frames = "".join(traceback.format_exception(error)).rstrip().removesuffix(summary)
-    headline = f"{who} failed at {where}: {summary}"
+    headline, frames = without_credentials((f"{who} failed at {where}: {summary}", frames))
     return Incident(headline=headline, details=frames, transient=transient)
 
 

@@ -33,6 +33,8 @@ _INTERFACE_HINT = (
     "If the nodes cannot reach each other, set MASTER_ADDR (for torchrun, --local-addr) to an "
     "address that all can reach, and GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to its interface."
 )
+# A script's next run meets at the same port, which torch does not free in time.
+_served: dict[int, dist.Store] = {}
 
 
 @dataclass
@@ -75,6 +77,8 @@ class Rendezvous:
     def _open_store(self) -> dist.Store:
         in_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         serves = self.placement.rank == 0 and not in_agent
+        if serves and self.port in _served:
+            return _served[self.port]
         if serves and not network.port_is_free(self.port):
             # Where torchrun chose the port, a restart will choose another.
             error = Failure if "TORCHELASTIC_RUN_ID" in os.environ else Refusal
@@ -84,13 +88,16 @@ class Rendezvous:
             )
         while not serves and not network.accepts_connections(self.host, self.port):
             self._pause(0.1)
-        return dist.TCPStore(
+        store = dist.TCPStore(
             self.host,
             self.port,
             is_master=serves,
             timeout=timedelta(seconds=self.timeout + 60),
             wait_for_workers=False,
         )
+        if serves:
+            _served[self.port] = store
+        return store
 
     def _welcome_all(self, store: dist.Store, own: Member) -> Meeting:
         token = secrets.token_hex(8)

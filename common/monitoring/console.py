@@ -10,6 +10,7 @@ from typing import TextIO
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from common.credentials import without_credentials
 from common.errors import refusing_os_errors
 
 log = logging.getLogger("anyrank")
@@ -41,6 +42,7 @@ class Console(logging.Handler):
         if self._file:
             with suppress(OSError):
                 self._file.close()
+        self._file = None
 
     def log_to(self, path: Path) -> TextIO:
         with refusing_os_errors(f"write {path}", "Check the run folder."):
@@ -48,7 +50,7 @@ class Console(logging.Handler):
         return self._file
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
+        text = without_credentials(self.format(record))
         if record.levelno >= logging.WARNING:
             text = f"Warning: {text}"
         self._file_away(text)
@@ -57,6 +59,7 @@ class Console(logging.Handler):
 
     def shout(self, text: str) -> None:
         """Show why the attempt ended, whichever rank this is."""
+        text = without_credentials(text)
         self._file_away(text)
         self._print(text, sys.stderr)
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.errors import Refusal
@@ -25,8 +25,9 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, history: ScoreHistory | None = None) -> None:
         self.folder = folder
+        self.history = history or ScoreHistory(folder.parent)
         # Gets a checkpoint's missing files from elsewhere; with True, all of them again.
         self.fetch: Callable[[Path, bool], None] | None = None
         # For each of these, the newest checkpoint from no later is kept.
@@ -41,20 +42,14 @@ class Checkpoints:
 
     def best_steps(self) -> list[int]:
         """One for each method of scoring that the run has used; the current one comes last."""
-        return ScoreHistory(self.folder.parent).best_steps(self.steps())
+        return self.history.best_steps(self.steps())
 
     def choose(self, which: str = "latest", *, verify_files: bool = True) -> Checkpoint | None:
         """None only if the latest was asked for and nothing was ever saved."""
         if which == "latest":
             return self._latest(verify_files)
         if which == "best":
-            if best := self.best_steps():
-                return _named(self.path(best[-1]), verify_files, self._read)
-            raise Refusal(
-                "No checkpoint of this run has a score, so none is the best.",
-                "Train with scores.every or run.evaluate(best=...), or choose latest or a step. "
-                + self._listing(),
-            )
+            return self._best(verify_files)
         number = which.removeprefix("step-")
         if not number.isdecimal():
             raise Refusal(f"--checkpoint is '{which}'.", "Use latest, best or a step number.")
@@ -98,7 +93,7 @@ class Checkpoints:
 
     def copy_scores(self) -> None:
         """Each checkpoint keeps its own, so that the best is known without the run's history."""
-        history = ScoreHistory(self.folder.parent).read()
+        history = self.history.read()
         for step in self.steps():
             own = JsonLines(self.path(step) / scores.FILE_NAME)
             for record in [r for r in history if r.get("step") == step and r not in own.read()]:
@@ -111,6 +106,32 @@ class Checkpoints:
         before = ([step for step in steps if step <= limit][-1:] or steps[:1] for limit in limits)
         sound = ([step for step in steps if step <= limit][-1:] for limit in self.sound_steps)
         return {*self.best_steps(), *itertools.chain(*before, *sound)}
+
+    def _best(self, verify_files: bool) -> Checkpoint:
+        ranked, steps = self.history.ranked(), self.steps()
+        if not ranked:
+            raise Refusal(
+                "No checkpoint of this run has a score, so none is the best.",
+                "Train with scores.every or run.evaluate(best=...), or choose latest or a step. "
+                + self._listing(),
+            )
+        best, saved = ranked[0], next((e for e in ranked if e.step in steps), None)
+        warnings: tuple[str, ...] = ()
+        if saved and (best.step or 0) > steps[-1]:
+            warnings = (f"Step {best.step} has the best score, but is not saved yet.",)
+        elif not saved or saved.badness != best.badness:
+            other = (
+                f"Step {saved.step} is the best that is saved: {saved.describe()}. "
+                if saved
+                else ""
+            )
+            raise Refusal(
+                f"The best checkpoint, of step {best.step} ({best.describe()}), is gone or has "
+                "not been saved.",
+                f"{other}Choose one by its step. {self._listing()}",
+            )
+        assert saved and saved.step
+        return replace(_named(self.path(saved.step), verify_files, self._read), warnings=warnings)
 
     def _is_interim(self, step: int) -> bool:
         with suppress(Damaged, Refusal):

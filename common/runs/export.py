@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from common.credentials import without_credentials
 from common.files import building, sha256_of
 from common.runs.frozen import CHECKSUM
 from common.runs.sliced_files import Sliced
@@ -72,14 +73,14 @@ def _write(
             }
             write_parts(folder, {name: plain})
         if records:
-            write_records(folder, records)
+            write_records(folder, without_credentials(records))
         if add:
             add(folder)
         about = ExportDescription(
             trainer=model.trainer,
             step=model.step,
-            config=settings.model_dump(mode="json"),
-            data=model.facts,
+            config=without_credentials(settings.model_dump(mode="json")),
+            data=without_credentials(model.facts),
             checksums={path.name: sha256_of(path) for path in sorted(folder.iterdir())},
         )
         (folder / EXPORT_FILE).write_text(about.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from common.identity import JobId
 from common.runs.checkpoints import Checkpoints
 from common.runs.claims import Claims, FolderClaims
 from common.runs.lines import JsonLines
+from common.runs.outcome import Culprit
 from common.runs.scores import ScoreHistory
 
 # What the time of a step goes to. `other` is evaluation and previews.
@@ -30,6 +32,8 @@ class Doubt(BaseModel):
     # The newest checkpoint from no later, and the step at which the attempt began.
     kept: int | None
     began: int
+    # Whether the next attempt is to go back.
+    is_pending: bool = False
 
     @property
     def back_to(self) -> int:
@@ -38,7 +42,9 @@ class Doubt(BaseModel):
     @property
     def consequence(self) -> str:
         passed = f"Step {self.after} was the last to pass" if self.after else "No step had passed"
-        if self.kept:
+        if self.is_pending:
+            way = f"The run goes on from step {self.back_to}, and without that card or node."
+        elif self.kept:
             way = f"--checkpoint {self.kept} goes back to a sound checkpoint, which is kept."
         elif self.began:
             way = f"--checkpoint {self.began} goes back to where these ranks began, which is kept."
@@ -64,6 +70,7 @@ class Status(BaseModel):
     # The last step that passed a spot check, and the checks that failed.
     checked_step: int | None = None
     doubts: list[Doubt] = []
+    faulty: list[Culprit] = []
     # Seconds of a recent step, by what they went to, and who kept the others waiting.
     step_seconds: dict[str, float] = {}
     slow_rank: str | None = None
@@ -84,7 +91,7 @@ class RunFolder:
         self.spikes = JsonLines(path / "spikes.jsonl")
         # Those that lose their last lines when the run goes back.
         self.by_step = (self.metrics, self.scores, self.timing, self.spikes)
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = Checkpoints(path / "checkpoints", self.scores)
         self.samples = path / "samples"
         self.profiles = path / "profiles"
         self.logs = path / "logs"
@@ -124,6 +131,8 @@ class RunFolder:
         """Starting again from step 0 would erase what is left of the run."""
         status = self.read_status() or Status()
         resumed = (attempt["step"] for attempt in self.attempts.read()[-1:])
+        if any(doubt.is_pending and not doubt.back_to for doubt in status.doubts):
+            return
         if not self.checkpoints.steps() and (step := max([status.saved_step or 0, *resumed])):
             raise Refusal(
                 f"The run saved step {step}, but {self.name}/checkpoints is empty or gone.",
@@ -146,3 +155,8 @@ class RunFolder:
                     f"{self.path} is not a run, and a run would overwrite its {path.name}.",
                     "Choose another --run-dir.",
                 )
+
+
+def numbered(first: Path, number: int) -> Path:
+    """The folder of one of a script's several runs, which are counted from 1."""
+    return first if number == 1 else Path(f"{os.path.normpath(first)}.run-{number}")

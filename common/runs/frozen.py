@@ -15,6 +15,11 @@ SLICES_FILE = "slices.json"
 CHECKSUM = "frozen_sha256"
 
 
+def is_frozen_file(name: str) -> bool:
+    """Whether this name within a run folder is ours. A script may keep files there too."""
+    return bool(re.fullmatch(rf"{FOLDER}/[0-9a-f]{{64}}\.safetensors", name))
+
+
 def find_frozen(checkpoint: Path, checksum: str) -> Path | None:
     """None if it is missing or damaged. A checkpoint that was set aside lies one level deeper."""
     for folder in checkpoint.resolve().parents[:3] if re.fullmatch("[0-9a-f]+", checksum) else ():
@@ -32,7 +37,7 @@ def frozen_files_of(checkpoint: Path) -> list[str]:
 
 
 def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> None:
-    if not (files := list((run / FOLDER).glob("*.safetensors"))):
+    if not (files := [f for f in (run / FOLDER).glob("*") if is_frozen_file(f"{FOLDER}/{f.name}")]):
         return
     needed = set()
     for checkpoint in checkpoints:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.credentials import without_credentials
 from common.errors import Refusal
 from common.files import building
 from common.runs.folder import RunFolder, Status
@@ -59,7 +60,7 @@ class Imported:
         with building(target) as path:
             folder = RunFolder(path)
             write_checkpoint(folder.checkpoints.path(step), self.tensors, manifest, lambda: None)
-            folder.config.write_text(dump_document(config), encoding="utf-8")
+            folder.config.write_text(dump_document(without_credentials(config)), encoding="utf-8")
             status = Status(state="stopped", reason="imported", trainer=trainer, step=step)
             folder.write_status(status.model_copy(update={"total_steps": step, "saved_step": step}))
 

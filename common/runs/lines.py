@@ -18,6 +18,8 @@ class JsonLines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unwritten = b""
+        # The records that a full disk has kept out so far.
+        self.waiting: list[dict[str, Any]] = []
         self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_REMEMBERED)
 
     def read(self) -> list[dict[str, Any]]:
@@ -45,13 +47,16 @@ class JsonLines:
 
     def append(self, record: dict[str, Any]) -> None:
         """What does not fit on the disk now is written with the next record."""
-        self._unwritten += strict_json(record).encode() + b"\n"
+        line = strict_json(record)
+        self._unwritten += line.encode() + b"\n"
+        self.waiting.append(json.loads(line))
         self.flush()
 
     def flush(self) -> None:
         with suppress(OSError), self.path.open("ab", buffering=0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
+            self.waiting = []
 
     def truncate(self, after_step: int | None = None) -> None:
         """Drop a torn last line, and the records beyond `after_step`."""

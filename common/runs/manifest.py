@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from common.credentials import without_credentials
 from common.errors import Refusal
 from common.files import sha256_of
 from common.step.progress import Progress
@@ -40,6 +41,7 @@ class Manifest(BaseModel):
     def write(self, folder: Path, known: Mapping[str, str] | None = None) -> None:
         """Seal a folder whose other files are complete. Some checksums may be `known`."""
         fields = self.model_dump(mode="json")
+        fields |= {name: without_credentials(fields[name]) for name in ("config", "data")}
         fields["checksums"] = {
             path.name: (known or {}).get(path.name) or sha256_of(path)
             for path in sorted(folder.iterdir())

@@ -15,6 +15,22 @@ OUTCOME_VARIABLE = "ANYRANK_OUTCOME_FILE"
 SIGNALS_ARE_FINAL_VARIABLE = "ANYRANK_SIGNALS_ARE_FINAL"
 
 
+class Culprit(BaseModel, frozen=True):
+    """A card that has computed wrongly or, without GPUs, a node."""
+
+    host: str
+    gpu_uuid: str | None = None
+    # What the last attempt that had it called it, such as "cuda:1 (card 7)".
+    device: str = "cpu"
+
+    @property
+    def name(self) -> str:
+        return self.gpu_uuid or self.host
+
+    def __str__(self) -> str:
+        return f"{self.device} on {self.host}" if self.gpu_uuid else f"the node {self.host}"
+
+
 class Outcome(BaseModel):
     """An attempt that was killed leaves the state `running`."""
 
@@ -24,6 +40,8 @@ class Outcome(BaseModel):
     run_dir: str | None = None
     # Whether a scheduler should start the same command again.
     retry: bool = False
+    # If it was refused for these, it can start again without them.
+    faulty: list[Culprit] = []
 
     @property
     def exit_status(self) -> ExitStatus:

@@ -102,6 +102,10 @@ class Saver:
             self._pending.result()
 
     def finish(self, patience: float) -> None:
+        self.insist(patience)
+        self._pool.shutdown()
+
+    def insist(self, patience: float) -> None:
         """Wait for the last save. If it failed, keep trying for `patience` seconds."""
         self.wait()
         deadline = time.monotonic() + patience
@@ -115,7 +119,6 @@ class Saver:
                 )
             time.sleep(1)
             self._write(self._manifest, quiet=True)
-        self._pool.shutdown()
 
     def abandon(self, patience: float) -> None:
         """After a failure: a save that is under way holds healthy state, so let it finish."""
@@ -166,8 +169,9 @@ class Saver:
                 *(manifest.step, self._trouble, kept),
             )
             return
-        self._trouble, self.saved_step = None, manifest.step
+        self._trouble, self.saved_step = None, max(manifest.step, self.saved_step or 0)
         log.debug("Saved %s.", self.checkpoints.path(manifest.step))
+        self.may_publish()  # A rank that has lost the lease must not prune its successor's work.
         self.checkpoints.copy_scores()
         try:
             self.checkpoints.prune(self.keep, manifest.progress.healthy_steps)

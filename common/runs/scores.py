@@ -20,6 +20,9 @@ class Goal(BaseModel):
     score: str
     higher_is_better: bool = False
 
+    def __str__(self) -> str:
+        return f"the {'highest' if self.higher_is_better else 'lowest'} {self.score}"
+
     def best_of(self, evaluations: list["Evaluation"]) -> "Evaluation":
         """The earliest, among equals."""
         choose = max if self.higher_is_better else min
@@ -51,6 +54,11 @@ class Evaluation(BaseModel):
         goals = (self.ranking, self.health)
         return all(math.isfinite(self.scores.get(goal.score, math.nan)) for goal in goals)
 
+    @property
+    def badness(self) -> float:
+        score = self.scores[self.ranking.score]
+        return -score if self.ranking.higher_is_better else score
+
     def describe(self) -> str:
         return ", ".join(f"{name} {value:.5g}" for name, value in self.scores.items())
 
@@ -60,16 +68,25 @@ class ScoreHistory(JsonLines):
         super().__init__(run / FILE_NAME)
 
     def series(self) -> list[list[Evaluation]]:
-        """Oldest first. Where the method changed, scores do not compare and a new series begins."""
-        own = self.read()
+        """One for each method and ranking, since only those compare. The current one comes last."""
+        waiting, own = list(self.waiting), self.read()
         copies = (JsonLines(file).read() for file in self.path.parent.glob(_COPIES))
         evaluations = []
-        for record in (*own, *(r for r in itertools.chain(*copies) if r not in own)):
+        for record in (*own, *(r for r in itertools.chain(waiting, *copies) if r not in own)):
             with suppress(ValidationError):
                 evaluations.append(Evaluation.model_validate(record))
-        evaluations.sort(key=lambda evaluation: evaluation.step or 0)
-        groups = itertools.groupby(evaluations, lambda e: (e.method, e.ranking, e.health))
-        return [list(group) for _, group in groups]
+        by_kind: dict[str, list[Evaluation]] = {}
+        for e in sorted(evaluations, key=lambda evaluation: evaluation.step or 0):
+            kind = repr((sorted(e.method.items()), e.ranking, e.health))
+            by_kind[kind] = by_kind.pop(kind, [])
+            by_kind[kind].append(e)
+        return list(by_kind.values())
+
+    def ranked(self) -> list[Evaluation]:
+        """Those of the current series that count, best first. Among equals the earliest leads."""
+        counted = ([e for e in series if e.steers] for series in reversed(self.series()))
+        series = next(filter(None, counted), [])
+        return sorted(series, key=lambda evaluation: evaluation.badness)
 
     def at(self, step: int) -> Evaluation | None:
         return {e.step: e for series in self.series() for e in series}.get(step)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from common.credentials import without_credentials
 from common.errors import Refusal
 from common.settings.documents import parse_value
 from common.settings.schema import PATH_OR_WORD, Section, Words, settings_of
@@ -99,7 +100,7 @@ def describe_errors(error: ValidationError) -> str:
 
 
 def show(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return without_credentials(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ OF_THE_SAME_RUN = (
     *("steps", "device", "cuda.", "profile.", "data.workers", "data.stage_to", "scores."),
     *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
-    *("unused_parameters", "spot_check_every", "skip_steps", "shard_group"),
+    *("unused_parameters", "spot_check_every", "skip_steps", "shard_group", "repaired"),
 )
 _MOST_MICRO_BATCHES = 1_000_000
 
@@ -152,6 +152,8 @@ class RunSettings(Section):
     """Steps whose data is left out, such as 120,300-310. They count, but learn nothing."""
     spot_check_every: NonNegativeInt = 199
     """With deterministic, steps between those in which ranks check each other; 0 for none."""
+    repaired: tuple[str, ...] = ()
+    """Hosts or cards that a spot check found faulty, and that may be used again. Give it once."""
     takeover: bool = True
     """When ranks are lost, the others finish the step and save it."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300
@@ -188,7 +190,7 @@ class RunSettings(Section):
 # Only these can clash: trainers were free to use the names before RunSettings did.
 _ONCE_FREE = (
     *("cuda", "compile", "overlap", "profile", "trackers", "save_frozen", "unused_parameters"),
-    *("skip_steps", "spot_check_every", "shard_group"),
+    *("skip_steps", "spot_check_every", "shard_group", "repaired"),
 )
 
 

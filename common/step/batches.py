@@ -16,6 +16,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
+def copy_of(batch: Any) -> Any:
+    """A copy that no edit of `batch` can reach."""
+    try:
+        return copy.deepcopy(batch)
+    except (RuntimeError, TypeError):
+        # It holds a tensor with a graph, or a handle such as an open file.
+        return map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """Also within the containers that torch's own walk takes for leaves."""
 

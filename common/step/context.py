@@ -18,6 +18,9 @@ from common.step.schedule import Schedule
 from common.step.stock_layers import StockLayers
 from common.step.traced_phases import PhaseTracer
 
+# A rank's micro-batches of one global batch, by index.
+Share = Mapping[int, Any]
+
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -53,9 +56,8 @@ class StepContext:
     autocasts: bool = True
     compiler: Compiler | None = None
     schedule: Schedule | None = None
-    # For a phase that is done again: this rank's shares, given the old ones that were used.
-    reread: Callable[[dict[int, Mapping[int, Any]]], Sequence[Mapping[int, Any]]] | None = None
-    before_first_phase: Callable[[], None] = lambda: None
+    # For a phase that is done again: from the shares that were used, and those wanted, to these.
+    reread: Callable[[dict[int, Share], Sequence[int]], Sequence[Share]] | None = None
     tracer: PhaseTracer | None = None
     # By phase, and by how often it has run in the step.
     forecasts: dict[tuple[str, int], Forecast] = field(default_factory=dict)

@@ -16,7 +16,10 @@ def summary_of(tensor: Tensor) -> Tensor:
 
     Of a sharded tensor it sees this rank's rows.
     """
-    raw = local(tensor).detach().contiguous().view(-1).view(torch.uint8)
+    return column_sums(local(tensor).detach().contiguous().view(-1).view(torch.uint8))
+
+
+def column_sums(raw: Tensor) -> Tensor:
     if raw.storage_offset() % 8:
         raw = raw.clone()
     whole_rows = len(raw) - len(raw) % (8 * _COLUMNS)

@@ -64,9 +64,13 @@ class Overlap:
     def is_acting(self) -> bool:
         return self._layout is not None
 
+    @property
+    def may_act(self) -> bool:
+        return bool(self.forecast and self.forecast.hits >= self.forecast.hits_needed)
+
     def __enter__(self) -> None:
         forecast, leaves = self.forecast, self.gradients.leaves
-        if not forecast or forecast.hits < forecast.hits_needed:
+        if not (forecast and self.may_act):
             return
         names = [name for bucket in forecast.buckets for name in bucket]
         if all(name in leaves or name in forecast.shared for name in names):

@@ -2,15 +2,22 @@
 
 import hashlib
 import json
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from common.distributed.slices import local
 from common.distributed.world import World
 from common.errors import Failure
 from common.step.digests import digest_of
-from common.step.state import Captured, State, Tensors
+from common.step.state import Captured, State
+from common.step.values import special_numbers
 from common.text import some_of
+
+# The entries of a part's record that hold its values.
+STATE_TREES = ("state", "rest", "extra")
 
 
 def require_equal_replicas(
@@ -39,21 +46,35 @@ def require_equal_replicas(
     world.together(compare)
 
 
-def not_finite_in(tensors: Tensors) -> set[str]:
-    named = ((f"{part}.{key}", local(t)) for part, of in tensors.items() for key, t in of.items())
-    return {
-        name
-        for name, tensor in named
-        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
-        if not torch.stack(tensor.detach().aminmax()).isfinite().all()
-    }
+def not_finite_in(captured: Captured, trees: tuple[str, ...] = STATE_TREES) -> set[tuple[str, str]]:
+    """The name of each tensor or number that is not finite, with "NaN" or "infinite"."""
+    found = set()
+    for part, tensors in captured.tensors.items():
+        for key, tensor in tensors.items():
+            if tensor.is_floating_point() and tensor.element_size() > 1:
+                found |= _kinds(f"{part}.{key}", _extremes(local(tensor)))
+        for name, node in captured.records.get(part, {}).items():
+            if name in trees:
+                for path, values in special_numbers(node, tensors, part):
+                    found |= _kinds(path, values)
+    return found
 
 
-def require_finite(tensors: Tensors, exempt: set[str]) -> None:
+def require_finite(captured: Captured, exempt: set[tuple[str, str]]) -> None:
     """Finite gradients can still give an update, a moment or a statistic that overflows."""
-    if names := sorted(not_finite_in(tensors) - exempt):
+    if names := sorted({name for name, _ in not_finite_in(captured) - exempt}):
         raise Failure(
             f"{some_of(names)} {'is' if len(names) == 1 else 'are'} no longer finite, so this "
             "step was not saved.",
-            "Check the data or lower the learning rate, then resume.",
+            "Check the data or lower the learning rate, then resume. Leave step.loss out of what "
+            "you track where step.skipped is true.",
         )
+
+
+def _extremes(tensor: Tensor) -> list[float]:
+    return torch.stack(tensor.detach().aminmax()).tolist() if tensor.numel() else []
+
+
+def _kinds(name: str, values: Any) -> set[tuple[str, str]]:
+    tests = {"NaN": np.isnan, "infinite": np.isinf}
+    return {(name, kind) for kind, test in tests.items() if test(values).any()}

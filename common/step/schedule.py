@@ -28,6 +28,11 @@ class Schedule:
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.total_steps(progress)
 
+    def is_due_next(self, interval: int | str | None, step: int, samples: int) -> bool:
+        """Whether the step after these completes the interval or, without one, the run."""
+        after = Progress(step=step + 1, samples=samples + self.samples_per_step)
+        return self.is_finished(after) if interval is None else self.is_due(interval, after)
+
     def is_due(self, interval: Span, progress: Progress) -> bool:
         """Whether the step just taken reached a multiple of `interval`."""
         amount, in_steps = _measure(interval, self.dataset_size)

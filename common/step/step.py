@@ -12,8 +12,8 @@ from torch.profiler import record_function
 
 from common.distributed.rounds import Round
 from common.errors import Failure
+from common.step.batches import copy_of
 from common.step.phase import Loss, MicroBatch, Phase, StepContext
-from common.step.progress import Progress
 from common.step.schedule import Schedule
 from common.step.seeds import reseed
 
@@ -34,11 +34,13 @@ class Step:
         self._last: Phase | None = None
         self._micro: MicroBatch | None = None
         self._loss: float | None = None
-        self._batches = batches
+        self._batches = list(batches)
         # The loader's shares are those of the ranks with which the attempt began.
         self._generation = 0
         # Until a phase has been summed, no micro-batch has had any effect.
         self.batches_summed: set[int] = set()
+        # The intervals that were asked about, with the answers. None stands for the run's length.
+        self.asked: dict[int | str | None, bool] = {}
         self._phases: Counter[str] = Counter()
         reseed(context.world.device, context.settings.seed, self.index)
 
@@ -70,11 +72,11 @@ class Step:
     @property
     def is_last(self) -> bool:
         """Whether the run's length is reached with this step."""
-        return self._schedule.is_finished(self._after())
+        return self._is_due(None)
 
     def every(self, interval: int | str) -> bool:
         """Whether this step completes a multiple of that many steps, "N epochs" or "N kimg"."""
-        return self._schedule.is_due(interval, self._after())
+        return self._is_due(interval)
 
     def micro_batches(
         self, *optimizers: Optimizer, name: str | None = None, batch: int = 0
@@ -185,10 +187,9 @@ class Step:
         assert self._context.schedule, "this step belongs to no run"
         return self._context.schedule
 
-    def _after(self) -> Progress:
-        return Progress(
-            step=self.index + 1, samples=self.samples_seen + self._schedule.samples_per_step
-        )
+    def _is_due(self, interval: int | str | None) -> bool:
+        self.asked[interval] = self._schedule.is_due_next(interval, self.index, self.samples_seen)
+        return self.asked[interval]
 
     def _run(
         self,
@@ -220,21 +221,23 @@ class Step:
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
         self.require_whole()
-        if not self.phases_begun:
-            self._context.before_first_phase()
         self._phases[name] += 1
         self._last = None
         context, repeat = self._context, self._phases[name]
         make_phase: Callable[..., Phase] = context.make_phase or Phase
 
         def tries() -> Iterator[tuple[Phase, Round]]:
+            spare = None
             while True:
-                is_retry = self._open is not None
-                data, self._micro = self._share_of(batch, is_retry), None
+                self._refresh(batch, self._open is not None, spare)
+                data, self._micro = self._batches[batch], None
                 inspector = context.inspector_for(name, batch, data)
                 self._open = make_phase(
                     context, name, repeat, data, optimizers, parameters, inspector
                 )
+                # Reading it again would undo what earlier phases have done to it.
+                is_at_risk = batch in self.batches_summed and self._open.overlap.may_act
+                spare = copy_of(data) if is_at_risk else None
                 yield self._open, (joint_work := context.world.rounds.round())
                 if joint_work.votes is not None and not self._open.must_repeat:
                     self.batches_summed.add(batch)
@@ -246,13 +249,14 @@ class Step:
         assert self._open
         self._loss, self._last, self._open = self._open.loss, self._open, None
 
-    def _share_of(self, batch: int, is_retry: bool) -> Mapping[int, Any]:
-        """The try before may have changed its data in place."""
-        is_stale = is_retry or self._generation != self._context.world.generation
-        if is_stale and self._context.reread:
+    def _refresh(self, batch: int, is_retry: bool, spare: Mapping[int, Any] | None) -> None:
+        """Gets the data ready for a try. The one before may have changed it in place."""
+        context = self._context
+        if spare is not None:
+            self._batches[batch] = spare
+        if self._generation != context.world.generation and context.reread:
             used = {number: self._batches[number] for number in self.batches_summed}
-            self._batches, self._generation = (
-                self._context.reread(used),
-                self._context.world.generation,
-            )
-        return self._batches[batch]
+            shares = context.reread(used, range(len(self._batches)))
+            self._batches, self._generation = list(shares), context.world.generation
+        elif is_retry and spare is None and context.reread:
+            (self._batches[batch],) = context.reread({}, [batch])

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PosixPath
 from typing import Any
 
@@ -158,6 +158,22 @@ def decode(tree: Tree, tensors: Mapping[str, Tensor], device: torch.device) -> A
         return _MAPPINGS[kind](pairs)
 
     return value_of(tree)
+
+
+def special_numbers(
+    tree: Tree, tensors: Mapping[str, Tensor], path: str
+) -> Iterator[tuple[str, Any]]:
+    """The numbers and arrays that are no plain JSON, and so may not be finite, by their paths."""
+    if not isinstance(tree, dict | list):
+        return
+    if isinstance(tree, list) or "items" in tree:
+        inner = list(enumerate(tree if isinstance(tree, list) else tree["items"]))
+    else:
+        inner = tree.get("pairs", [])
+        if tree["type"] in ("float", "complex") or tree.get("dtype", "  ")[1] in "fc":
+            yield path, decode(tree, tensors, torch.device("cpu"))
+    for key, value in inner:
+        yield from special_numbers(value, tensors, f"{path}.{key}")
 
 
 def without_tensors(tree: Tree) -> Tree:

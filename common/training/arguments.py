@@ -3,6 +3,8 @@
 import hashlib
 import sys
 
+from common.credentials import without_credentials
+
 
 def own_arguments() -> list[str]:
     """Without what torch.distributed.launch adds for each rank."""
@@ -16,4 +18,4 @@ def digest_of_arguments(words: list[str] | None = None) -> str | None:
     if "ipykernel" in sys.argv[0]:
         return None
     words = own_arguments() if words is None else words
-    return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(without_credentials(words)).encode()).hexdigest()[:16]

@@ -15,7 +15,7 @@ from common.distributed.groups import COLLECTIVE_TIMEOUT
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.takeover import Takeover
 from common.distributed.watchdog import Watchdog
-from common.errors import ExplainedError, Interrupted, Refusal
+from common.errors import ExplainedError, Interrupted, PeerLost, Refusal
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
 from common.runs.replay import REPLAY_VARIABLE
@@ -23,6 +23,7 @@ from common.settings.flags import Request
 from common.training.advice import with_advice
 from common.training.banner import introduce
 from common.training.ending import Ending
+from common.training.faulty_hardware import FaultyHardware, require_sound, step_to_go_back_to
 from common.training.loop import Loop
 from common.training.plan import Plan
 from common.training.replaying import ReplayLoop
@@ -94,11 +95,26 @@ class Attempt:
         stop_file = folder.stop_file if self.writer.holds_lease else None
         self._open.enter_context(stop_request.watching(stop_file))
         assert self.writer.copies
-        # A restart repeats the command line, but must not go back to the same step again.
-        which = "latest" if restarted else plan.request.checkpoint
+        which = world.on_main(lambda: self._checkpoint_to_resume(restarted))
         start = prepare(plan, world, which, self.writer.copies.local)
         self.watchdog.timeout = start.resolved.settings.hang_timeout
         return start
+
+    def _checkpoint_to_resume(self, restarted: bool) -> str | None:
+        """A restart repeats the command line, but must not act on it again."""
+        status, plan = self.writer.status, self.plan
+        require_sound(self.world.members, status, () if restarted else plan.engine.repaired)
+        which = "latest" if restarted else plan.request.checkpoint
+        if which != "latest" or (step := step_to_go_back_to(status)) is None:
+            return which
+        log.warning("Going back to step %d, since a faulty rank had a part in later ones.", step)
+        earlier = [saved for saved in plan.folder.checkpoints.steps() if saved <= step]
+        if step and not earlier:
+            raise Refusal(
+                f"No checkpoint from step {step} or before is here, and later ones may be wrong.",
+                "Restore one, or take one of the later ones with --checkpoint STEP.",
+            )
+        return str(earlier[-1]) if earlier else None
 
     def begin(self, session: Session) -> Loop:
         self.writer.begin(session)
@@ -144,12 +160,15 @@ class Attempt:
         checkpoints = self.plan.folder.checkpoints
         if may_restore or not self.writer.bucket:
             yield from checkpoints.steps()[-1:]
-            if checkpoints.best_steps() and (best := checkpoints.choose("best")):
-                yield best.manifest.step
+            yield from checkpoints.best_steps()[-1:]
 
     def leave_world(self, outcome: Outcome) -> int:
-        if self.writer.bucket and self.loop and self.loop.session.trainer.is_script:
-            self.writer.bucket.send_late_files()
+        try:
+            if self.writer.bucket:
+                self.writer.bucket.finish()
+        except ExplainedError as error:
+            self.console.shout(error.message)
+            outcome = Outcome(state="failed", reason=error.cause, retry=outcome.retry)
         if self.world.generation:
             return outcome.exit_status  # The rank that spoke has published the outcome.
         if outcome.state != "failed":
@@ -186,7 +205,9 @@ class Attempt:
         if self.placement.rank == 0 or not error.known_to_all:
             self.console.shout(error.message)
         return Outcome(
-            state="refused" if isinstance(error, Refusal) else "failed", reason=error.cause
+            state="refused" if isinstance(error, Refusal) else "failed",
+            reason=error.cause,
+            faulty=error.culprits if isinstance(error, FaultyHardware) else [],
         )
 
     def _ends_all_ranks_before_training(self, error: BaseException) -> bool:
@@ -195,6 +216,8 @@ class Attempt:
 
     def _with_advice(self, error: BaseException) -> BaseException:
         assert self.takeover
+        if self.loop and self.loop.failed_evaluation and not isinstance(error, PeerLost):
+            return self.loop.failed_evaluation  # What followed came of the missing scores.
         settings = self.loop.settings if self.loop else self.plan.settings
         state = self.loop.session.state if self.loop else None
         return with_advice(error, self.takeover.name, self.world, settings, state)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from common.credentials import without_credentials
 from common.data.shards.listing import is_pattern
 from common.distributed.bootstrap import backend_for
 from common.distributed.environment import choose_device, describe_device, read_placement
@@ -63,4 +64,4 @@ def _plan_as_json(plan: Plan) -> str:
         "warnings": [warning for warning in warnings if warning],
         "config": settings.model_dump(mode="json"),
     }
-    return json.dumps(facts)
+    return json.dumps(without_credentials(facts))

@@ -78,15 +78,18 @@ class Ending:
                 "so the run falls back on its last save."
             )
         resumes = f"{self.writer.same_command} resumes from step {saved}."
-        if REPLAY_VARIABLE not in os.environ:
+        has_culprit = bool(loop and loop.spot_checks.has_found_a_culprit)
+        if REPLAY_VARIABLE not in os.environ and not has_culprit:
             lines.append(resumes if saved else "Nothing was saved.")
         self.console.shout("\n".join(filter(None, lines)))
         step = loop.progress.step if loop else None
         if loop and not self.writer.holds_lease:
             return  # Whoever does says how the run stands.
         if loop:
-            ended = {} if finished else {"state": "failed", "reason": incident.headline}
+            is_finished = finished and not has_culprit
+            ended = {} if is_finished else {"state": "failed", "reason": incident.headline}
             with suppress(Failure):  # The bucket has gone to another writer.
+                loop.spot_checks.write_status()
                 self.writer.update_status(
                     step=step, saved_step=saved, last_error=incident.headline, **ended
                 )
@@ -103,7 +106,7 @@ class Ending:
             reason=incident.headline,
             step=step,
             run_dir=folder.name,
-            retry=incident.transient and (advanced or warned),
+            retry=incident.transient and (advanced or warned or has_culprit),
         )
         outcome.publish()
         if is_refused:

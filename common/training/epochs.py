@@ -1,6 +1,6 @@
 """A run's steps, grouped for a script that has a loop over epochs."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from common.errors import Failure
 from common.step.step import Step
@@ -26,13 +26,13 @@ class Epoch(int):
         self._is_whole = True
 
 
-def epochs_of(steps: Steps, start: int) -> Iterator[Epoch]:
+def epochs_of(steps: Steps, start: int, is_finished: Callable[[], bool]) -> Iterator[Epoch]:
     try:
         for first in steps:
             epoch = Epoch(first.epoch + start)
             epoch._first, epoch._rest = first, steps
             yield epoch
-            if not epoch._is_whole:
+            if not (epoch._is_whole or is_finished()):
                 steps.throw(
                     Failure(
                         f"The loop over the steps of epoch {epoch} did not run to its end.",

@@ -1,5 +1,7 @@
 """A start on a run that has nothing left to do."""
 
+import logging
+
 from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.settings.layers import show
@@ -10,6 +12,8 @@ from common.training.session import Session
 LEFT_THE_LOOP = "the script left its loop"
 _RULES = {f"scores.{name}" for name in ScoreSettings.model_fields}
 
+log = logging.getLogger("anyrank")
+
 
 def was_left_here(session: Session, status: Status) -> bool:
     """Whether a break has finished the run at this step, with this length."""
@@ -19,6 +23,18 @@ def was_left_here(session: Session, status: Status) -> bool:
         step,
         total,
     )
+
+
+def require_same_data(session: Session, folder: RunFolder, status: Status) -> None:
+    """A finished run never hands its weights to other data, such as that of the next fold."""
+    if not session.has_other_data:
+        return
+    if status.state == "finished" or session.schedule.is_finished(session.progress):
+        raise Refusal(
+            f"{folder.name} has finished, and was trained on other data than this start has.",
+            "Give each dataset a run_dir of its own; --init-from carries the weights over.",
+        )
+    log.warning("The data's items are not those that the last attempt had. Training goes on.")
 
 
 def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:

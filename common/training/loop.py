@@ -10,7 +10,7 @@ from common.distributed import activity
 from common.distributed.activity import SAVING, doing, long_work
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
-from common.errors import Failure, Interrupted, PeerLost
+from common.errors import ExplainedError, Failure, Interrupted, PeerLost
 from common.monitoring.console import Console
 from common.monitoring.profiling import traced_if_chosen
 from common.runs.outcome import Outcome
@@ -18,20 +18,19 @@ from common.runs.scores import Evaluation, Goal
 from common.settings.run import is_among
 from common.step.phase import StepContext
 from common.step.step import Step
+from common.training.change_guard import ChangeGuard
 from common.training.compilers import compilers_for
 from common.training.discovery import module_of
+from common.training.failed_evaluation import EvaluationForecast
 from common.training.idle_start import LEFT_THE_LOOP
 from common.training.omissions import Omissions
 from common.training.reporter import Reporter
 from common.training.run_writer import RunWriter
-from common.training.saving import Saving
+from common.training.saving import ABANDON_SECONDS, Saving
 from common.training.scoring import Scoring
 from common.training.session import Session
 from common.training.spot_checks import SpotChecks
 from common.training.timing import Timing
-from common.training.wholeness import Wholeness
-
-_ABANDON_SECONDS = 120.0
 
 log = logging.getLogger("anyrank")
 
@@ -71,12 +70,15 @@ class Loop:
         self.spot_checks = SpotChecks(session, world, writer)
         self.context.inspector_for = lambda name, _, share: self.spot_checks.for_phase(name, share)
         self.saving = saving
-        self.wholeness = Wholeness(session)
+        self.guard = ChangeGuard(session)
+        self.forecast = EvaluationForecast(session.schedule)
+        # It is raised once its step has been saved.
+        self.failed_evaluation: ExplainedError | None = None
         self.context.reread = self.loader.reread
-        self.context.before_first_phase = self.wholeness.begin_first_phase
         self.reporter = Reporter(session, world, writer, console)
         self.scoring = Scoring(session, world, writer)
         self._stopping = self._unscored = False
+        self.reason_to_stop: str | None = None
         self._unreported = self._has_concluded = False
         # As they were when the step began.
         self._logged_before = dict(progress.logged)
@@ -114,12 +116,15 @@ class Loop:
             log.info("Leaving out the data of step %d.", progress.step + 1)
         self._logged_before, self._updates_before = dict(progress.logged), self.omissions.updates
         doing("beginning the step")
-        self.wholeness.begin_step()
+        self.guard.begin_step()
         self.step = Step(self.context, batches)
         return self.step
 
     def finish_step(self, left: bool = False) -> None:
-        """With whatever is due after it. `left` says that the script has left its loop in it."""
+        """Ends the step, and does whatever is due after it.
+
+        `left` says that the script has left its loop in it.
+        """
         assert self.step
         step, progress = self.step, self.progress
         step.require_whole()
@@ -130,15 +135,16 @@ class Loop:
                 "Call it at the end of the step.",
             )
         if self._ranking:
-            self.wholeness.warn_unless_as_scored()
+            self.guard.warn_unless_as_scored()
         # A break before any phase leaves the run where it was.
         is_taken = bool(step.phases_begun) or not left
         progress.step += is_taken
         progress.samples += is_taken * self.session.schedule.samples_per_step
         progress.stream = self.loader.stream_place if is_taken else progress.stream
         self.step, self._unreported = None, is_taken
-        self.wholeness.end_step()
-        self.spot_checks.after_step()
+        wants_interim = self.spot_checks.after_step()
+        if self.session.trainer.is_script:
+            wants_interim |= self.forecast.after_step(step, progress, bool(self._scores))
         if is_taken:
             self.timing.after_step()
         doing("finishing the step")
@@ -147,8 +153,15 @@ class Loop:
         if progress.step == self.first_step + 1:
             self.saving.reserve()
             self.writer.record_settings(self.session)
-        self._stopping, self._left, stays, *clocks = self.world.vote(
-            lambda: [self._wants_to_stop(), left, not left, *self.saving.clocks()]
+        stops = bool(self.reason_to_stop or self.failed_evaluation)
+        self._stopping, self._left, stays, wants_interim, *clocks = self.world.vote(
+            lambda: [
+                stops or self._wants_to_stop(),
+                left and not stops,
+                not left,
+                wants_interim,
+                *self.saving.clocks(),
+            ]
         )
         if self._left and stays:
             self.saving.last_step = progress.step  # Some of them have skipped part of it.
@@ -156,7 +169,12 @@ class Loop:
                 f"Only some ranks left the loop over run.steps() at step {progress.step}.",
                 "Decide by what all ranks share, such as step.loss or run.evaluate().",
             )
-        self._after_step(clocks)
+        self._after_step(clocks, wants_interim)
+        if error := self.failed_evaluation:
+            self.failed_evaluation = None
+            raise Failure(
+                error.cause, f"{error.remedy}\nStep {progress.step} ended without scores."
+            )
 
     def advance(self) -> bool:
         """One step of a Trainer. True if some rank was asked to stop."""
@@ -169,10 +187,17 @@ class Loop:
         assert self.step
         if ranking and self._ranking:
             raise Failure("Two evaluations of one step were given best=.", "Give it to one.")
+        if ranking:
+            self.scoring.require_one_ranking(ranking)
         self._scores |= scores
         if ranking:
             self._ranking = ranking, (self.step.phases_begun, self.omissions.updates)
-            self.wholeness.note_scored()
+            self.guard.note_scored()
+
+    @property
+    def would_lose_steps(self) -> bool:
+        """Whether a failure now would cost more than this step. Ranks that shard cannot go on."""
+        return self.saving.last_step != self.progress.step and not self.session.sharded
 
     def unsaved_whole_step(self) -> int | None:
         """After a failure: the step whose state this rank still holds, if it is worth saving."""
@@ -182,25 +207,22 @@ class Loop:
         is_changed = step and (step.batches_summed or self.omissions.updates > self._updates_before)
         if is_changed or progress.step == self.saving.last_step or progress.skips_in_a_row:
             return None
-        return progress.step if self.wholeness.is_unchanged(in_step=bool(step)) else None
+        return progress.step if self.guard.is_unchanged(in_step=bool(step)) else None
 
     def salvage(self, saves: bool) -> None:
         """After a failure, on the one rank that is left to act."""
-        if not saves:
-            self.saving.saver.abandon(_ABANDON_SECONDS)
-            return
-        if self.step:
+        if saves and self.step:
             self.progress.logged = self._logged_before
-        elif self._unreported:
+        elif saves and self._unreported:
             self._report()
-        self.saving.salvage()
+        self.saving.salvage(saves)
 
     @contextmanager
     def previewing(self) -> Iterator[None]:
         """If this fails and leaves the weights as they were, training goes on."""
         modes = {m: m.training for m in self.session.state.addresses.modules.values()}
         sharded = self.session.sharded
-        with self.timing.spent_on("other"), self.wholeness.comparing():
+        with self.timing.spent_on("other"), self.guard.comparing():
             try:
                 with (
                     self.context.stock_layers.unchanged(),
@@ -208,7 +230,7 @@ class Loop:
                 ):
                     yield
             except Exception as error:
-                if isinstance(error, PeerLost) or not self.wholeness.has_same_weights():
+                if isinstance(error, PeerLost) or not self.guard.has_same_weights():
                     raise
                 self.omissions.note_failed_preview(error)
         for module, training in modes.items():
@@ -217,23 +239,28 @@ class Loop:
     def abandon(self) -> None:
         self.loader.close()
         self.omissions.close()
-        self.saving.saver.abandon(_ABANDON_SECONDS)
+        self.saving.saver.abandon(ABANDON_SECONDS)
 
     def _wants_to_stop(self) -> bool:
         """Survivors leave, since with fewer ranks a step may take twice as long."""
         return bool(stop_request.reason or self.world.generation)
 
-    def _after_step(self, clocks: list[bool]) -> None:
+    def _after_step(self, clocks: list[bool], wants_interim: bool) -> None:
         must_save = bool(self._ranking) or self._stopping or self.scoring.is_due()
         last = self._report()
-        if self.saving.is_due(clocks, must_save or last):
+        if self.saving.is_due(clocks, must_save or last, wants_interim):
             self.omissions.check_state()
             with self.timing.spent_on("saving"):
                 self.saving.save()
+                self._secure_if_best()
         has_metrics = self.session.schedule.is_due(self.settings.log_every, self.progress)
         if last or self._stopping or self.timing.is_due(has_metrics):
             self.reporter.log_timing(self.timing.take_line())
         self._preview_if_due(last)
+
+    def _secure_if_best(self) -> None:
+        if self.scoring.best_step == self.progress.step:
+            self.saving.secure_best()
 
     def _report(self) -> bool:
         """Returns whether that was the last step."""
@@ -269,6 +296,7 @@ class Loop:
         with self.reporter.off_the_clock(), self.timing.spent_on("other"):
             if not (evaluation := self.world.repeating(evaluate)):
                 return False
+        self._secure_if_best()
         self.reporter.log_scores(evaluation.scores)
         if self.world.is_main:
             self.saving.saver.copy_scores()
@@ -295,13 +323,13 @@ class Loop:
         reason = LEFT_THE_LOOP if self._left else self.scoring.reason_to_stop
         if not finished:
             reasons = self.world.gather_objects(stop_request.reason)
-            reason = next(filter(None, reasons), STOP_COMMAND)
+            reason = next(filter(None, [*reasons, self.reason_to_stop]), STOP_COMMAND)
         outcome = Outcome(
             state="finished" if finished else "stopped",
             reason=reason,
             step=self.progress.step,
             run_dir=self.folder.name,
-            retry=not finished and reason != STOP_COMMAND,
+            retry=not finished and reason not in (STOP_COMMAND, self.reason_to_stop),
         )
         self.saving.finish_together()
         self.world.on_main(lambda: self._finish_on_main(outcome))

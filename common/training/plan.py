@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from common.credentials import without_credentials
 from common.distributed.environment import read_placement
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, Checkpoints
 from common.runs.folder import RunFolder
+from common.runs.mounts import require_lasting
 from common.runs.remote.folder import RemoteFolder, open_run
 from common.settings import layers
 from common.settings.documents import read_document
@@ -24,10 +26,17 @@ from common.training.trainer import AnyTrainer
 from common.urls import address_of
 
 # These describe where the run is now, not what it is.
-NOT_INHERITED = ("device", "data.stage_to", "cuda.share")
+NOT_INHERITED = ("device", "data.stage_to", "cuda.share", "repaired")
 # A checkpoint never chooses which code is imported.
 _NAMES_CODE = "trackers"
-_NEEDED_TO_MEET = ("device", "cuda.share", "rendezvous_timeout", "hang_timeout", "disk_patience")
+_NEEDED_TO_MEET = (
+    "device",
+    "cuda.share",
+    "rendezvous_timeout",
+    "hang_timeout",
+    "disk_patience",
+    "repaired",
+)
 
 
 @dataclass(frozen=True)
@@ -55,10 +64,12 @@ class Plan:
         self.presets = trainer.presets()
         self.notices: list[str] = []
         self.overrides = self._overrides()
-        path = request.run_dir or self._default_run_dir()
+        path = self._run_dir()
         address = address_of(path)
         self.folder = RemoteFolder(address, to_train=True) if address else RunFolder(path)
         self.folder.require_run_or_new()
+        if not address:
+            require_lasting(path)
         # Provisional: the choice is made again, with checksums, once the folder is held.
         try:
             resolved = self.resolve(self._peek())
@@ -84,15 +95,15 @@ class Plan:
         # The run's own preset is already part of its settings, and may have been revised since.
         preset = self.request.preset or manifest.preset
         base = stored if preset == manifest.preset else self._switched_to(preset, stored)
-        inherited = {key: value for key, value in base.items() if key not in NOT_INHERITED}
+        dropped = {*NOT_INHERITED} - {*namesakes(schema)}
+        inherited = {key: value for key, value in base.items() if key not in dropped}
         if _NAMES_CODE not in namesakes(schema):
             usual = schema.model_fields[_NAMES_CODE].default
             known = preset if preset in self.presets.descriptions else None
             inherited[_NAMES_CODE] = self.presets.layer(known).get(_NAMES_CODE, usual)
         settings = layers.validate(schema, inherited | self.overrides)
-        changes = {
-            k: (stored[k], v) for k, v in layers.as_layer(settings).items() if v != stored[k]
-        }
+        before, now = without_credentials((stored, layers.as_layer(settings)))
+        changes = {key: (before[key], value) for key, value in now.items() if value != before[key]}
         self._refuse_fixed(changes)
         if "skip_steps" in changes and "skip_steps" not in namesakes(schema):
             _require_untaken(settings.skip_steps, stored["skip_steps"], manifest.step)
@@ -123,6 +134,9 @@ class Plan:
         defaults = layers.as_layer(layers.validate(self.trainer.schema, self.presets.layer(preset)))
         return defaults | {key: stored[key] for key in ("seed", "init_from", "data.path")}
 
+    def _run_dir(self) -> Path:
+        return self.request.run_dir or self._default_run_dir()
+
     def _default_run_dir(self) -> Path:
         preset = self.request.preset or self.presets.default
         return folder_for([self.trainer.name, preset], self._identity())
@@ -142,7 +156,7 @@ class Plan:
     def saved(self) -> Checkpoints:
         """As far as is known before the folder is held. Only a dry run asks a bucket."""
         if isinstance(self.folder, RemoteFolder) and self._only_describes:
-            return open_run(Path(self.folder.name)).checkpoints
+            return open_run(Path(self.folder.bucket.address)).checkpoints
         return self.folder.checkpoints
 
     @property
@@ -200,5 +214,10 @@ def _require_untaken(skipped: Sequence[str], earlier: Sequence[str], taken: int)
 
 
 def folder_for(names: list[str | None], identity: Layer) -> Path:
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
-    return Path("runs", "-".join(filter(None, [*names, digest[:8]])))
+    def named_by(facts: Layer) -> Path:
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+        return Path("runs", "-".join(filter(None, [*names, digest[:8]])))
+
+    # A stored run may be named by an address with its credentials.
+    stored, folder = named_by(identity), named_by(without_credentials(identity))
+    return stored if stored.exists() and not folder.exists() else folder

@@ -48,7 +48,7 @@ class ReplayLoop(Loop):
         assert self.step
         return _CloseLook(self, name, batch, self.step.phases_begun - 1)
 
-    def _after_step(self, clocks: list[bool]) -> None:
+    def _after_step(self, clocks: list[bool], wants_interim: bool) -> None:
         step, findings, events = self.progress.step, self.findings, self.context.events
         self._unreported, self._scores, self._ranking = False, {}, None
         if step in self.plan.logged:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from common.credentials import without_credentials
 from common.distributed.activity import watched_work
 from common.distributed.world import World
 from common.durations import duration
@@ -115,7 +116,7 @@ class Reporter:
 
     def _start_trackers(self) -> Trackers:
         settings, folder = self.session.settings, self.folder
-        values = settings.model_dump(mode="json")
+        values = without_credentials(settings.model_dump(mode="json"))
         run = TrackedRun(
             folder.identity(), self.session.trainer.name, folder.path, values, self.progress.step
         )

@@ -1,28 +1,24 @@
 """`anyrank.Run`: the promise, in a user's own loop."""
 
-import atexit
-import dataclasses
 import logging
 import os
 import shlex
-import signal
 import sys
-import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
-from multiprocessing.util import Finalize
+from functools import partial
 from pathlib import Path
-from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
 
+from common.credentials import without_credentials
 from common.data.data_loaders import training_data
 from common.distributed import activity
 from common.distributed.activity import watched_work
-from common.distributed.signals import STOP_SIGNALS, stop_request
-from common.errors import ExitStatus, ExplainedError, Failure, Interrupted, PeerLost, Refusal
+from common.distributed.diagnosis import is_transient
+from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
@@ -35,8 +31,11 @@ from common.step.stock_layers import StockLayers
 from common.training import command, dry_run
 from common.training.attempt import Attempt
 from common.training.epochs import Epoch, epochs_of
-from common.training.leaving import loop_was_left_on_purpose
+from common.training.failed_evaluation import MissingScores, explained_to_all
+from common.training.held_loop import HeldLoop, left_by_an_exception
+from common.training.leaving import Consumer, LoopExit, is_looped_over_directly, loop_exit_kind
 from common.training.loop import Loop
+from common.training.process import ProcessHooks
 from common.training.script import Script, ScriptPlan, require_name
 from common.training.validation import Measure, means_over
 
@@ -64,18 +63,22 @@ class Run:
         )
         if isinstance(request, int):
             sys.exit(request)
-        if run_dir is not None and request.run_dir is None:
-            request = dataclasses.replace(request, run_dir=Path(run_dir).expanduser())
+        own_folder = None if run_dir is None else Path(run_dir).expanduser()
+        make_plan = partial(ScriptPlan, settings, request, own_folder)
         if request.dry_run or request.list_settings:
-            sys.exit(dry_run.describe_plan(lambda: ScriptPlan(settings, request)))
+            sys.exit(dry_run.describe_plan(make_plan))
+
         self._loop: Loop | None = None
         self._outcome: Outcome | None = None
+        self._held: HeldLoop | None = None
+        self._has_raised = False
+        self._handling = sys.exc_info()[1]
         self._attempt = Attempt()
-        self._take_over_the_process()
+        Run._current, self._hooks = self, ProcessHooks(self._on_uncaught, self.close)
         with self._ending_on_errors():
-            self._start = self._attempt.start(lambda: ScriptPlan(settings, request))
-        # torch has wrapped it in a hook that holds back stderr, which an exit would then lose.
-        sys.excepthook = self._on_uncaught
+            self._start = self._attempt.start(make_plan)
+        # torch has wrapped ours in a hook that holds back stderr, which an exit would then lose.
+        self._hooks.take_exceptions()
         self.world = self._attempt.world
         self.settings = self._start.resolved.settings
         self.device = self.world.device
@@ -120,7 +123,7 @@ class Run:
 
     def epochs(self, data: object, start: int = 0) -> Iterator[Epoch]:
         """In place of `steps`: the epochs that are left, numbered from `start`."""
-        return epochs_of(iter(self.steps(data)), start)
+        return epochs_of(iter(self.steps(data)), start, lambda: self._outcome is not None)
 
     def evaluate(
         self,
@@ -141,18 +144,24 @@ class Run:
         with self._ending_on_errors(), self._aside(0), timed:
             if loop and loop.step:
                 loop.step.require_whole()
-            means = means_over(
-                data, measure, self.world, self.settings, modules, interruptible=False
-            )
-            if best is not None and best not in means:
-                raise Refusal(
-                    f"best is '{best}', but measure gives {', '.join(means)}.", "Name one."
-                )
-            if loop:
-                goal = Goal(score=f"{name}/{best}", higher_is_better=higher_is_better)
-                loop.note_scores(
-                    {f"{name}/{key}": mean for key, mean in means.items()}, goal if best else None
-                )
+            # Unless the step before is saved, this one must end for anything to be kept.
+            must_go_on = loop is not None and loop.would_lose_steps
+            try:
+                around = explained_to_all if must_go_on else nullcontext
+                means = means_over(data, measure, self.world, self.settings, modules, False, around)
+                if best is not None and best not in means:
+                    raise Refusal(
+                        f"best is '{best}', but measure gives {', '.join(means)}.", "Name one."
+                    )
+                if loop:
+                    goal = Goal(score=f"{name}/{best}", higher_is_better=higher_is_better)
+                    scores = {f"{name}/{key}": mean for key, mean in means.items()}
+                    loop.note_scores(scores, goal if best else None)
+            except ExplainedError as error:
+                if not (loop and must_go_on) or is_transient(error):
+                    raise
+                loop.failed_evaluation = loop.failed_evaluation or error
+                return cast(dict[str, float], MissingScores())
         return means
 
     @contextmanager
@@ -166,10 +175,34 @@ class Run:
         with loop.previewing() if loop else nullcontext(), self._aside(seed):
             yield
 
+    def finish(self) -> None:
+        """Save the step that has just been taken, and finish the run. Call this on every rank.
+
+        In the loop it is like a break that needs no guessing. After the loop it does nothing.
+        """
+        if self._outcome:
+            return
+        if not (loop := self._loop):
+            raise Refusal("run.finish() was called before run.steps().", "Call it after a step.")
+        with self._ending_on_errors():
+            # It may stand in a `finally`, which an exception passes too.
+            is_handling = sys.exc_info()[1] not in (None, self._handling)
+            if self._has_raised or is_handling or (self._held and self._held.consumer.has_raised()):
+                self._has_raised = True
+                if is_handling:
+                    return  # The exception itself says best what went wrong.
+                raise left_by_an_exception(loop.progress.step + 1)
+            self._leave(loop)
+
     def restore(self, which: str | int = "best") -> None:
         """After the loop: load one of the run's checkpoints into what is tracked."""
+        if not self._outcome and self._held and self._held.consumer.has_left_the_loop():
+            self._end_the_open_loop()
         if not self._outcome:
-            raise Refusal("run.restore() belongs after the loop.", "To resume, use --checkpoint.")
+            raise Refusal(
+                "run.restore() belongs after the loop.",
+                "To end the loop, call run.finish() first. To resume, use --checkpoint.",
+            )
         self._start.load(self._state, self._attempt.plan.folder.checkpoints.choose(str(which)))
 
     def close(self) -> None:
@@ -177,18 +210,16 @@ class Run:
         if Run._current is not self:
             return
         if self._loop and not self._outcome:
-            step = self._loop.progress.step + 1
-            cause = f"The loop over run.steps() was left in step {step}, and not by a break."
-            self._end(
-                Failure(cause, "An exception may have left it half done, so it was not saved.")
-            )
+            self._end_the_open_loop()
         self._hand_back_the_process()
-        if self._outcome:
-            if (sharded := self._start.sharding.models) and self._outcome.state == "finished":
-                sharded.close()
-            self._attempt.leave_world(self._outcome)
-        else:
+        if not self._outcome:
             self._attempt.withdraw()
+            return
+        is_finished = self._outcome.state == "finished"
+        if (sharded := self._start.sharding.models) and is_finished:
+            sharded.close()
+        if (status := self._attempt.leave_world(self._outcome)) and is_finished:
+            self._exit(status)
 
     def __enter__(self) -> "Run":
         return self
@@ -196,6 +227,7 @@ class Run:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception) and Run._current is self and not self._outcome:
             self._end(error)
+        self._has_raised |= error is not None
         self.close()
 
     @contextmanager
@@ -226,28 +258,71 @@ class Run:
             for method in compiling.forward_methods([part]):
                 method.__self__.compile(backend=compiling.BACKEND)  # type: ignore[attr-defined]
 
-    def _steps(self, loop: Loop) -> Generator[Step, None, None]:
+    def _steps(self, loop: Loop, may_be_held: bool) -> Generator[Step, None, None]:
         activity.current.long = activity.current.watched = False
-        left = False
-        with self._ending_on_errors(in_finalizer=lambda: left):
+        is_closing = False
+        with self._ending_on_errors(in_finalizer=lambda: is_closing):
             if self._outcome or loop.step:
                 raise _second_loop()
-            while not left and (step := loop.next_step()):
+            self._held = HeldLoop(loop.guard, Consumer()) if may_be_held else None
+            while step := loop.next_step():
+                if self._held:
+                    self._held.begin_step()
                 try:
                     yield step
                 except GeneratorExit:
-                    if not loop_was_left_on_purpose():
-                        # The exception goes on to the script, and is reported when that ends.
-                        activity.current.long = self.world.size == 1
-                        raise
-                    left = True
-                loop.finish_step(left)
-            outcome = self._attempt.finish(loop.conclude())
-            if outcome.state != "finished":
-                self._hand_back_the_process()
-                self._exit(self._attempt.leave_world(outcome), at_once=left)
-            self._outcome = outcome
-            self._restore_signals()
+                    is_closing = True
+                    self._on_closed(loop)
+                    return
+                if self._outcome:
+                    return  # The script has called finish().
+                if self._has_raised:
+                    raise left_by_an_exception(step.index + 1)
+                loop.finish_step()
+            self._conclude(loop)
+
+    def _on_closed(self, loop: Loop) -> None:
+        if self._outcome or Run._current is not self:
+            return
+        kind = LoopExit.EXCEPTION if self._has_raised else loop_exit_kind(own_frames=2)
+        if kind is LoopExit.RAN_OUT and self._held:
+            catches = self._held.consumer.has_a_generator_that_catches()
+            kind = LoopExit.UNKNOWN if catches else kind
+        if kind in (LoopExit.BREAK, LoopExit.RAN_OUT):
+            self._leave(loop, in_finalizer=True)
+            return
+        # The script goes on, and its end decides what is saved and said.
+        self._has_raised = kind is LoopExit.EXCEPTION
+        activity.current.long = self.world.size == 1
+
+    def _end_the_open_loop(self) -> None:
+        loop = self._loop
+        assert loop
+        with self._ending_on_errors():
+            if self._has_raised or not (self._held and loop.step):
+                raise left_by_an_exception(loop.progress.step + 1)
+            if not self._held.require_whole(loop.step.index + 1, loop.step.phases_begun > 0):
+                loop.reason_to_stop = "the script left its loop without calling run.finish()"
+            self._leave(loop)
+
+    def _leave(self, loop: Loop, in_finalizer: bool = False) -> None:
+        if not loop.step:
+            raise Refusal("run.finish() was called before the first step.", "Call it after one.")
+        loop.finish_step(left=True)
+        self._conclude(loop, in_finalizer)
+
+    def _conclude(self, loop: Loop, in_finalizer: bool = False) -> None:
+        outcome = self._attempt.finish(loop.conclude())
+        if loop.reason_to_stop and outcome.reason == loop.reason_to_stop:
+            # The run can go on later, but the script is past its loop and ends by itself.
+            outcome = outcome.model_copy(update={"state": "finished"})
+        if outcome.state != "finished":
+            self._hand_back_the_process()
+            self._exit(self._attempt.leave_world(outcome), at_once=in_finalizer)
+        self._outcome = outcome
+        cast(ScriptPlan, self._attempt.plan).note_finished()
+        self._hooks.restore_signals()
+        self._forget_the_loop()
 
     @contextmanager
     def _ending_on_errors(self, in_finalizer: Callable[[], bool] = bool) -> Iterator[None]:
@@ -273,45 +348,31 @@ class Run:
             command.exit_at_once(status)
         sys.exit(status)
 
-    def _take_over_the_process(self) -> None:
-        Run._current, self._excepthook = self, sys.excepthook
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        self._handlers = {n: signal.getsignal(n) for n in STOP_SIGNALS} if is_main_thread else {}
-        if is_main_thread:
-            stop_request.listen()
-        sys.excepthook = self._on_uncaught
-        atexit.register(self._at_exit, os.getpid())
-        # A child of multiprocessing runs neither of those, and would wait for the data's readers.
-        self._finalizer = Finalize(None, self._at_exit, (os.getpid(),), exitpriority=100)
-
     def _hand_back_the_process(self) -> None:
-        Run._current, sys.excepthook = None, self._excepthook
-        atexit.unregister(self._at_exit)
-        self._finalizer.cancel()
-        self._restore_signals()
+        Run._current = None
+        self._hooks.remove()
+        self._forget_the_loop()
 
-    def _restore_signals(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if stop_request.handles_with(handler) else handler)
-        self._handlers = {}
+    def _forget_the_loop(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held.close()
 
-    def _on_uncaught(
-        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
+    def _is_past_a_held_loop(self) -> bool:
+        if self._has_raised or not self._held:
+            return False
+        consumer = self._held.consumer
+        return consumer.has_left_the_loop() and not (
+            consumer.has_raised() or consumer.may_have_caught()
+        )
+
+    def _on_uncaught(self, error: BaseException) -> None:
+        if not self._outcome and self._is_past_a_held_loop():
+            return  # The exit saves the loop's last step.
         if not self._outcome:
             self._end(error, at_once=True)
-        if isinstance(error, ExplainedError):
-            print(error.message, file=sys.stderr)
-        else:
-            self._excepthook(kind, error, traceback)
-        self._outcome = self._outcome.model_copy(update={"state": "failed", "reason": repr(error)})
-
-    def _at_exit(self, pid: int) -> None:
-        try:
-            if os.getpid() == pid:
-                self.close()
-        except SystemExit as ending:
-            command.exit_at_once(int(ending.code or 0))
+        reason = without_credentials(repr(error))
+        self._outcome = self._outcome.model_copy(update={"state": "failed", "reason": reason})
 
 
 class Steps:
@@ -322,7 +383,7 @@ class Steps:
         self._loop = loop
 
     def __iter__(self) -> Generator[Step, None, None]:
-        return self._run._steps(self._loop)
+        return self._run._steps(self._loop, may_be_held=not is_looped_over_directly())
 
     def __len__(self) -> int:
         progress = self._loop.progress

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from common.credentials import without_credentials
 from common.distributed.activity import SAVING, long_work
 from common.distributed.world import World
 from common.errors import Interrupted, Refusal
@@ -111,7 +112,7 @@ class RunWriter:
         if self._lease:
             with suppress(OSError):
                 settings = session.settings.model_dump(mode="json")
-                write_atomically(self.folder.config, dump_document(settings))
+                write_atomically(self.folder.config, dump_document(without_credentials(settings)))
 
     def check(self) -> None:
         if self._lease:
@@ -182,6 +183,7 @@ class RunWriter:
             needed.mkdir(exist_ok=True)
 
     def _begin(self, session: Session) -> bool:
+        idle_start.require_same_data(session, self.folder, self.status)
         self.was_left_here = idle_start.was_left_here(session, self.status)
         if not (is_idle := idle_start.is_idle(session, self.folder, self.status)):
             with self._refusing_if_unwritable():
@@ -217,7 +219,7 @@ class RunWriter:
             for lines in folder.by_step:
                 with suppress(FileNotFoundError):
                     shutil.copy(lines.path, aside)
-        if step == 0 and self.status.step:
+        if step == 0 and self.status.step and not aside:
             log.warning(
                 "This run reached step %d, but has no checkpoint: starting again.", self.status.step
             )
@@ -249,9 +251,10 @@ class RunWriter:
                 "launcher": self.world.placement.launcher,
                 "world_size": self.world.size,
                 "torch": str(torch.__version__),
-                "changes": session.changes,
+                "changes": without_credentials(session.changes),
                 **({"arguments": digest_of_arguments()} if session.trainer.is_script else {}),
                 **({"weights_from": str(session.weights_from)} if session.weights_from else {}),
+                **({"data": session.probe.model_dump()} if session.probe else {}),
                 "job": self.world.job.model_dump(),
                 "started": round(self._started, 3),
                 "previous": last_ending,
@@ -265,7 +268,12 @@ class RunWriter:
             world_size=self.world.size,
             total_steps=total,
             checked_step=earlier.checked_step and min(earlier.checked_step, step),
-            doubts=[doubt for doubt in earlier.doubts if step > max(doubt.after, doubt.back_to)],
+            doubts=[
+                doubt.model_copy(update={"is_pending": False})
+                for doubt in earlier.doubts
+                if step > max(doubt.after, doubt.back_to)
+            ],
+            faulty=earlier.faulty,
             last_error=f"Attempt {earlier.attempt} was killed." if killed else earlier.last_error,
         )
         self.update_status(step=step, saved_step=step or None)

@@ -1,6 +1,10 @@
 """When a run saves, and what it checks first."""
 
+import logging
 import time
+from dataclasses import replace
+
+import torch
 
 from common.data.streams.dataset import Stream
 from common.distributed.activity import SAVING, doing, long_work
@@ -8,12 +12,18 @@ from common.distributed.world import World
 from common.errors import Failure
 from common.runs.manifest import Manifest
 from common.runs.saver import Saver
-from common.step.replicas import not_finite_in, require_equal_replicas, require_finite
-from common.step.state import Captured
+from common.step.digests import digest_of
+from common.step.replicas import STATE_TREES, not_finite_in, require_equal_replicas, require_finite
+from common.step.state import Captured, Tensors
 from common.training.run_writer import RunWriter
 from common.training.session import Session
 
+ABANDON_SECONDS = 120.0
 _LEAST_INTERIM_SECONDS = 5.0
+# Ranks wait for the save of a best step that is larger, rather than each holding a copy.
+_MOST_COPIED_BYTES = 1 << 30
+
+log = logging.getLogger("anyrank")
 
 
 class Saving:
@@ -28,8 +38,11 @@ class Saving:
         self._is_overdue = False
         self._last_regular = self._last_of_any = time.monotonic()
         self._stall = 0.0
-        # An attention mask, say.
-        self._never_finite = not_finite_in(session.state.tensors())
+        at_first = replace(self.capture(), tensors=session.state.tensors())
+        # What was not finite from the start is meant so: an attention mask, or a best loss so far.
+        self._never_finite = not_finite_in(at_first, (*STATE_TREES, "constructed"))
+        # A copy of the best step, until it is on disk. Any rank that survives can write it.
+        self._best: tuple[Captured, Manifest] | None = None
 
     def reserve(self) -> None:
         tensors = self.capture().tensors
@@ -37,23 +50,42 @@ class Saving:
             self.saver.reserve(tensors)
 
     def clocks(self) -> list[bool]:
-        """Whether this rank finds a regular save due, and an interim one."""
+        """This rank's votes: a regular save is due, an interim one is, the best step is on disk."""
         now, share = time.monotonic(), self.settings.save_share
         waited, cost = now - self._last_of_any, self._stall + self.saver.cost
         is_cheap = waited > _LEAST_INTERIM_SECONDS and cost < share * waited
         return [
             now - self._last_regular > 60 * self.settings.save_minutes,
             self.world.is_main and is_cheap and self.saver.is_idle,
+            self.world.is_main and self._best is not None and self._is_on_disk(self._best[1].step),
         ]
 
-    def is_due(self, clocks: list[bool], must_save: bool) -> bool:
-        progress, (regular, interim) = self.session.progress, clocks
+    def is_due(self, clocks: list[bool], must_save: bool, wants_interim: bool = False) -> bool:
+        progress, (regular, interim, is_best_saved) = self.session.progress, clocks
+        if is_best_saved:
+            self._best = None
         self._is_overdue |= (
             must_save or regular or self.session.schedule.is_due(self.settings.save_every, progress)
         )
         # While updates are being skipped, new checkpoints would push out the healthy ones.
-        is_wanted = (self._is_overdue or interim) and not progress.skips_in_a_row
+        is_wanted = (self._is_overdue or interim or wants_interim) and not progress.skips_in_a_row
         return (must_save or is_wanted) and self.last_step != progress.step
+
+    def secure_best(self) -> None:
+        """Call this on every rank, once the save of a new best step has begun.
+
+        The state will move on, so rank 0's death or a full disk must not lose that one save.
+        """
+        step, world = self.session.progress.step, self.world
+        if world.repeating(lambda: world.on_main(lambda: self._is_on_disk(step))):
+            self._best = None
+            return
+        if self._can_copy():
+            captured = self.capture()
+            self._best = replace(captured, tensors=_copied(captured.tensors)), self._manifest(False)
+            return
+        with long_work(SAVING):
+            self.world.repeating(self._wait_for_the_disk)
 
     def capture(self) -> Captured:
         return self.session.state.capture()
@@ -66,18 +98,21 @@ class Saving:
 
     def finish(self) -> None:
         """On rank 0, which may have become so only after the last save."""
-        self.saver.wait()
-        step = self.session.progress.step
-        if step not in (0, self.saver.started_step, *self.folder.checkpoints.steps()):
-            self._start(self.capture(), interim=False)
-        self.saver.finish(self.settings.disk_patience)
+        self._insist_on_this_step()
+        self._insist_on_the_best()
+        self.saver.finish(0)
 
-    def salvage(self) -> None:
+    def salvage(self, saves_this_step: bool) -> None:
         """After a failure, on the one rank that is left to act."""
-        captured = self.session.state.capture()
-        require_finite(captured.tensors, self._never_finite)
-        self._start(captured, interim=False)
-        self.saver.finish(self.settings.disk_patience)
+        self.saver.abandon(ABANDON_SECONDS)
+        if not self.saver.is_idle:
+            return
+        self._insist_on_the_best()
+        if saves_this_step:
+            captured = self.session.state.capture()
+            require_finite(captured, self._never_finite)
+            self._start(captured, interim=False)
+            self.saver.insist(self.settings.disk_patience)
 
     def save(self) -> None:
         began, interim = time.monotonic(), not self._is_overdue
@@ -102,16 +137,75 @@ class Saving:
             data.warn_unless_same_on(self.world, self.session.progress.stream)
 
     def _require_finite(self, captured: Captured) -> None:
-        self.world.on_main(lambda: require_finite(captured.tensors, self._never_finite))
+        self.world.on_main(lambda: require_finite(captured, self._never_finite))
 
     def _start(self, captured: Captured, interim: bool) -> None:
         if self.world.is_main:
             manifest = self._manifest(interim)
             with long_work(SAVING):
+                self._start_the_best_if_missing()
                 self.saver.start(captured.tensors, manifest, captured.records, captured.frozen)
+
+    def _can_copy(self) -> bool:
+        tensors = self.session.state.tensors()
+        return (
+            sum(t.nbytes for part in tensors.values() for t in part.values()) <= _MOST_COPIED_BYTES
+        )
+
+    def _is_on_disk(self, step: int) -> bool:
+        return self.folder.checkpoints.path(step).exists()
+
+    def _wait_for_the_disk(self) -> None:
+        def insist() -> None:
+            try:
+                self._insist_on_this_step()
+            except Failure as failure:
+                self.saver.may_publish()
+                log.warning("The best step so far is lost. %s", failure.cause)
+
+        self.finish_together()
+        self.world.on_main(insist)
+
+    def _insist_on_this_step(self) -> None:
+        self.saver.wait()
+        step = self.session.progress.step
+        if step not in (0, self.saver.started_step) and not self._is_on_disk(step):
+            self._start(self.capture(), interim=False)
+        self.saver.insist(self.settings.disk_patience)
+
+    def _insist_on_the_best(self) -> None:
+        if self._start_the_best_if_missing():
+            self.saver.insist(self.settings.disk_patience)
+
+    def _start_the_best_if_missing(self) -> bool:
+        if not self._best:
+            return False
+        self.saver.wait()
+        captured, manifest = self._best
+        if self._is_on_disk(manifest.step) or not _is_still_frozen(captured):
+            return False
+        self.folder.scores.flush()
+        self.saver.start(captured.tensors, manifest, captured.records, captured.frozen)
+        return True
 
     def _manifest(self, interim: bool) -> Manifest:
         # Pruning spares the best checkpoint only if its score has reached the disk.
         if self.world.is_main:
             self.folder.scores.flush()
         return self.session.manifest().model_copy(update={"interim": interim})
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {
+        part: {key: torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()) for key, t in of.items()}
+        for part, of in tensors.items()
+    }
+
+
+def _is_still_frozen(captured: Captured) -> bool:
+    """Frozen weights are not copied, and training may since have thawed them."""
+    return all(
+        digest_of(tensor) == captured.records[part]["frozen"][key]
+        for part, tensors in captured.frozen.items()
+        for key, tensor in tensors.items()
+    )

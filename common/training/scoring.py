@@ -1,11 +1,11 @@
 """Scoring during training. Rank 0 keeps the history, and all ranks act on what it says."""
 
 import logging
-from functools import partial
 
 from common.distributed.activity import watched_work
 from common.distributed.world import World
-from common.runs.scores import Evaluation
+from common.errors import Failure
+from common.runs.scores import Evaluation, Goal
 from common.settings.run import ScoreSettings
 from common.step.seeds import seeded
 from common.training.run_writer import RunWriter
@@ -28,6 +28,8 @@ class Scoring:
             key.startswith("scores.") for key in session.changes.keys() - rules
         )
         self._warned: set[str] = set()
+        self._ranking: Goal | None = None
+        self.best_step: int | None = None
 
     def is_due(self) -> bool:
         progress, every = self.session.progress, self.session.settings.scores.every
@@ -49,11 +51,25 @@ class Scoring:
             return self.record(self.session.score())
 
     def apply_rules(self) -> None:
+        def judge() -> tuple[str | None, int | None]:
+            best = next((evaluation.step for evaluation in self.history.ranked()), None)
+            return self.history.reason_to_stop(rules.patience, rules.stop_on_divergence), best
+
         rules = self.session.settings.scores
-        judge = partial(self.history.reason_to_stop, rules.patience, rules.stop_on_divergence)
-        self.reason_to_stop = self.world.repeating(lambda: self.world.on_main(judge))
+        self.reason_to_stop, self.best_step = self.world.repeating(
+            lambda: self.world.on_main(judge)
+        )
+
+    def require_one_ranking(self, ranking: Goal) -> None:
+        earlier = self._ranking = self._ranking or ranking
+        if ranking != earlier:
+            raise Failure(
+                f"The best checkpoint is chosen by {earlier}, and now also by {ranking}.",
+                "A run has one best checkpoint. Rank by one score; the others are still logged.",
+            )
 
     def record(self, evaluation: Evaluation) -> Evaluation:
+        self.require_one_ranking(evaluation.ranking)
         step = self.session.progress.step
         evaluation = evaluation.model_copy(update={"step": step})
         self.writer.add_line(self.history, evaluation.model_dump(mode="json"))

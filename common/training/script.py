@@ -2,9 +2,10 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, model_validator
 from typing_extensions import Self
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.errors import Refusal
+from common.runs.folder import numbered
 from common.settings import layers
 from common.settings.flags import Request
 from common.settings.layers import Layer
@@ -59,7 +61,13 @@ class Script(Trainer[RunSettings, Dataset]):
 class ScriptPlan(Plan):
     """The launcher's flags lie over the script's keywords."""
 
-    def __init__(self, keywords: Mapping[str, Any], request: Request) -> None:
+    # How many runs of this process have finished in each folder that the script did not choose.
+    _finished: ClassVar[Counter[tuple[object, str]]] = Counter()
+
+    def __init__(
+        self, keywords: Mapping[str, Any], request: Request, run_dir: Path | None = None
+    ) -> None:
+        self._own_run_dir = None if request.run_dir else run_dir
         program = Path(sys.argv[0] if sys.argv else "")
         self.stem = program.parent.name if program.stem == "__main__" else program.stem.strip("-")
         self.stem = self.stem or "script"
@@ -67,6 +75,18 @@ class ScriptPlan(Plan):
         self.keywords = layers.flatten(ScriptSettings, plain, "anyrank.Run()")
         # With its ending, it is the name of no bundled trainer.
         super().__init__(type("Script", (Script,), {"name": f"{self.stem}.py"}), request)
+
+    def note_finished(self) -> None:
+        """The script's next run, such as that of another fold, then gets a folder of its own."""
+        if not self._own_run_dir:
+            self._finished[self._place] += 1
+
+    def _run_dir(self) -> Path:
+        if self._own_run_dir:
+            return self._own_run_dir
+        first = super()._run_dir()
+        self._place = _cell(), os.path.abspath(first)
+        return numbered(first, self._finished[self._place] + 1)
 
     def _overrides(self) -> Layer:
         return layers.with_absolute_paths(ScriptSettings, self.keywords) | super()._overrides()
@@ -83,6 +103,12 @@ class ScriptPlan(Plan):
         return folder_for(
             [self.stem], {"keywords": keywords, "arguments": own_arguments(), **self._identity()}
         )
+
+
+def _cell() -> object:
+    """In a notebook, running a cell again means the same runs again."""
+    ipython = sys.modules.get("IPython")
+    return getattr(ipython and ipython.get_ipython(), "execution_count", None)
 
 
 def _plain(value: Any) -> Any:

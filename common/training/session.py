@@ -5,17 +5,21 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic import ValidationError
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from common.credentials import without_credentials
 from common.data.agreement import compare_datasets
 from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
+from common.data.probe import Probe, probe
 from common.data.streams.dataset import Stream
 from common.distributed.activity import long_work, watched_work
 from common.distributed.slices import is_sharded
@@ -64,6 +68,9 @@ class Session:
     sharded: "ShardedModels | None" = None
     # The checkpoint or file that `init_from` meant, if this attempt begins with it.
     weights_from: Path | None = None
+    # On rank 0: what tells this data from other, and whether the last attempt had other data.
+    probe: Probe | None = None
+    has_other_data: bool = False
 
     @property
     def workers(self) -> int:
@@ -147,7 +154,11 @@ class Start:
         epoch = data.sample_order.epoch_size(len(data))
         schedule = Schedule(settings.steps, epoch, settings.batch * trainer.batches_per_step)
         # What a helper keeps privately only follows from what the user changed.
-        public = {k: v for k, v in state.changes.items() if not re.search(r"\._\w+[.\d]*$", k)}
+        public = {
+            key: (old, new)
+            for key, (old, new) in without_credentials(state.changes).items()
+            if not re.search(r"\._\w+[.\d]*$", key) and old != new
+        }
         changes = self.resolved.changes | public
         engine, preset = self.resolved.engine, self.resolved.preset
         session = Session(trainer, settings, engine, preset, changes, state, progress, schedule)
@@ -160,7 +171,20 @@ class Start:
             size, may_fail = settings.micro_batch, bool(engine.skip_steps)
             if warning := compare_datasets(data, self.world, size, session.workers, may_fail):
                 session.warnings = (warning,)
+            if "fingerprint" not in data.facts:
+                self.world.on_main(lambda: self._probe_data(session))
         return session
+
+    def _probe_data(self, session: Session) -> None:
+        records = [a["data"] for a in self.plan.folder.attempts if self.checkpoint and "data" in a]
+        earlier = None
+        with suppress(IndexError, ValidationError):
+            earlier = Probe.model_validate(records[-1])
+        read = partial(probe, session.trainer.data, session.settings.micro_batch, session.workers)
+        session.probe = now = read(earlier)
+        if earlier and earlier.platform == now.platform and earlier != now:
+            # Items that are random in a way that cannot be seeded prove nothing.
+            session.has_other_data = read(earlier) == now
 
     def _begin_stream(self, stream: Stream, session: Session) -> None:
         def begin() -> None:
@@ -209,11 +233,13 @@ def set_up(plan: Plan, world: World, which_checkpoint: str) -> Session:
 def prepare(
     plan: Plan,
     world: World,
-    which_checkpoint: str,
+    which_checkpoint: str | None,
     localise: Callable[[Checkpoint], Checkpoint] = lambda same: same,
 ) -> Start:
+    """Without `which_checkpoint`, the run begins again at step 0."""
     with long_work("verifying the checkpoint"):
-        checkpoint = world.on_main(lambda: plan.folder.checkpoints.choose(which_checkpoint))
+        choose = plan.folder.checkpoints.choose
+        checkpoint = world.on_main(lambda: choose(which_checkpoint) if which_checkpoint else None)
         checkpoint = checkpoint and localise(checkpoint)
     for warning in checkpoint.warnings if checkpoint else ():
         log.warning("%s Falling back to an earlier one.", warning)
@@ -251,6 +277,7 @@ def _require_same_on_all_ranks(plan: Plan, settings: RunSettings, world: World) 
     # Paths may rightly differ between nodes; the data's contents are compared later.
     own = settings.model_dump(mode="json", exclude={"data": {"path", "stage_to"}})
     own["trainer"] = plan.trainer.name
+    own = without_credentials(own)
     main = world.on_main(lambda: own)
 
     def compare() -> None:
@@ -264,10 +291,10 @@ def _require_same_on_all_ranks(plan: Plan, settings: RunSettings, world: World) 
 
 
 def _require_same_data(checkpoint: Checkpoint, data: Dataset) -> None:
-    facts = json.loads(json.dumps(data.facts))
+    facts = without_credentials(json.loads(json.dumps(data.facts)))
     differences = [
         f"  {key}: {show(stored):.70} in the checkpoint, {show(facts.get(key)):.70} now"
-        for key, stored in checkpoint.manifest.data.items()
+        for key, stored in without_credentials(checkpoint.manifest.data).items()
         if facts.get(key) != stored
     ]
     if differences:

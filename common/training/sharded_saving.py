@@ -49,8 +49,11 @@ class ShardedSaving(Saving):
             self._start(self.capture(), interim=False)
             saver.catch_up()
 
+    def _can_copy(self) -> bool:
+        return False
+
     def _require_finite(self, captured: Captured) -> None:
-        self.world.together(lambda: require_finite(captured.tensors, self._never_finite))
+        self.world.together(lambda: require_finite(captured, self._never_finite))
 
     def _start(self, captured: Captured, interim: bool) -> None:
         # The step is over, and the snapshot needs their room.

@@ -9,6 +9,7 @@ from common.distributed.world import World
 from common.errors import PeerLost, Setback
 from common.runs.folder import Doubt
 from common.step.spot_check import Dispute, SpotCheck
+from common.training.faulty_hardware import culprit_of
 from common.training.run_writer import RunWriter
 from common.training.session import Session
 
@@ -26,30 +27,34 @@ class SpotChecks:
         self.first_step = session.progress.step
         settings = session.engine
         self.every = settings.spot_check_every if settings.deterministic and world.size > 1 else 0
-        self.checked_step, self.doubts = world.on_main(
-            lambda: (writer.status.checked_step, writer.status.doubts)
+        self.checked_step, self.doubts, self.faulty = world.on_main(
+            lambda: (writer.status.checked_step, writer.status.doubts, writer.status.faulty)
         )
         self.is_faulty = self._has_passed = False
-        # A restart may well have got the same card again.
-        self._is_on_probation = any(
-            doubt.after == (self.checked_step or 0) and doubt.has_culprit for doubt in self.doubts
-        )
         self._keep(self.checked_step, self.first_step)
+
+    @property
+    def has_found_a_culprit(self) -> bool:
+        return any(doubt.is_pending for doubt in self.doubts)
 
     def for_phase(self, name: str, share: Mapping[int, Any]) -> SpotCheck | None:
         step = self.progress.step + 1
-        if not self.every or self.world.generation:
-            return None
-        if step % self.every and not (self._is_on_probation and step == self.first_step + 1):
+        if not self.every or self.world.generation or step % self.every:
             return None
         return SpotCheck(self.world, share, step // self.every, partial(self._conclude, name))
 
-    def after_step(self) -> None:
-        if self._has_passed and not self.world.generation:
+    def after_step(self) -> bool:
+        """Returns whether the step has passed a check, and so is one to go back to."""
+        has_passed, self._has_passed = self._has_passed and not self.world.generation, False
+        if has_passed:
             self.checked_step = self.progress.step
             self._keep(self.checked_step)
             self.writer.update_status(checked_step=self.checked_step)
-        self._has_passed = False
+        return has_passed
+
+    def write_status(self) -> None:
+        """A rank that has taken over may have read an older status from its own disk."""
+        self.writer.update_status(doubts=self.doubts, faulty=self.faulty)
 
     def _conclude(self, phase: str, dispute: Dispute | None) -> None:
         self._has_passed = dispute is None
@@ -72,13 +77,13 @@ class SpotChecks:
         cause = (
             f"Rank {self._name(dispute.faulty)} is faulty: it alone has another result for {what}."
         )
+        self.faulty = [*self.faulty, culprit_of(self.world.members[dispute.faulty])]
         doubt, self.is_faulty = self._doubt(cause, True), dispute.faulty == self.world.rank
         if not self.is_faulty:
             raise PeerLost(cause)
         raise Setback(
             cause,
-            f"{doubt.consequence}\nLeave that card or node out. If instead your code does "
-            f"something else on that rank, {_VERIFY}, or --set spot_check_every=0.",
+            f"{doubt.consequence}\nIf your code may do something else on that rank, {_VERIFY}.",
         )
 
     def _doubt(self, cause: str, has_culprit: bool) -> Doubt:
@@ -90,13 +95,14 @@ class SpotChecks:
         doubt = Doubt(
             cause=cause,
             has_culprit=has_culprit,
+            is_pending=has_culprit,
             after=after,
             kept=self.world.on_main(newest_sound),
             began=next((d.began for d in self.doubts if d.after == after), self.first_step),
         )
         self.doubts = [*(earlier for earlier in self.doubts if earlier.after != after), doubt]
         self._keep()
-        self.writer.update_status(doubts=self.doubts)
+        self.write_status()
         return doubt
 
     def _keep(self, *steps: int | None) -> None:

@@ -1,7 +1,7 @@
 """Means over a whole dataset, which are the same on any number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ def means_over(
     settings: RunSettings,
     modules: Iterable[nn.Module],
     interruptible: bool = True,
+    around_chunk: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, float]:
     """Every item once, in fixed chunks that are seeded by their position."""
     dataset = dataset_of(data, world)
@@ -44,9 +45,10 @@ def means_over(
 
     def sums_of(chunk: range) -> dict[str, tuple[float, int]]:
         position = (settings.seed, "evaluation", chunk.start)
-        batch = dataset.read(np.array(chunk), np.random.default_rng(seed_for(*position)))
-        with seeded(world.device, *position), autocast_for(settings.precision, world.device):
-            values = measure(to_device(batch, world.device))
+        with around_chunk():
+            batch = dataset.read(np.array(chunk), np.random.default_rng(seed_for(*position)))
+            with seeded(world.device, *position), autocast_for(settings.precision, world.device):
+                values = measure(to_device(batch, world.device))
         _require_rows(values)
         return {name: (float(rows.double().sum()), rows.numel()) for name, rows in values.items()}
 

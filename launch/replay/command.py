@@ -28,6 +28,7 @@ from launch.models import OwnTrainer, require_apart
 from launch.replay import telling
 from launch.replay.history import Leg, legs_of, other_arguments
 from launch.replay.ranks import QUIET, Program, link
+from launch.sandbox.entering import Unprotected, continue_in_sandbox
 from launch.scripts import RUNNER
 from trainers import TRAINERS
 
@@ -48,12 +49,16 @@ def replay(
         Path | None, Option(help="For the worst one's pictures. Default: replay-step-N.png.")
     ] = None,
     debug: Annotated[bool, Option("--debug", help="Then stop in the worst one, in pdb.")] = False,
+    unprotected: Unprotected = False,
 ) -> None:
     """Compute one step again, and list its micro-batches with their samples, worst first."""
     if read_placement(os.environ).world_size > 1:
         raise Refusal("replay starts its own processes.", "Run it once, and give it --nproc.")
     if out and out.suffix.lower() != ".png":
         raise Refusal(f"--out is {out}.", "End it in .png.")
+    out = out or Path(f"replay-step-{step}.png")
+    if (script or module) and not unprotected:
+        continue_in_sandbox(context, out)
     folder, status = existing_run(run)
     logged = {line["step"] for line in folder.metrics}
     _require_reached(step, folder, status, logged)
@@ -63,7 +68,6 @@ def replay(
     settings = [leg for leg in legs if leg.start < step][-1].settings
     if "skip_steps" not in namesakes(program.schema) and is_among(step, settings["skip_steps"]):
         raise Refusal(f"Step {step} was left out by skip_steps.", "Choose a step that trained.")
-    out = out or Path(f"replay-step-{step}.png")
     require_apart([out], [Path(settings["data.path"])] if settings["data.path"] else [])
     _, own = split_flags(context.args)
     if other := other_arguments(folder, digest_of_arguments(own), legs[0].start, step):

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from common.credentials import without_credentials
 from common.runs.folder import RunFolder
 from common.runs.scores import Evaluation
 from common.settings.documents import read_document
@@ -50,13 +51,14 @@ def read_record(path: Path | RunFolder, name: str, number: int = 0) -> Record:
         spikes.read(line)
     for line in folder.timing:
         times.read(line)
+    config = read_document(folder.config) if folder.config.exists() else {}
     return Record(
-        name,
-        status,
-        dict(_dotted(read_document(folder.config))) if folder.config.exists() else {},
+        without_credentials(name),
+        without_credentials(status),
+        without_credentials(dict(_dotted(config))),
         metrics,
         [evaluation for series in folder.scores.series() for evaluation in series],
-        [attempt for attempt in folder.attempts.read() if isinstance(attempt.get("step"), int)],
+        without_credentials(folder.attempts.read()),
         # After going back to an earlier checkpoint, later previews are of steps that were undone.
         {step: previews[step] for step in sorted(previews) if step <= status["step"]},
         folder.real_pictures,

@@ -22,8 +22,10 @@ from common.settings.run import RunSettings
 from common.text import some_of
 from launch.flag_words import split_flags, with_flags
 from launch.lookup import require_unhidden, split_trainer, trainer_class
+from launch.sandbox.entering import Unprotected, continue_in_sandbox, forget_changes
 from launch.scripts import RUNNER
 from launch.verify.trials import Trial, Trials
+from trainers import TRAINERS
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
@@ -40,6 +42,7 @@ def verify(
     context: typer.Context,
     trainer: Annotated[str, Argument(help="biggan, or your module or script. Flags follow.")],
     steps: Annotated[int, Option(min=2, help="Enough for every phase to have acted.")] = 8,
+    unprotected: Unprotected = False,
 ) -> None:
     """Check that a trainer or script gives the same bits on 1, 2 and 3 processes and restarts."""
     if read_placement(os.environ).world_size > 1:
@@ -47,6 +50,8 @@ def verify(
     name, _, class_name = trainer.partition(":")
     module, flags = split_trainer([name, *context.args])
     require_unhidden("launch", "trainers")
+    if not (unprotected or module.removeprefix("trainers.") in TRAINERS):
+        continue_in_sandbox(context)
     if module == RUNNER:
         subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
     else:
@@ -114,6 +119,7 @@ def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evid
     """In this process. Attributes that never reach the loss are compared across a restart too."""
     from launch.verify.audit import audit
 
+    forget_changes()
     evidence = audit(trainer, trials.flags_for(_AGAIN))
     if changing := evidence.values_in_a_step:
         shutil.copytree(trials.folder / _AGAIN, trials.folder / "again-restarted")
@@ -121,6 +127,7 @@ def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evid
         ours, theirs = evidence.last_values, restarted.last_values
         if differing := [name for name in changing if ours.get(name) != theirs.get(name)]:
             # What differs between any two runs, such as a timer, is no state.
+            forget_changes()
             third = audit(trainer, trials.flags_for("once-more")).last_values
             evidence.lost_at_a_restart = [
                 name for name in differing if ours.get(name) == third.get(name)
@@ -138,12 +145,12 @@ def _of_script(path: str, reference: Trial) -> "Evidence":
 
 
 def _omissions(trial: Trial) -> list[str]:
-    status = trial.run.read_status()
-    return status.omissions if status else []
+    statuses = filter(None, (run.read_status() for run in trial.runs))
+    return [omission for status in statuses for omission in status.omissions]
 
 
 def _last_step(reference: Trial) -> int:
-    if (step := reference.outcome.step or 0) < 2:
+    if (step := min((max([0, *run.checkpoints.steps()]) for run in reference.runs), default=0)) < 2:
         raise Refusal(
             f"The run ended at step {step}, so no restart can be tried.", "Let it take two."
         )
@@ -207,7 +214,9 @@ def _matches(
     from launch.verify.causes import likely_cause
     from launch.verify.comparing import first_difference
 
-    difference, reason = first_difference(trial.run, reference.run), trial.outcome.reason or ""
+    pairs = zip(trial.runs, reference.runs, strict=False)
+    difference = next(filter(None, itertools.starmap(first_difference, pairs)), None)
+    reason = trial.outcome.reason or ""
     if not difference and _REPLICA_CHECK not in reason:
         _finished(trial)
         print(f"{title:28} identical", flush=True)

@@ -1,5 +1,6 @@
 """The runs that `verify` compares: real processes, from empty caches, saving every step."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -7,9 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.runs.folder import RunFolder
+from common.runs.folder import RunFolder, numbered
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
 from launch.flag_words import with_flags
+from launch.sandbox.entering import forget_changes
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Trial:
     run: RunFolder
     outcome: Outcome
     log: Path
+
+    @property
+    def runs(self) -> list[RunFolder]:
+        """A script may make several, one after another."""
+        paths = (numbered(self.run.path, number) for number in itertools.count(1))
+        return list(map(RunFolder, itertools.takewhile(Path.exists, paths)))
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,13 @@ class Trials:
         return with_flags(self.flags, "--run-dir", str(self.folder / name), *more)
 
     def on(self, ranks: int, name: str | None = None) -> Trial:
+        forget_changes()
         return self._train(name or f"on-{ranks}", ranks, [])
 
     def restarted(self, earlier: Trial, step: int) -> Trial:
         """What becomes of `earlier` had it been killed after that step."""
-        shutil.copytree(earlier.run.path, self.folder / "restarted")
+        for number, run in enumerate(earlier.runs, 1):
+            shutil.copytree(run.path, numbered(self.folder / "restarted", number))
         return self._train("restarted", 1, ["--checkpoint", str(step)])
 
     def _train(self, name: str, ranks: int, more: list[str]) -> Trial:

@@ -132,7 +132,7 @@ def test_the_cache_changes_no_result_of_a_run_on_shards(folder, train, tmp_path)
     flags = ["--preset=smoke", f"--data={folder}", "--steps=2", "--deterministic"]
     train(*flags, trainer=BigGAN, run_dir=tmp_path / "a")
     train(*flags, "--set=data.cache=false", trainer=BigGAN, run_dir=tmp_path / "b")
-    assert_identical(tmp_path / "a", tmp_path / "b")
+    assert_identical(tmp_path / "a", tmp_path / "b", but=["config.data.cache"])
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])

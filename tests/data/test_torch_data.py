@@ -110,7 +110,9 @@ class Drawing(torch.utils.data.Dataset):
     def __getitem__(self, index):
         vars(self).setdefault("lazy", np.random.default_rng())
         draws = [self.of_class.rand(), self.transforms[0].rng.random(), SHARED.random()]
-        return torch.tensor([*draws, self.lazy.random(), torch.rand((), generator=self.source)])
+        # In double precision, so that no two are equal by chance.
+        draws += [self.lazy.random(), torch.rand((), generator=self.source, dtype=torch.double)]
+        return torch.tensor(draws, dtype=torch.double)
 
 
 def batches_of(data, workers, steps=3, position=0, **settings):

@@ -1,15 +1,20 @@
 """Resources, containers, inherited variables and the Kubernetes example."""
 
 import errno
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from torch.distributed.run import parse_args
 
 import launch.run
+from common.runs.outcome import Culprit, Outcome
+from launch.flag_words import values_of
 from launch.inherited import misleading
 from launch.rank_command import srun_command
 from tests.support.commands import anyrank
@@ -34,10 +39,30 @@ def script_for(tmp_path):
         ("gpus_per_node: 4\ncpus_per_task: 9\nsbatch: {mem-per-cpu: 1G}", []),
         ("gpus_per_node: 4\nsbatch: {exclusive: true}", []),
         ("nodes: 2", []),
+        ("gpus_per_node: 0", []),
+        ("gres: gpu:0", []),
+        ("gpus_per_node: 1\nsbatch: {mem: 0}", ["cpus-per-gpu=4"]),
     ],
 )
 def test_submit_asks_for_cpus_and_memory_for_each_gpu(profile, asked, script_for):
     assert [line[10:] for line in script_for(profile).splitlines() if "per-gpu" in line] == asked
+
+
+@pytest.mark.parametrize(
+    ("profile", "line"),
+    [
+        ("sbatch: {gpus-per-task: 1}", "#SBATCH --gpus-per-task=1"),
+        ("sbatch: {mem: 0}", "#SBATCH --mem=0"),
+        ("sbatch: {nice: '0'}", "#SBATCH --nice=0"),
+        ("sbatch: {exclusive: true}", "#SBATCH --exclusive"),
+        ("mem: 0", "#SBATCH --mem=0"),
+        ("array: 0", "#SBATCH --array=0"),
+        ("env: {NCCL_P2P_DISABLE: 1}", "export NCCL_P2P_DISABLE=1"),
+        ("max_requeues: 0", "export ANYRANK_MAX_REQUEUES=0"),
+    ],
+)
+def test_one_and_zero_are_numbers(profile, line, script_for):
+    assert line in script_for(profile).splitlines()
 
 
 @pytest.mark.parametrize(
@@ -57,8 +82,8 @@ def test_submit_asks_for_cpus_and_memory_for_each_gpu(profile, asked, script_for
         ("prefix: wrap\xa0--nv", ["wrap", "--nv", sys.executable]),
         ("prefix: [wrap, a;b c]", ["wrap", "a;b c", sys.executable]),
         (
-            "srun: --container-image=a#b:1\nrank_python: python",
-            ["--container-image=a#b:1", "python"],
+            "srun: --container=a#b:1\nrank_python: python",
+            ["--container=a#b:1", "python"],
         ),
     ],
 )
@@ -136,3 +161,60 @@ def test_the_kubernetes_example_is_consistent():
     assert (
         int(options.nproc_per_node) == pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "mounts", "workdir"),
+    [
+        ("--container-mounts=/data", [], "/data,{here}:{here}", "{here}"),
+        (
+            "--container-mounts {here}:/work --container-workdir=/work",
+            [],
+            "{here}:/work,{here}:{here}",
+            "/work",
+        ),
+        ("--container-mounts={top}:{top}", ["--run-dir=../out/a"], "{top}:{top}", "{here}"),
+        ("", ["--run-dir", "../out/a"], "{here}:{here},{top}/out:{top}/out", "{here}"),
+        ("", ["--run-dir=s3://bucket/a"], "{here}:{here}", "{here}"),
+    ],
+)
+def test_pyxis_starts_in_the_jobs_folder_and_mounts_the_runs(
+    options, flags, mounts, workdir, tmp_path, monkeypatch
+):
+    (here := tmp_path / "project").mkdir()
+    monkeypatch.chdir(here)
+    options, mounts, workdir = (
+        t.format(here=here, top=tmp_path) for t in (options, mounts, workdir)
+    )
+    command = srun_command("m", flags, {"ANYRANK_SRUN_OPTIONS": f"--container-image=a {options}"})
+    assert values_of(command, "--container-mounts") == [mounts]
+    assert values_of(command, "--container-workdir") == [workdir]
+    assert values_of(command, "--export")[0].startswith("ALL,ANYRANK_MOUNTED=")
+
+
+def test_a_folder_that_would_vanish_with_the_container_is_refused(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("ANYRANK_MOUNTED", f"/data:{tmp_path}/mounted")
+    assert "would vanish with the container" in train(run_dir=tmp_path / "inside", status=2)
+    train(run_dir=tmp_path / "mounted" / "run")
+
+
+def test_anyrank_run_starts_again_without_a_faulty_card(monkeypatch):
+    starts = []
+
+    def torchrun(arguments, outcome_file):
+        starts.append(
+            (values_of(arguments, "--nproc-per-node"), os.environ["CUDA_VISIBLE_DEVICES"])
+        )
+        faulty = [Culprit(host="a", gpu_uuid="GPU-5", device="cuda:1 (card 5)")] * (
+            len(starts) == 1
+        )
+        (outcome := Outcome(state="refused" if faulty else "finished", faulty=faulty)).publish()
+        return outcome.exit_status
+
+    monkeypatch.setattr(launch.run, "_torchrun", torchrun)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "environ", {**os.environ, "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
+    anyrank("run", "biggan", "--nproc=3")
+    assert starts == [(["3"], "4,5,6,7"), (["2"], "4,6")]

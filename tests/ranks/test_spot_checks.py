@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import pytest
 
@@ -27,34 +28,43 @@ def launch(processes, run_dir, tmp_path):
     return launch
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_one_wrong_bit_names_the_rank_and_leaves_no_trace(rank, launch, run_dir, tmp_path):
-    flags = ["--set=spot_check_every=4", "--save-every=1", "--set=keep_checkpoints=1"]
-    fault = ["--fault=last-bit", f"--rank={rank}", "--since=8"]
+@pytest.mark.parametrize(("rank", "since", "checked"), [(0, 6, 4), (2, 2, 0)])
+def test_after_a_wrong_bit_the_run_goes_back_and_keeps_the_node_out(
+    rank, since, checked, launch, run_dir, tmp_path
+):
+    flags = ["--set=spot_check_every=4", "--save-every=3", "--set=keep_checkpoints=1"]
+    fault = ["--fault=last-bit", f"--rank={rank}", f"--since={since}"]
     output = launch(3, *flags, own=fault, status=1)
-    assert re.search(rf"Failed: Rank {rank} on \S+ \(cpu\) is faulty: .* at step 8\.", output)
-    assert "Step 4 was the last to pass a spot check" in output and "--checkpoint 4" in output
-    assert saved_steps(run_dir) == [4, 8]
+    assert re.search(
+        rf"Failed: Rank {rank} on \S+ \(cpu\) is faulty: .* step {checked + 4}\.", output
+    )
+    assert saved_steps(run_dir) == [*[4] * bool(checked), checked + 4]
     assert json.loads((tmp_path / "outcome.json").read_text())["retry"]
-    # The same card again is caught at once, and not four steps later.
-    assert "at step 9." in launch(3, *flags, own=fault, status=1)
-    launch(3, *flags)
-    assert saved_steps(run_dir) == [4, 20]
+    anyrank("report", run_dir, "--out", tmp_path / "report.html")
+    for text in (output, anyrank("status", run_dir).output, (tmp_path / "report.html").read_text()):
+        assert f"Rank {rank} on " in text and f"goes on from step {checked}" in text
+
+    # Without GPUs the node is the culprit, and this is the only one.
+    host, refused = socket.gethostname(), launch(2, *flags, status=1)
+    assert f"--exclude={host}" in refused and f"--set repaired={host}" in refused
+    assert json.loads((tmp_path / "outcome.json").read_text())["faulty"][0]["host"] == host
+
+    assert f"Going back to step {checked}" in launch(2, *flags, f"--set=repaired={host}")
+    assert lines_of(run_dir, "attempts.jsonl")[-1]["step"] == checked
+    assert (status_of(run_dir)["doubts"], status_of(run_dir)["faulty"]) == ([], [])
+    assert list(run_dir.glob(f"checkpoints/set-aside-1/step-*{checked + 4}"))
     launch(1, folder=tmp_path / "calm")
     assert_identical(run_dir, tmp_path / "calm")
-    anyrank("report", run_dir, "--out", tmp_path / "report.html")
-    for text in (anyrank("status", run_dir).output, (tmp_path / "report.html").read_text()):
-        assert f"Rank {rank} on " in text and "--checkpoint 4" in text
-    launch(1, "--checkpoint=4")
-    assert status_of(run_dir)["doubts"] == []
 
 
-def test_a_trainers_faulty_rank_is_taken_over(processes, train, run_dir, tmp_path):
+def test_a_trainers_faulty_rank_is_taken_over(processes, train, run_dir, tmp_path, monkeypatch):
     flags = ["--deterministic", "--set=spot_check_every=1"]
     job = processes.torchrun(4, TOY, *flags, "--set=fault=miscomputes", "--run-dir", run_dir)
     assert re.search(r"Rank 1 on .* of phase main at step 3\.", job.finish(1))
-    assert saved_steps(run_dir) == [3]
-    train(*flags, "--set=fault=''")
+    assert saved_steps(run_dir) == [2, 3]
+    monkeypatch.setenv("SLURMD_NODENAME", "another")
+    assert "resuming from step 2" in train(*flags, "--set=fault=''")
+    assert len(status_of(run_dir)["faulty"]) == 1
     train(*flags, run_dir=tmp_path / "calm")
     assert_identical(run_dir, tmp_path / "calm")
     assert losses_of(run_dir) == losses_of(tmp_path / "calm")

@@ -2,16 +2,21 @@
 
 import errno
 import json
+import math
 import os
+import re
 import shutil
 import signal
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 
 from common.distributed.signals import stop_request
+from common.files import building, remove_partials
 from common.runs import saver
+from common.runs.folder import RunFolder
 from common.training import saving
 from tests.support.commands import anyrank
 from tests.support.runs import (
@@ -23,7 +28,7 @@ from tests.support.runs import (
     status_of,
     tensors_of,
 )
-from tests.support.scripts import X, fit, loop, network, start
+from tests.support.scripts import X, fit, loop, network, start, tracked
 from tests.support.toy import Toy
 
 SCORED = ["--set=scores.every=1", "--set=errors=[5,1,4,4,4,4,4,4]", "--set=keep_checkpoints=2"]
@@ -60,6 +65,47 @@ def test_no_kind_of_state_is_saved_once_it_is_not_finite(victim, run_dir, capsys
         loop(run_dir, 9, build, each, save_every=1, keep_checkpoints=1)
     assert "is no longer finite" in capsys.readouterr().err
     assert saved_steps(run_dir) == [2]
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (1.0, math.nan),
+        (1.0, -math.inf),
+        (math.inf, math.nan),
+        ([1.0], [1.0, math.nan]),
+        ({"a": (0.0,)}, {"a": (math.nan,)}),
+        (np.float32(1), np.float32("nan")),
+        (np.ones(2), np.array([1, np.inf])),
+        (torch.tensor(math.inf), torch.tensor(math.nan)),
+    ],
+    ids=str,
+)
+def test_nor_is_a_number_that_is_no_tensor(first, then, run_dir, ends):
+    def each(step, parts):
+        if step.index == 2:
+            parts["notes"]["x"] = then
+
+    build = lambda _: {"notes": {"x": first}}  # noqa: E731
+    output = ends(1, lambda: loop(run_dir, 9, build, each, save_every=1, keep_checkpoints=1))
+    assert re.search(r"notes\.x\S* is no longer finite", output)
+    assert saved_steps(run_dir) == [2]
+
+
+def test_an_infinity_that_the_code_began_with_is_saved_also_after_a_resume(run_dir):
+    def build(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "plateau": plateau, "notes": {"best": math.inf}}
+
+    def each(step, parts):
+        step.log("undefined", math.nan)
+        parts["notes"]["best"] = 1.0 if step.index == 1 else math.inf
+
+    for steps in (2, 4):
+        loop(run_dir, steps, build, each, save_every=1, log_every=9)
+    assert saved_steps(run_dir) == [1, 2, 3, 4]
+    assert all(RunFolder(run_dir).checkpoints.choose(step) for step in "1234")
 
 
 @pytest.mark.parametrize("first_length", [13, 30])
@@ -161,6 +207,74 @@ def test_an_error_saves_the_step_before_only_if_nothing_has_changed(changed, tmp
     assert lines_of(tmp_path / "failed")[-1]["index"] == 2
 
 
+UNCOUNTED = {
+    "a weight": lambda model, optimizer, notes: model[0].weight.data.mul_(0.5),
+    "signs": lambda model, optimizer, notes: model[0].weight.data.neg_(),
+    "through NumPy": lambda model, optimizer, notes: model[0].bias.detach().numpy().__iadd__(1),
+    "assigned": lambda model, optimizer, notes: setattr(model[0].bias, "data", model[0].bias + 1),
+    "a moment": lambda model, optimizer, _: optimizer.state[model[0].bias]["exp_avg"].data.mul_(2),
+    "a helper": lambda model, optimizer, notes: notes["average"].data.add_(1),
+    "a large one's last": lambda model, optimizer, notes: notes["large"].data[-1:].add_(1),
+    "a transposed one": lambda model, optimizer, notes: notes["turned"].data.add_(1),
+}
+
+
+@pytest.mark.parametrize("in_the_phase", [False, True])
+@pytest.mark.parametrize("edit", UNCOUNTED)
+def test_a_write_that_torch_does_not_count_is_never_saved_by_half(edit, in_the_phase, tmp_path):
+    def train(folder, fails):
+        with start(tmp_path / folder, 8, save_every=2) as run:
+            model, optimizer = tracked(run)
+            shapes = {"average": torch.zeros(3), "large": torch.zeros(300_000)}
+            run.track(notes=(notes := shapes | {"turned": torch.zeros(2, 3).T}))
+            for step in run.steps(X):
+                if step.index == 5 and not in_the_phase:
+                    UNCOUNTED[edit](model, optimizer, notes)
+                for x in step.micro_batches():
+                    if (step.index, step.micro.index, in_the_phase) == (5, 0, True):
+                        UNCOUNTED[edit](model, optimizer, notes)
+                    step.backward(model(x).square().mean())
+                    assert not (fails and step.index == 5)
+                optimizer.step()
+
+    with pytest.raises(SystemExit):
+        train("failed", fails=True)
+    assert saved_steps(tmp_path / "failed") == [2, 4]
+    for folder in ("failed", "calm"):
+        train(folder, fails=False)
+    assert_identical(tmp_path / "failed", tmp_path / "calm")
+
+
+@pytest.mark.parametrize("moment", ["in the first deletion", "after the tidying"])
+def test_tidying_never_lets_a_live_writer_publish_an_emptied_folder(moment, tmp_path, monkeypatch):
+    unlink, target = os.unlink, tmp_path / "step-1"
+    folder = (writer := building(target)).__enter__()
+    for name in "abc":
+        (folder / name).touch()
+
+    def publish():
+        with pytest.raises(FileNotFoundError):
+            folder.rename(target)
+
+    def unlink_and_publish(*arguments, **options):
+        unlink(*arguments, **options)
+        publish()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unlink_and_publish if "first" in moment else unlink)
+        assert remove_partials(tmp_path, only_abandoned=False) == 1
+    with pytest.raises(FileNotFoundError):
+        writer.__exit__(None, None, None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_pruning_spares_a_scripts_own_files_among_the_frozen_ones(run_dir):
+    (run_dir / "frozen").mkdir(parents=True)
+    (own := run_dir / "frozen" / "encoder.safetensors").write_text("mine")
+    loop(run_dir, save_every=1)
+    assert own.read_text() == "mine"
+
+
 @pytest.mark.parametrize(("room", "kept"), [(3, [2, 7, 8]), (2, [2, 3])])
 def test_old_checkpoints_make_room_but_not_the_best_or_the_last(
     room, kept, train, run_dir, monkeypatch
@@ -239,7 +353,9 @@ def test_after_going_back_the_advice_leaves_out_the_checkpoint(train, monkeypatc
 
 @pytest.mark.parametrize(("share", "seen"), [(0.99, [4, 8, 10]), (0, [4, 8])])
 def test_interim_checkpoints_crowd_out_nothing(share, seen, train, run_dir, monkeypatch):
-    monkeypatch.setattr(saving.Saving, "clocks", lambda self: [False, self.settings.save_share > 0])
+    monkeypatch.setattr(
+        saving.Saving, "clocks", lambda self: [False, self.settings.save_share > 0, False]
+    )
 
     class Halting(Toy):
         def step(self, step):
@@ -261,6 +377,6 @@ def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_d
         steps = run.steps(X)
         policy = run._loop.saving
         policy.saver.cost, policy._last_of_any = cost, saving.time.monotonic() - waited
-        assert policy.clocks() == [False, due]
+        assert policy.clocks() == [False, due, False]
         for _ in steps:
             break

@@ -11,6 +11,7 @@ import anyrank as api
 from common.identity import JobId
 from common.runs.folder import RunFolder
 from common.runs.lease import Lease
+from common.runs.remote import stamps
 from common.runs.remote.bucket import Bucket
 from common.urls import address_of
 from launch.lookup import trainer_class
@@ -151,6 +152,89 @@ def test_frozen_weights_and_a_scripts_late_files_are_uploaded(address, run_dir, 
     assert len(list(run_dir.glob("frozen/*"))) == 1
     assert (run_dir / "result.txt").read_text() == "23"
     assert api.find_model(address).read("base")["weight"].equal(weight)
+
+
+def files_in(folder):
+    names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    ours = re.compile(r"\.lease|\.uploaded|logs/|status|checkpoints/step-\d{8}/(?!own)")
+    return {name: (folder / name).read_bytes() for name in names if not ours.match(name)}
+
+
+def test_the_bucket_equals_the_folder_on_every_machine(address, run_dir, new_machine):
+    names = ["samples/final.txt", "export/frozen/a.bin", "frozen/b.safetensors", ".hydra/c.yaml"]
+    names += ["checkpoints/step-10/d.bin", "checkpoints/step-00000002/own.txt"]
+
+    def train(steps):
+        with scripts.start(address, steps) as run:
+            model, optimizer = scripts.tracked(run)
+            for step in run.steps(scripts.X):
+                scripts.fit(step, model)
+                optimizer.step()
+            for file in (run.folder / name for name in [*names, f"only-{steps}"]):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(str(steps))
+            with (run.folder / "samples/appended.txt").open("a") as file:
+                file.write(str(steps))
+            (run.folder / f"only-{steps - 1}").unlink(missing_ok=True)
+        assert files_in(run_dir) == files_in(run.folder)
+
+    train(2)
+    new_machine()
+    train(3)
+    train(4)
+    assert {(run_dir / name).read_text() for name in names} == {"4"}
+    assert (run_dir / "samples/appended.txt").read_text() == "234"
+    assert [file.name for file in run_dir.glob("only-*")] == ["only-4"]
+
+
+def test_a_restart_does_not_upload_again_what_has_not_changed(
+    address, run_dir, new_machine, monkeypatch
+):
+    def each(step, _):
+        if step.index == 0:
+            next(Path("cache/runs").glob("*/run/samples")).joinpath("old.txt").write_text("a")
+
+    monkeypatch.setattr(stamps, "_TICK_SECONDS", -1)
+    scripts.loop(address, 2, each=each)
+    before = (run_dir / "samples/old.txt").stat().st_ino
+    scripts.loop(address, 3)
+    assert (run_dir / "samples/old.txt").stat().st_ino == before
+
+
+def test_a_bucket_that_is_away_after_the_loop_fails_the_script(
+    address, run_dir, new_machine, monkeypatch, ends
+):
+    def refuse(*_):
+        raise ConnectionError("away")
+
+    def train(is_away):
+        with monkeypatch.context() as patch, scripts.start(address, disk_patience=0) as run:
+            model, optimizer = scripts.tracked(run)
+            for step in run.steps(scripts.X):
+                scripts.fit(step, model)
+                optimizer.step()
+            if is_away:
+                (run.folder / "model.pt").write_text("weights")
+                patch.setattr(Bucket, "write", refuse)
+
+    assert "lacks its last files: away" in ends(1, lambda: train(is_away=True))
+    assert not (run_dir / "model.pt").exists()
+    train(is_away=False)
+    assert (run_dir / "model.pt").read_text() == "weights"
+
+
+def test_a_trainer_whose_last_status_does_not_arrive_fails(
+    train, address, new_machine, monkeypatch
+):
+    write = Bucket.write
+
+    def refuse_the_end(bucket, name, content):
+        if b'"state": "finished"' in content:
+            raise ConnectionError("away")
+        write(bucket, name, content)
+
+    monkeypatch.setattr(Bucket, "write", refuse_the_end)
+    assert "lacks its last" in train("--set=disk_patience=0", run_dir=address, status=1)
 
 
 def test_commands_read_such_a_run(train, address, run_dir, new_machine, tmp_path):

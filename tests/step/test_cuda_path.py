@@ -17,7 +17,6 @@ from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.step.phase import Phase
 from common.training.loop import Loop
-from common.training.scoring import Scoring
 from tests.support.commands import anyrank
 from tests.support.runs import losses_of
 from trainers import TRAINERS
@@ -50,15 +49,15 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
 ):
     trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
     train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
-    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Scoring.evaluate
+    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Loop._evaluate
 
     def counted_step(loop):
         steps[-1]["waits"] += len(gpu.waits)
         finish_step(loop)
         steps.append({"phases": 0, "waits": -len(gpu.waits)})
 
-    def between_steps(scoring):
-        before, evaluation = len(gpu.waits), evaluate(scoring)
+    def between_steps(loop):
+        before, evaluation = len(gpu.waits), evaluate(loop)
         del gpu.waits[before:]
         return evaluation
 
@@ -69,7 +68,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     with monkeypatch.context() as patch, pretend_gpu() as gpu:
         patch.setattr(Loop, "finish_step", counted_step)
         patch.setattr(Phase, "compute", counted_phase)
-        patch.setattr(Scoring, "evaluate", between_steps)
+        patch.setattr(Loop, "_evaluate", between_steps)
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)
         assert "cuda:1" in train("--steps", 5, trainer=trainer)

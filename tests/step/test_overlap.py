@@ -9,6 +9,7 @@ from anyrank import RunSettings, once_per_phase
 from common.distributed import activity
 from common.distributed.sender import Sender
 from common.step import sums
+from tests.support.runs import assert_identical
 from tests.support.steps import Stepper
 from tests.support.threads import ThreadWorld, on_ranks
 
@@ -181,3 +182,34 @@ def test_a_transfers_error_reaches_the_step_and_its_wait_excuses_no_hang():
     with pytest.raises(ConnectionError):
         sender.finish()
     assert excused == [False]
+
+
+EXPERTS = """
+import sys, torch, anyrank
+from torch import nn
+run = anyrank.Run(batch=8, micro_batch=2, steps=8, deterministic=True, run_dir=sys.argv[1])
+head, first, last = nn.Linear(8, 8), nn.Linear(8, 512), nn.Linear(512, 8)
+model = nn.ModuleList([first, *(nn.Linear(512, 512) for _ in range(3)), last])
+both = [torch.optim.SGD(each.parameters(), 1e-3) for each in (head, model)]
+run.track(head=head, model=model, of_head=both[0], of_model=both[1])
+for step in run.steps([{"x": x, "y": -x} for x in torch.randn(48, 8)]):
+    for batch in step.micro_batches(both[0]):
+        batch["x"].mul_(2).sub_(1)
+        batch["target"] = batch.pop("y")
+        step.backward(head(batch["x"]).square().mean())
+    both[0].step()
+    for batch in step.micro_batches(both[1]):
+        h = first(batch["x"].add_(1))
+        for expert in (1, 2) if step.index < 5 else (2, 3):
+            h = model[expert](h).tanh()
+        step.backward((last(h) - batch.pop("target")).square().mean())
+    both[1].step()
+"""
+
+
+@pytest.mark.ranks
+def test_a_phase_is_computed_again_on_the_data_as_earlier_phases_left_it(processes, tmp_path):
+    (tmp_path / "experts.py").write_text(EXPERTS)
+    for job in [processes.torchrun(ranks, "experts", f"on-{ranks}") for ranks in (1, 2)]:
+        job.finish(0)
+    assert_identical(tmp_path / "on-2", tmp_path / "on-1")

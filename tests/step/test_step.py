@@ -12,6 +12,7 @@ from common.step.state import State
 from tests.support.runs import lines_of, saved_steps, status_of, tensors_of
 from tests.support.steps import Stepper
 from tests.support.threads import on_ranks
+from tests.support.toy import Toy
 
 SETTINGS = RunSettings(batch=8, micro_batch=2)
 X = torch.randn(8, 3, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -147,8 +148,18 @@ def test_fp16_gradients_are_unscaled_and_survive_being_tiny():
 
 def test_the_loss_scale_backs_off_and_is_saved(train, run_dir):
     settings = ["precision=fp16", "fault=nan", "fault_rank=0", "fault_steps=2,3", "max_skips=1"]
-    train("--steps", 4, *(f"--set={s}" for s in settings))
-    train("--steps", 5)
+
+    class Gentle(Toy):
+        """Its own gradients are too small to overflow, whatever is drawn."""
+
+        def loss(self, micro):
+            return {name: term / 64 for name, term in super().loss(micro).items()}
+
+        def penalty(self, micro):
+            return super().penalty(micro) / 64
+
+    train("--steps", 4, *(f"--set={s}" for s in settings), trainer=Gentle)
+    train("--steps", 5, trainer=Gentle)
     assert [line["loss_scale"] for line in lines_of(run_dir)] == [2**14, 2**13, 2**12, 2**12, 2**12]
 
 

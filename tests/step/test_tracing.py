@@ -39,6 +39,10 @@ def bundled(name):
     return pkgutil.resolve_name(TRAINERS[name])
 
 
+def assert_same(eager, traced):
+    assert_identical(eager, traced, but=["config.compile"])
+
+
 def assert_close(eager, traced):
     assert tensors_of(eager).keys() == tensors_of(traced).keys()
     for expected, actual in zip(losses_of(eager), losses_of(traced), strict=True):
@@ -54,7 +58,7 @@ def test_every_phase_is_one_graph_that_does_what_eager_code_does(name, both_ways
     assert len(graphs) == len(phases) or (name == "stylenerf" and len(graphs) > len(phases))
     # ADA reads through wider margins.
     has_ada = name.endswith(("stylegan2", "insgen", "diffusion_gan"))
-    (assert_close if has_ada else assert_identical)(eager, traced)
+    (assert_close if has_ada else assert_same)(eager, traced)
 
 
 class Traceable(MyTrainer):
@@ -63,7 +67,7 @@ class Traceable(MyTrainer):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_stock_layers_autocast_and_the_loss_scale_are_traced(precision, both_ways, graphs):
-    assert_identical(*both_ways(Traceable, "--steps=6", f"--set=precision={precision}"))
+    assert_same(*both_ways(Traceable, "--steps=6", f"--set=precision={precision}"))
     assert len(graphs) == 1
 
 
@@ -90,7 +94,7 @@ def test_what_changes_comes_through_untraced_or_has_a_graph_for_each_value(both_
     trainer = with_factor(
         lambda self, _: untraced(self.as_tensor) * (1 + self.index % 2), lambda self: self.index % 2
     )
-    assert_identical(*both_ways(trainer, "--steps=6"))
+    assert_same(*both_ways(trainer, "--steps=6"))
     assert len(graphs) == 2
 
 

@@ -11,6 +11,7 @@ import anyrank
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--pause", type=float, default=0)
+parser.add_argument("--drift", type=float, default=0, help="makes every third score the best")
 parser.add_argument("--fault", default="")
 options = parser.parse_args()
 
@@ -43,7 +44,8 @@ for step in run.steps(data):
     schedule.step()
     average.update_parameters(G)
     if step.every(2):
-        run.evaluate(data[:11], lambda x: {"gap": (G(x) - x).abs()}, best="gap")
+        bonus = options.drift * step.index * (step.index % 3 == 0)
+        run.evaluate(data[:11], lambda x, less=bonus: {"gap": (G(x) - x).abs() - less}, best="gap")
     if step.index == 2 and options.fault == "raises" and not run.is_main:
         raise ValueError("the loop broke")
     assert (step.index, options.fault) != (2, "raises-on-all")

@@ -4,6 +4,10 @@ import json
 
 from safetensors.torch import load_file
 
+from common.runs.frozen import frozen_files_of
+from common.runs.scores import ScoreHistory
+from common.settings.run import OF_THE_SAME_RUN
+
 
 def status_of(run):
     path = run / "status.json"
@@ -49,15 +53,46 @@ def losses_of(run):
     return [{k: v for k, v in line.items() if k != "samples_per_second"} for line in lines_of(run)]
 
 
-def assert_identical(run, reference, step=None):
-    """The run's newest tensor files equal the reference's newest, or those of `step`."""
+def what_a_resume_reads(run, step=None):
+    """A checkpoint's files and frozen weights, its manifest, and the scores up to its step."""
+    folder = checkpoint(run, step)
+    found = {file.name: file.read_bytes() for file in folder.iterdir()}
+    found.pop("scores.jsonl", None)
+    records = json.loads(found.pop("state.json", "{}")).items()
+    found |= {f"state.{part}.{k}": json.dumps(v) for part, of in records for k, v in of.items()}
+    found |= {name: (run / name).read_bytes() for name in frozen_files_of(folder)}
+    manifest = json.loads(found.pop("manifest.json"))
+    found |= {key: manifest[key] for key in ("format_version", "step", "data", "imported")}
+    found |= {f"progress.{key}": value for key, value in manifest["progress"].items()}
+    found |= {f"config.{key}": value for key, value in _settings_that_count(manifest["config"])}
+    history = (e for series in ScoreHistory(run).series() for e in series)
+    found["scores"] = [repr(e) for e in history if e.step <= manifest["step"]]
+    return found
+
+
+def _settings_that_count(config, prefix=""):
+    """Leaves out those that only say how long, how often and where."""
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _settings_that_count(value, f"{prefix}{name}.")
+        elif not (prefix + name).startswith((*OF_THE_SAME_RUN, "data.path")):
+            yield prefix + name, value
+
+
+def assert_identical(run, reference, step=None, but=()):
+    """A resume reads the same from both runs' newest checkpoints, or from those of `step`.
+
+    `but` has the beginnings of the names that are meant to differ, such as "config.overlap".
+    """
     assert checkpoint(run).name == checkpoint(reference, step).name
-    ours, theirs = (
-        {file.name: file.read_bytes() for file in checkpoint(folder, step).glob("*.safetensors")}
-        for folder in (run, reference)
-    )
-    assert ours
-    differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    assert_same_checkpoint(run, reference, step, but)
+
+
+def assert_same_checkpoint(run, reference, step, but=()):
+    ours, theirs = (what_a_resume_reads(folder, step) for folder in (run, reference))
+    assert any(name.endswith(".safetensors") for name in ours)
+    names = (name for name in ours | theirs if not name.startswith(tuple(but)))
+    differing = sorted(name for name in names if ours.get(name) != theirs.get(name))
     assert not differing, f"{run.name} differs from {reference.name} in {differing}"
 
 

@@ -11,11 +11,15 @@ import errno
 import itertools
 import json
 import os
+import random
 import runpy
 import signal
 import sys
 import threading
+import time
+import traceback
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -23,6 +27,8 @@ import torch.distributed as dist
 
 from common.distributed import bootstrap
 from common.distributed.world import World
+from common.runs.manifest import Manifest
+from common.runs.scores import ScoreHistory
 from common.step import sums
 from common.training.loop import Loop
 
@@ -67,6 +73,36 @@ def keep_ledger(ledger, rank):
 
     Loop.__init__, World.vote = begin, at_the_end_of_a_step
     ledger.write("starts", rank, os.getpid(), os.getppid())
+
+
+def spring_traps(trap, rank):
+    """A file called `trap` names a rank and a moment. That rank removes it then, and dies."""
+
+    def die_if(moment, holds=lambda: True):
+        with suppress(FileNotFoundError):
+            if trap.read_text() == f"{rank} {moment}" and holds():
+                trap.unlink()
+                # Training goes on meanwhile, as it does over a slow disk.
+                time.sleep(random.Random().random() * 0.3 * (moment != "evaluation"))
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def sealing(manifest, folder, *rest):
+        scores, config = ScoreHistory(folder.parents[2]).ranked(), manifest.config
+        # A trainer saves before it scores.
+        may_be_best = (every := config["scores"]["every"]) and manifest.step % every == 0
+        die_if("best save", lambda: may_be_best or [e.step for e in scores[:1]] == [manifest.step])
+        die_if("last save", lambda: manifest.step == config["steps"])
+        seal(manifest, folder, *rest)
+
+    def gathering(world, value):
+        die_if("evaluation", is_evaluating)
+        return gather(world, value)
+
+    def is_evaluating():
+        return any(f.name in ("evaluate", "_measure") for f in traceback.extract_stack())
+
+    seal, gather = Manifest.write, World.gather_objects
+    Manifest.write, World.gather_objects = sealing, gathering
 
 
 def die_at(places):
@@ -135,6 +171,7 @@ def behave_like_nccl():
 if __name__ == "__main__":
     own_rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
     keep_ledger(Ledger(os.environ.get("LEDGER", "ledger")), own_rank)
+    spring_traps(Path("trap").absolute(), own_rank)
     attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     for deaths in json.loads(os.environ.get("SABOTAGE", "[]"))[attempt : attempt + 1]:
         die_at([place for rank, *place in deaths if rank == own_rank])

@@ -48,7 +48,11 @@ def own_sample(model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stylegan2", "stylenerf"])
-def test_a_models_own_sample_is_recovered_and_sample_takes_the_result(kind, styled, tmp_path):
+def test_a_models_own_sample_is_recovered_and_sample_takes_the_result(
+    kind, styled, tmp_path, monkeypatch
+):
+    # The tiny random network's distance is so rugged that rounding decides where a search ends.
+    monkeypatch.setattr(PerceptualDistance, "embed", lambda _, images: images.flatten(1) / 32)
     model = styled if kind == "stylegan2" else trained(StyleNeRF, tmp_path / "run")
     photo, out = own_sample(model, tmp_path), tmp_path / "found"
     anyrank("project", model, photo, TINY, "--steps=1", "--no-video", "--out", tmp_path / "mean")
@@ -64,6 +68,19 @@ def test_a_models_own_sample_is_recovered_and_sample_takes_the_result(kind, styl
     anyrank("sample", model, "--projected", out, "--out", tmp_path / "again", *flight)
     assert list(pictures_in(tmp_path / "again")) == ["proj00.png"]
     assert np.abs(pixels(tmp_path / "again/proj00.png") - pixels(out / "proj.png")).max() <= 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_perceptual_distance_falls_along_its_gradient(seed):
+    distance = PerceptualDistance(PerceptualSettings(network="random"), "cpu")
+    target, images = torch.rand(2, 1, 1, 32, 32, generator=torch.Generator().manual_seed(seed))
+
+    def gap(images):
+        return (distance.embed(images) - distance.embed(target)).square().sum()
+
+    (slope,) = torch.autograd.grad(gap(images.requires_grad_()), images)
+    assert gap(images - 1e-3 * slope / slope.norm()) < gap(images)
+    assert gap(target) == 0
 
 
 def test_several_photos_get_folders_and_can_be_blended(styled, tmp_path):

@@ -18,18 +18,6 @@ from tests.support.runs import assert_identical, lines_of, saved_steps, status_o
 from tests.support.scripts import X, fit, loop, network, start, tracked
 
 
-@pytest.fixture
-def ends(capsys):
-    def ends(status, work):
-        with pytest.raises(SystemExit) as ending:
-            work()
-        output = "".join(capsys.readouterr())
-        assert ending.value.code == status, output
-        return output
-
-    return ends
-
-
 @pytest.mark.parametrize("wrap", [iter, tqdm, lambda steps: (step for _, step in enumerate(steps))])
 def test_a_break_finishes_and_saves_but_an_exception_does_not(wrap, tmp_path, ends):
     def train(folder, fails):
@@ -97,7 +85,10 @@ def test_what_follows_an_epoch_is_saved_with_its_last_step(first_length, tmp_pat
     assert by_epochs(tmp_path / "straight", "3 epochs") == {1: [0, 1, 2], 2: [3, 4], 3: [5, 6, 7]}
     by_epochs(tmp_path / "resumed", first_length)
     assert by_epochs(tmp_path / "resumed", "3 epochs")[2] == [3, 4]
-    assert_identical(tmp_path / "resumed", tmp_path / "straight")
+    # It is built on the restored optimiser, and notes that one's rate.
+    assert_identical(
+        tmp_path / "resumed", tmp_path / "straight", but=["state.scheduler.constructed"]
+    )
 
 
 def test_only_a_break_from_the_loop_over_epochs_finishes(tmp_path, ends):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from common.credentials import without_credentials
 from common.data import cache
 from common.data.shards import parquet, tars
 from common.data.shards.listing import list_shards
@@ -53,7 +54,7 @@ class ShardIndex:
         return int(self.ends[-1])
 
     def path_of(self, block: int) -> str:
-        return self.files.paths[self._shards[block]]
+        return without_credentials(self.files.paths[self._shards[block]])
 
     def samples_of(self, block: int) -> list[dict[str, Any]]:
         shard, start = int(self._shards[block]), int(self._starts[block])

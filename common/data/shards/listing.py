@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from braceexpand import braceexpand
 
+from common.credentials import without_credentials
 from common.errors import Refusal
 from common.files import is_litter
 from common.text import some_of
@@ -26,7 +27,7 @@ _REMEDY = "Name a folder of .tar or .parquet files, or a pattern such as 'train-
 
 @dataclass(frozen=True)
 class ShardFiles:
-    """`paths` are those of the address's file system."""
+    """`paths` are those of the address's file system. Both may hold credentials."""
 
     address: str
     paths: list[str]
@@ -35,7 +36,7 @@ class ShardFiles:
 
     @property
     def are_parquet(self) -> bool:
-        return self.paths[0].lower().endswith(".parquet")
+        return _is_parquet(self.paths[0])
 
     @property
     def are_visible(self) -> bool:
@@ -57,11 +58,14 @@ class ShardFiles:
 
 
 def is_shard(name: str) -> bool:
+    name = _without_query(name)
     return bool(_SHARD.fullmatch(name)) and not name.endswith((".idx", ".json", ".md5"))
 
 
 def is_pattern(path: str | os.PathLike[str]) -> bool:
-    return bool(re.search(r"[{*]", os.fspath(path))) and not os.path.exists(path)
+    return bool(re.search(r"[{*]", without_credentials(os.fspath(path)))) and not os.path.exists(
+        path
+    )
 
 
 def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
@@ -74,13 +78,23 @@ def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
                 found |= _shards_at(*file_system(name), notices)
     except OSError as error:
         what = "it does not exist" if isinstance(error, FileNotFoundError) else error
+        if address.startswith("http"):
+            remedy += " A run keeps no password or token: give the whole address each time."
         raise Refusal(f"Cannot read {name}: {what}.", remedy) from None
     if not found:
         raise Refusal(f"{address} holds no shards.", remedy)
-    if len({name.lower().endswith(".parquet") for name in found}) > 1:
+    if len(set(map(_is_parquet, found))) > 1:
         raise Refusal(f"{address} has both tar and Parquet files.", "Name one kind, by a pattern.")
     stamp = [[name, *(str(info.get(key)) for key in _STAMP)] for name, info in found.items()]
     return ShardFiles(address, list(found), stamp, notices)
+
+
+def _without_query(name: str) -> str:
+    return name.partition("?")[0] if address_of(name) else name
+
+
+def _is_parquet(name: str) -> bool:
+    return _without_query(name).lower().endswith(".parquet")
 
 
 def _expanded(address: str) -> list[str]:

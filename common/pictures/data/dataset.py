@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.credentials import without_credentials
 from common.data import cache
 from common.data.dataset import Dataset
 from common.data.order import SampleOrder
@@ -68,7 +69,7 @@ class Pictures(Dataset):
         self.settings = settings
         self.labels = inventory.labels.numbers
         self.class_names = inventory.labels.names
-        self.origin = settings.path or bundled_pictures.ORIGIN
+        self.origin = without_credentials(settings.path) or bundled_pictures.ORIGIN
         # If set, this decides which pictures are read, in place of shuffled epochs.
         self.drawing: Drawing | None = None
         self._lanes = 1

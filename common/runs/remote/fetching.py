@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from common.credentials import without_credentials
 from common.data.cache import cache_root, key_of
 from common.errors import Refusal
 from common.runs import manifest
@@ -13,7 +14,8 @@ def fetch_model(path: Path, which: str = "latest") -> Path:
     """Of a run, only the checkpoint that `which` chooses has its tensors. A local path stays."""
     if not (address := remote_address(path)):
         return path
-    bucket, local = Bucket(address), cache_root() / "views" / key_of(address)[:12] / path.name
+    bucket, name = Bucket(address), Path(without_credentials(address)).name
+    local = cache_root() / "views" / key_of(address)[:12] / name
     with bucket.refusing("read"):
         if bucket.is_file():
             bucket.download("", local)

@@ -3,6 +3,8 @@
 It has each published checkpoint's manifest, and fetches the tensors only of one that is chosen.
 """
 
+import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -10,18 +12,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from common.credentials import without_credentials
 from common.data.cache import cache_root, key_of
 from common.files import remove_atomically
 from common.runs import frozen, manifest
 from common.runs.folder import RunFolder
 from common.runs.lines import JsonLines
+from common.runs.remote import stamps
 from common.runs.remote.bucket import Bucket
 from common.runs.remote.claims import claims_in
 from common.urls import address_of
 
-_CHECKPOINT = re.compile(r"(checkpoints/(?:set-aside-\d+/)?step-\d+)/[^/]+")
-_NEVER_READ = re.compile(r"^(samples|profiles|tensorboard|frozen)/|(^|/)\.")
+_CHECKPOINT = re.compile(r"(checkpoints/(?:set-aside-\d+/)?step-\d{8,})/[^/]+")
 _SUPERSEDED = ".superseded"
+_LOCAL_ONLY = re.compile(rf"(\.lease|{_SUPERSEDED}|{stamps.FILE_NAME})(/|$)|(.*/)?\.partial-")
+# Nothing appends to these, and they may be large.
+_NEVER_READ = ("profiles/", "tensorboard/")
 
 
 class RemoteFolder(RunFolder):
@@ -31,14 +37,16 @@ class RemoteFolder(RunFolder):
         local = cache_root() / ("runs" if to_train else "views") / key_of(address)[:12]
         # A run in a local folder that is named like the address, such as s3:/b, moves there.
         self.was_local = to_train and Path(address, "status.json").is_file()
-        super().__init__(Path(address).absolute() if self.was_local else local / Path(address).name)
-        self.name = address
+        super().__init__(Path(address).absolute() if self.was_local else local / _name_of(address))
+        self.name = without_credentials(address)
         self.bucket = Bucket(address)
         self.claims = claims_in(self.bucket)
         self.checkpoints.fetch = self.fetch
         # The bucket's files, and each published checkpoint's manifest, as last seen.
         self.sizes: dict[str, int] = {}
         self.published: dict[str, bytes] = {}
+        self.stamps = stamps.Stamps(self.path)
+        self.own_files_at_first: list[str] = []
 
     def look(self) -> None:
         self.sizes = self.bucket.sizes()
@@ -75,10 +83,12 @@ class RemoteFolder(RunFolder):
         is_behind = max(steps, default=0) > max(self.checkpoints.steps(), default=0)
         if not continues:
             self.supersede()
+        self.stamps.load()
         if not continues or not ours or (ours == theirs and is_behind):
             # With a script's own files, which it may append to.
-            self._pull_records(also=lambda name: not _NEVER_READ.search(name))
+            self._pull_records(also=lambda name: _is_own(name) and not name.startswith(_NEVER_READ))
         self.pull_manifests()
+        self.own_files_at_first = self.own_files()
         self.stop_file.unlink(missing_ok=True)
         self.look_for_stop()
 
@@ -107,6 +117,19 @@ class RemoteFolder(RunFolder):
                 with suppress(FileNotFoundError):
                     content = (path / manifest.FILE_NAME).read_bytes()
                     found[path.relative_to(self.path).as_posix()] = content
+        return found
+
+    def own_files(self) -> list[str]:
+        """The names of the files that are uploaded one by one, and not as a checkpoint."""
+        found = []
+        for parent, folders, files in os.walk(self.path):
+            inside = Path(parent).relative_to(self.path)
+            folders[:] = [name for name in folders if _is_own((inside / name).as_posix())]
+            for name in filter(_is_own, ((inside / file).as_posix() for file in files)):
+                checkpoint = checkpoint_of(name)
+                is_added = checkpoint in self.published and not _is_sealed(name, self.published)
+                if (is_added or not checkpoint) and name != self.stop_file.name:
+                    found.append(name)
         return found
 
     def pull_manifests(self) -> None:
@@ -161,9 +184,24 @@ class RemoteFolder(RunFolder):
             # A live run may have pruned it.
             with suppress(FileNotFoundError):
                 self.bucket.download(name, self.path / name)
+                self.stamps.note(name, stamps.stamp_of((self.path / name).stat(), is_at_rest=True))
 
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(download, names))
+
+
+def _is_own(name: str) -> bool:
+    return not (_LOCAL_ONLY.match(name) or frozen.is_frozen_file(name))
+
+
+def _is_sealed(name: str, manifests: dict[str, bytes]) -> bool:
+    """Whether its checkpoint was published with it. Scores and a script's files come later."""
+    checkpoint, _, file = name.rpartition("/")
+    return file == manifest.FILE_NAME or json.dumps(file).encode() in manifests[checkpoint]
+
+
+def _name_of(address: str) -> str:
+    return Path(without_credentials(address)).name
 
 
 def checkpoint_of(name: str) -> str | None:

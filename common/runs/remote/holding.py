@@ -76,12 +76,10 @@ class BucketHold:
                 with suppress(OSError):
                     self._claims.remove(1)
 
-    def send_late_files(self) -> None:
-        try:
-            if self._uploader:
-                self._uploader.send_late_files()
-        except OSError as error:
-            log.warning("Files written after the loop are only in %s: %s.", self.folder.path, error)
+    def finish(self) -> None:
+        """Raises unless the bucket then equals the folder."""
+        if self._uploader:
+            self._uploader.finish(self.patience)
 
     def _take(self) -> None:
         if not self._lease:

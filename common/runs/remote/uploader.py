@@ -17,7 +17,7 @@ from common.runs import frozen
 from common.runs.lease import Lease
 from common.runs.manifest import FILE_NAME as MANIFEST
 from common.runs.remote.folder import RemoteFolder, checkpoint_of
-from common.runs.scores import FILE_NAME as SCORES
+from common.runs.remote.stamps import stamp_of
 
 _RECORDS_SECONDS = 15.0
 _READ_WHOLE_BYTES = 32 << 20
@@ -35,7 +35,8 @@ class Uploader:
         self.lost: ExplainedError | None = None
         self._take_lease = take_lease
         self._lease: Lease | None = None
-        self._sent: dict[str, tuple[int, int]] = {}
+        # The files that this attempt has had. One that the script deletes leaves the bucket too.
+        self._seen = set(folder.own_files_at_first)
         self._is_away = self._has_given_up = False
         self._working = threading.Lock()
         self._closed = threading.Event()
@@ -44,16 +45,16 @@ class Uploader:
     def start(self) -> None:
         self._thread.start()
 
-    def flush(self, patience: float) -> None:
+    def flush(self, patience: float, work: Callable[[], None] | None = None) -> None:
         """Returns once the bucket has everything. It may be away for `patience` seconds."""
         deadline = None
-        while not self._has_given_up and (trouble := self._try()):
+        while not self._has_given_up and (trouble := self._try(work)):
             deadline = deadline or time.monotonic() + patience
             if time.monotonic() >= deadline:
                 self._has_given_up = True
                 raise Setback(
                     f"The run is saved in {self.folder.path}, but {self.folder.name} lacks its "
-                    f"last steps: {trouble}.",
+                    f"last {'files' if work else 'steps'}: {trouble}.",
                     "The same command on this node uploads them. What was published is unharmed.",
                 )
             time.sleep(1)
@@ -61,17 +62,22 @@ class Uploader:
             raise self.lost
 
     def close(self) -> None:
-        """With the last status and lines of the log, unless the bucket is known to be away."""
+        """Sends the last status and lines of the log, unless the bucket is known to be away."""
         if not (self._closed.is_set() or self._is_away):
             self._try()
         self._closed.set()
         if self._lease:
             self._lease.release()
 
-    def send_late_files(self) -> None:
-        """What a script has written into the folder after its loop."""
-        if not self.lost:
+    def finish(self, patience: float) -> None:
+        """After `close`, sends what that could not, and what a script has written since."""
+
+        def send() -> None:
+            self._check()
             self._send_files()
+            self._send_status()
+
+        self.flush(patience, send)
 
     def _keep_up(self) -> None:
         seen, last = None, 0.0
@@ -82,11 +88,11 @@ class Uploader:
                 if self._try():
                     self._closed.wait(2)
 
-    def _try(self) -> OSError | None:
+    def _try(self, work: Callable[[], None] | None = None) -> OSError | None:
         with self._working:
             try:
-                if not (self.lost or self._closed.is_set()):
-                    self._catch_up()
+                if not self.lost and (work or not self._closed.is_set()):
+                    (work or self._catch_up)()
             except ExplainedError as error:
                 self.lost = error
             except OSError as error:
@@ -190,32 +196,40 @@ class Uploader:
 
     def _send_files(self, only_records: bool = False) -> None:
         folder = self.folder
-        for file in folder.records if only_records else self._own_files():
-            name = file.relative_to(folder.path).as_posix()
-            if file == folder.status or not file.is_file():
-                continue
-            facts = file.stat()
-            stamp = facts.st_size, facts.st_mtime_ns
-            is_old = name.startswith("samples/") and folder.sizes.get(name) == facts.st_size
-            if self._sent.get(name, stamp if is_old else None) != stamp:
-                if facts.st_size > _READ_WHOLE_BYTES and file not in folder.records:
-                    self.bucket.upload(file, name)
-                else:
-                    self.bucket.write(name, file.read_bytes())  # It may be growing.
-                folder.sizes[name] = facts.st_size
-            self._sent[name] = stamp
+        names = [file.name for file in folder.records] if only_records else folder.own_files()
+        try:
+            for name in names:
+                if name != folder.status.name and (folder.path / name).is_file():
+                    self._send_file(name)
+        finally:
+            folder.stamps.save()
+        if not only_records:
+            self._seen.update(names)
+            self._remove_deleted(self._seen - {*names})
 
-    def _own_files(self) -> list[Path]:
-        """All but the checkpoints' tensors, and hidden files."""
-        found = []
-        for parent, folders, files in os.walk(self.folder.path):
-            folders[:] = [name for name in folders if name[0] != "." and name != frozen.FOLDER]
-            for file in (Path(parent, name) for name in files if name[0] != "."):
-                checkpoint = checkpoint_of(file.relative_to(self.folder.path).as_posix())
-                is_score = checkpoint in self.folder.published and file.name == SCORES
-                if (is_score or not checkpoint) and file != self.folder.stop_file:
-                    found.append(file)
-        return found
+    def _send_file(self, name: str) -> None:
+        folder, file = self.folder, self.folder.path / name
+        facts = file.stat()
+        if folder.sizes.get(name) == facts.st_size and folder.stamps.is_known(name, facts):
+            return
+        stamp = stamp_of(facts)
+        if facts.st_size > _READ_WHOLE_BYTES and file not in folder.records:
+            self.bucket.upload(file, name)
+        else:
+            self.bucket.write(name, file.read_bytes())  # It may be growing.
+        folder.sizes[name] = facts.st_size
+        folder.stamps.note(name, stamp)
+
+    def _remove_deleted(self, names: set[str]) -> None:
+        folder = self.folder
+        # Where the records have gone too, somebody is clearing the cache.
+        if not all(file.exists() for file in (folder.lease, folder.config, folder.attempts.path)):
+            return
+        for name in names:
+            if name in folder.sizes and not (checkpoint_of(name) or (folder.path / name).exists()):
+                self.bucket.remove(name)
+                del folder.sizes[name]
+            self._seen.discard(name)
 
     def _send_status(self) -> None:
         if status := self.folder.read_status():

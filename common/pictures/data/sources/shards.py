@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from common.credentials import without_credentials
 from common.data.shards import parquet
 from common.data.shards.index import ShardIndex
 from common.data.shards.reader import ShardReader
@@ -35,7 +36,7 @@ class ShardPictures(PictureSource):
         super().__init__(path, settings)
         self.index = ShardIndex(path, world)
         self.shards = ShardReader(self.index)
-        self.origin = self.index.files.address
+        self.origin = without_credentials(self.index.files.address)
         self.warnings = list(self.index.files.notices)
         self.classes: list[str] = []
         self.column, self._fields = world.on_main(self._choose_column)

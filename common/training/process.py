@@ -1,0 +1,59 @@
+"""A script's signals, uncaught exceptions and exit, which its `Run` handles while it is open."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from types import TracebackType
+
+from common.distributed.signals import STOP_SIGNALS, stop_request
+from common.errors import ExplainedError
+from common.training.command import exit_at_once
+
+
+class ProcessHooks:
+    def __init__(self, on_uncaught: Callable[[BaseException], None], on_exit: Callable[[], None]):
+        self._on_uncaught = on_uncaught
+        self._on_exit = on_exit
+        self._excepthook = sys.excepthook
+        self._handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+            stop_request.listen()
+        self.take_exceptions()
+        atexit.register(self._at_exit, os.getpid())
+        # A child of multiprocessing runs neither of those, and would wait for the data's readers.
+        self._finalizer = Finalize(None, self._at_exit, (os.getpid(),), exitpriority=100)
+
+    def take_exceptions(self) -> None:
+        sys.excepthook = self._at_uncaught
+
+    def restore_signals(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if stop_request.handles_with(handler) else handler)
+        self._handlers = {}
+
+    def remove(self) -> None:
+        sys.excepthook = self._excepthook
+        atexit.unregister(self._at_exit)
+        self._finalizer.cancel()
+        self.restore_signals()
+
+    def _at_uncaught(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        self._on_uncaught(error)
+        if isinstance(error, ExplainedError):
+            print(error.message, file=sys.stderr)
+        else:
+            self._excepthook(kind, error, traceback)
+
+    def _at_exit(self, pid: int) -> None:
+        try:
+            if os.getpid() == pid:
+                self._on_exit()
+        except SystemExit as ending:
+            exit_at_once(int(ending.code or 0))
