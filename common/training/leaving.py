@@ -44,10 +44,9 @@ def loop_exit_kind(own_frames: int) -> LoopExit:
     return LoopExit.UNKNOWN
 
 
-def is_looped_over_directly() -> bool:
-    """Call this from `__iter__`. If so, no variable can keep the iterator open after a break."""
-    caller = sys._getframe(2)
-    return _instruction(caller) == "GET_ITER" and not _is_generator(caller)
+def is_begun_by_a_for() -> bool:
+    """Call this from `__iter__`. A call such as enumerate() leaves the iterator to a variable."""
+    return _instruction(sys._getframe(2)) == "GET_ITER"
 
 
 class Consumer:
@@ -62,6 +61,10 @@ class Consumer:
             frame = frame.f_back
         self._frame, self._line = frame, frame.f_lineno
         self._is_a_for = _instruction(frame) == "FOR_ITER"
+
+    @property
+    def is_behind_generators(self) -> bool:
+        return bool(self._generators)
 
     def has_raised(self) -> bool:
         """Whether an exception from the loop has ended it."""

@@ -33,7 +33,7 @@ from common.training.attempt import Attempt
 from common.training.epochs import Epoch, epochs_of
 from common.training.failed_evaluation import MissingScores, explained_to_all
 from common.training.held_loop import HeldLoop, left_by_an_exception
-from common.training.leaving import Consumer, LoopExit, is_looped_over_directly, loop_exit_kind
+from common.training.leaving import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
 from common.training.loop import Loop
 from common.training.process import ProcessHooks
 from common.training.script import Script, ScriptPlan, require_name
@@ -258,13 +258,13 @@ class Run:
             for method in compiling.forward_methods([part]):
                 method.__self__.compile(backend=compiling.BACKEND)  # type: ignore[attr-defined]
 
-    def _steps(self, loop: Loop, may_be_held: bool) -> Generator[Step, None, None]:
+    def _steps(self, loop: Loop, is_begun_by_a_for: bool) -> Generator[Step, None, None]:
         activity.current.long = activity.current.watched = False
         is_closing = False
         with self._ending_on_errors(in_finalizer=lambda: is_closing):
             if self._outcome or loop.step:
                 raise _second_loop()
-            self._held = HeldLoop(loop.guard, Consumer()) if may_be_held else None
+            self._watch_if_held(loop, Consumer(), is_begun_by_a_for)
             while step := loop.next_step():
                 if self._held:
                     self._held.begin_step()
@@ -280,6 +280,10 @@ class Run:
                     raise left_by_an_exception(step.index + 1)
                 loop.finish_step()
             self._conclude(loop)
+
+    def _watch_if_held(self, loop: Loop, consumer: Consumer, is_begun_by_a_for: bool) -> None:
+        if consumer.is_behind_generators or not is_begun_by_a_for:
+            self._held = HeldLoop(loop.guard, consumer)
 
     def _on_closed(self, loop: Loop) -> None:
         if self._outcome or Run._current is not self:
@@ -383,7 +387,7 @@ class Steps:
         self._loop = loop
 
     def __iter__(self) -> Generator[Step, None, None]:
-        return self._run._steps(self._loop, may_be_held=not is_looped_over_directly())
+        return self._run._steps(self._loop, is_begun_by_a_for())
 
     def __len__(self) -> int:
         progress = self._loop.progress

@@ -17,10 +17,12 @@ class Steps:
     verdict = consumer = None
 
     def __iter__(self):
-        return self._steps(leaving.is_looped_over_directly())
+        return self._steps(leaving.is_begun_by_a_for())
 
     def _steps(self, is_direct):
-        self.consumer = None if is_direct else leaving.Consumer()
+        self.consumer = leaving.Consumer()
+        if is_direct and not self.consumer.is_behind_generators:
+            self.consumer = None
         try:
             yield from range(9)
         except GeneratorExit:
