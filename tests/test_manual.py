@@ -217,7 +217,7 @@ def test_every_setting_that_the_manual_names_exists():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in [*PAGES, REPOSITORY / "CHANGELOG.md"]:
         for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)

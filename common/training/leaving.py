@@ -123,7 +123,9 @@ def _is_generator(frame: FrameType) -> bool:
 
 
 def _instruction(frame: FrameType, offset: int | None = None) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti if offset is None else offset]]
+    so_far = frame.f_code.co_code[: (frame.f_lasti if offset is None else offset) + 1]
+    # The place may be that of a cache entry, which follows its instruction.
+    return next((dis.opname[code] for code in reversed(so_far[::2]) if code), "")
 
 
 def _where_it_raised(frame: FrameType) -> set[int]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -60,6 +61,11 @@ def replay(
     if (script or module) and not unprotected:
         continue_in_sandbox(context, out)
     folder, status = existing_run(run)
+    if re.search(r"\.run-\d+$", folder.path.name):
+        raise Refusal(
+            f"{folder.name} is a later run of its script, and replay can start only the first.",
+            "Have the script make just this run, and replay a copy of it under another name.",
+        )
     logged = {line["step"] for line in folder.metrics}
     _require_reached(step, folder, status, logged)
     program = _program(folder, status, script or module, context.args, step)

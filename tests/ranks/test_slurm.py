@@ -209,6 +209,24 @@ def test_a_job_that_loses_its_first_node_is_requeued_on_the_rest(cluster, run_di
     assert_each_step_logged_once(run_dir)
 
 
+@pytest.mark.parametrize("nodes", ["1-2", "2"])
+def test_a_job_goes_on_without_a_faulty_node_or_says_how(nodes, cluster, run_dir, train, tmp_path):
+    flags = ["--deterministic", "--set=spot_check_every=2", "--set=fault_rank=3"]
+    faulty = [*flags, "--set=fault=miscomputes", "--set=fault_steps=3,4", "--run-dir=run"]
+    job = cluster.sbatch("-N", nodes, "--ntasks-per-node=2", TRAIN_SH, TOY, *faulty)
+    if nodes == "2":
+        assert job.end() == ("FAILED", 2, 0)
+        assert "sbatch --exclude=node2" in job.output
+        job = cluster.sbatch("-n2", "--exclude=node2", TRAIN_SH, TOY, *faulty)
+    assert job.end() == ("COMPLETED", 0, 0), job.output
+    assert [(a["step"], a["world_size"]) for a in lines_of(run_dir, "attempts.jsonl")] == [
+        (0, 4),
+        (2, 2),
+    ]
+    train(*flags, "--set=fault_steps=3,4", run_dir=tmp_path / "calm")
+    assert_identical(run_dir, tmp_path / "calm", but=["config.fault"])
+
+
 def test_refusals_and_errors_fail_the_job_for_good(cluster):
     refused = cluster.sbatch("-n2", TRAIN_SH, TOY, "--set", "sed=1")
     crashed = cluster.sbatch("-n2", TRAIN_SH, TOY, "--set", "fault=raises", "--save-every", 1)
