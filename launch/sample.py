@@ -14,7 +14,7 @@ from common.errors import Refusal, refusing_os_errors
 from common.extras import import_extra
 from common.training.sample_request import SampleRequest
 from launch.models import MODEL_HELP, Assignments, OwnTrainer, Which, open_model, require_apart
-from launch.sample_flags import call_with_declared, output_files, request_fields
+from launch.sample_flags import call_with_declared, output_files, require_declared
 from launch.talking import talking
 
 
@@ -77,6 +77,7 @@ def sample(
     rows = _numbers("--mixing-rows", mixing_rows) if mixing_rows else None
     trainer, settings, model = open_model(run, checkpoint, assignments, module=module)
 
+    require_declared(trainer.sample_flags, declared)
     count = count or trainer.count_for(declared)
     out, photos = out or Path("samples", model.name), (*(like or ()), *(more_like or ()))
     inputs = [*photos, *([Path(settings.data.path)] if settings.data.path else [])]
@@ -112,8 +113,7 @@ def sample(
         frames=frames or SampleRequest.frames,
         mixing=mixing,
         mixing_rows=rows,
-        flight_frames=frames or SampleRequest.flight_frames,
-        **request_fields(trainer.sample_flags, declared),
+        flags=declared | ({"frames": frames} if frames else {}),
     )
     with (
         refusing_os_errors("write the samples", "Choose another --out."),

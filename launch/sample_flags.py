@@ -16,7 +16,7 @@ from launch.refusing import require_local_paths
 from trainers.audio2motion.flags import MotionFlags
 from trainers.stylenerf.flags import ViewFlags
 
-# Known without importing torch. Their flags are also fields of SampleRequest, for any trainer.
+# These need no --trainer, and are known without importing torch.
 _BUNDLED: tuple[type[Section], ...] = (MotionFlags, ViewFlags)
 
 
@@ -54,31 +54,17 @@ def call_with_declared(command: Callable[..., None], words: Sequence[str]) -> No
     app(list(words), prog_name="anyrank sample")
 
 
-def request_fields(own: type[Section], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked, and sorted into the fields of a SampleRequest."""
-    fields: dict[str, Any] = {"flags": {k: v for k, v in given.items() if k in own.model_fields}}
-    for parsed in _parsed(own, given)[1:]:
-        fields |= parsed.model_dump(exclude_unset=True)
-    if unknown := given.keys() - fields.keys() - own.model_fields.keys():
+def require_declared(own: type[Section], given: Mapping[str, Any]) -> None:
+    if unknown := given.keys() - own.model_fields.keys():
         raise meaningless(min(unknown))
-    return fields
 
 
 def output_files(
     own: type[Section], given: Mapping[str, Any]
 ) -> Iterator[tuple[str, Path | None, Sequence[str]]]:
     """Each one's flag and path, and the endings that it may have."""
-    for parsed in _parsed(own, given):
-        for name, info in type(parsed).model_fields.items():
-            marks = (mark for mark in info.metadata if isinstance(mark, OutputFile))
-            yield from ((flag_of(name), getattr(parsed, name), mark.endings) for mark in marks)
-
-
-def _parsed(own: type[Section], given: Mapping[str, Any]) -> list[Section]:
-    """A trainer may give a bundled flag's name another meaning."""
-    others = {name: value for name, value in given.items() if name not in own.model_fields}
-    bundled = (parse_declared(s, given if issubclass(own, s) else others) for s in _BUNDLED)
-    sections = [parse_declared(own, given), *bundled]
-    for section in sections:
-        require_local_paths(dict(section))
-    return sections
+    parsed = parse_declared(own, given)
+    require_local_paths(dict(parsed))
+    for name, info in own.model_fields.items():
+        marks = (mark for mark in info.metadata if isinstance(mark, OutputFile))
+        yield from ((flag_of(name), getattr(parsed, name), mark.endings) for mark in marks)

@@ -1,14 +1,9 @@
-"""The public API, and the import paths of earlier releases."""
-
-import importlib
-import pkgutil
-import subprocess
+"""The public API."""
 
 import pytest
 
 import anyrank
-from common import moved
-from tests.support.processes import PYTHON, REPOSITORY
+from tests.support.processes import REPOSITORY
 
 RELEASED = (
     "FIXED Dataset Evaluation Goal MicroBatch Refusal RunSettings SampleRequest Section Span Step "
@@ -30,32 +25,3 @@ def test_every_public_name_is_there_and_documented(module):
 
 def test_no_released_name_is_withdrawn():
     assert set(RELEASED.split()) <= set(anyrank.__all__)
-
-
-@pytest.mark.parametrize("old", moved.MODULES)
-def test_an_old_path_gives_the_very_module_that_holds_its_code(old):
-    new = importlib.import_module(moved.MODULES[old])
-    assert hasattr(new, "__path__") or importlib.import_module(old) is new
-    assert new.__name__ == new.__spec__.name == moved.MODULES[old]
-    for inner in pkgutil.iter_modules(getattr(new, "__path__", [])):
-        expected = importlib.import_module(f"{new.__name__}.{inner.name}")
-        assert importlib.import_module(f"{old}.{inner.name}") is expected
-
-
-def test_old_paths_work_in_every_form_of_import():
-    code = """
-import common.data.takes.clips, anyrank
-from common.training import effects
-from common.metrics import statistics
-from common.sampling.output import save_array
-from common.training.judge import Judge
-from common.training.picture_trainer import PictureTrainer
-from common.training.tenancy import Tenancy
-
-assert common.data.takes.clips.Clips.__module__ == "trainers.audio2motion.data.clips"
-assert (effects.report, PictureTrainer) == (anyrank.report, anyrank.pictures.PictureTrainer)
-assert (Tenancy.__name__, statistics.__name__) == ("RunWriter", "common.distances")
-"""
-    subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY, check=True)
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("common.metrics.nothing")

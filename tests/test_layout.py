@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from common.moved import MODULES
 from tests.support.processes import PYTHON, REPOSITORY
 
 # Each row may import only from the rows above it. "common" is the files at its top.
@@ -88,12 +87,6 @@ def test_trainers_use_no_collective_and_examples_only_the_api(package, forbidden
     imports = list(imports_of(package))
     assert imports
     assert not [(module, name) for module, name in imports if f"{name}.".startswith(forbidden)]
-
-
-def test_nothing_uses_an_old_path():
-    packages = ("common", "anyrank", "trainers", "launch", "benchmarks", "docs", "tests")
-    old = tuple(f"{path}." for path in MODULES)
-    assert not [pair for p in packages for pair in imports_of(p) if f"{pair[1]}.".startswith(old)]
 
 
 def test_no_test_module_imports_another():

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from common.credentials import without_credentials
-from common.data.rows import take_rows as take_rows
 from common.errors import refusing_os_errors
 from common.files import sha256_of, write_atomically
 from common.urls import address_of
 
 ABOUT = "about.json"
+# Part of every key. Raise it when the same facts would give other contents, as from a new decoder.
+_VERSION = 2
 
 
 def cache_root() -> Path:
@@ -33,9 +34,7 @@ def key_of(*facts: object) -> str:
 
 def entry(kind: str, *facts: object) -> Path:
     """The folder for what follows from `facts`. If it exists, it is complete."""
-    usual, literal = (cache_root() / kind / key_of(*given) for given in (_plain(facts), facts))
-    # Earlier releases named entries by the facts as they happened to be spelt.
-    return literal if literal.exists() and not usual.exists() else usual
+    return cache_root() / kind / key_of(_VERSION, _plain(facts))
 
 
 def about(origin: object) -> dict[str, str]:
@@ -46,7 +45,7 @@ def about(origin: object) -> dict[str, str]:
 
 def remembered(stamp: object, compute: Callable[[], Any]) -> Any:
     """A JSON value that holds as long as `stamp` does. None is not remembered."""
-    memo = cache_root() / "memos" / f"{key_of(_plain(stamp))}.json"
+    memo = cache_root() / "memos" / f"{key_of(_VERSION, _plain(stamp))}.json"
     with suppress(OSError, ValueError):
         return json.loads(memo.read_bytes())
     if (value := compute()) is not None:

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from common.data import cache
-from common.data.rows import CHECKSUMS, array_file, checksums_of, is_sound, open_rows, take_rows
-from common.data.workshop import DIGEST, Piece, Workshop, digest_of_file
+from common.data.rows import is_sound, open_rows, take_rows
+from common.data.workshop import DIGEST, Piece, Workshop
 from common.distributed.activity import watched_work
 from common.distributed.chunks import for_main
 from common.distributed.signals import stop_request
 from common.distributed.world import World
 from common.errors import Refusal
-from common.files import replacing
 
 Blocks = Callable[[], Iterable[np.ndarray]]
 # From how many items are done, to the pieces of each further round. Only rank 0's count.
@@ -33,7 +31,7 @@ def shared_rows(world: World, folder: Path, produce: Blocks, jointly: bool = Tru
         return ([Piece(number, block)] for number, block in numbered if number > done)
 
     with watched_work(f"caching {folder.parent.name}"):
-        if not world.on_main(lambda: is_whole(folder)):
+        if not world.on_main(lambda: is_sound(folder)):
             if jointly:
                 fill(world, folder, rounds)
             else:
@@ -57,7 +55,7 @@ def rows_in_chunks(
         return for_main(world, label, chunks, lambda chunk: Piece(chunk.stop, work(chunk)), helps)
 
     with watched_work(f"caching {folder.parent.name}"):
-        if not world.on_main(lambda: is_whole(folder)):
+        if not world.on_main(lambda: is_sound(folder)):
             fill(world, folder, rounds)
         return _on_every_node(world, folder)
 
@@ -118,18 +116,6 @@ def mapped(world: World, folder: Path) -> np.memmap:
     return world.together(lambda: _opened(folder))
 
 
-def is_whole(folder: Path, is_right: Callable[[np.ndarray], bool] | None = None) -> bool:
-    """An entry of an earlier release gets its checksums here, if its contents are right."""
-    with cache.explaining_a_full_disk():
-        if folder.exists() and not (folder / CHECKSUMS).exists():
-            with suppress(FileNotFoundError, ValueError, EOFError):
-                rows = np.load(file := array_file(folder), mmap_mode="r")
-                trusted = is_right(rows) if is_right else _has(folder, digest_of_file(file))
-                if trusted:
-                    _add_checksums(folder, rows)
-        return is_sound(folder)
-
-
 def digest_of_rows(rows: np.memmap) -> str:
     """For the keys of what is derived from them."""
     return (Path(str(rows.filename)).parent / DIGEST).read_text()
@@ -140,17 +126,8 @@ def _on_every_node(world: World, folder: Path) -> np.memmap:
     # A node's own entry of this name may have been rounded differently.
     own = folder if _has(folder, digest) else folder.with_name(f"{folder.name}-{digest[:16]}")
     checks = world.placement.local_rank == 0 and not world.is_main
-    copy_from_main(world, folder, own, world.together(lambda: checks and not is_whole(own)))
+    copy_from_main(world, folder, own, world.together(lambda: checks and not is_sound(own)))
     return mapped(world, own)
-
-
-def _add_checksums(folder: Path, rows: np.ndarray) -> None:
-    size = _BLOCK_BYTES // max(1, rows[:1].nbytes) + 1
-    with replacing(folder / CHECKSUMS) as aside, aside.open("wb") as file:
-        for start in range(0, len(rows), size):
-            stop_request.raise_if_requested()
-            block = take_rows(rows, slice(start, start + size))
-            file.write(checksums_of(block, range(start, start + size)).tobytes())
 
 
 def _has(folder: Path, digest: str) -> bool:

@@ -116,7 +116,3 @@ def _name_in(dataset: Any, index: int) -> str:
             if isinstance(part, os.PathLike) or (isinstance(part, str) and _FILE.fullmatch(part)):
                 return f"{os.fspath(part)} (item {index})"
     return f"item {index}"
-
-
-def as_dataset(data: object) -> Dataset:
-    return data if isinstance(data, Dataset) else TorchData(data)

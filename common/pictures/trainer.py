@@ -51,7 +51,7 @@ class PictureTrainer(Trainer[S, Pictures]):
     averaged_generator: ClassVar[str] = "G_ema"
     sample_options: ClassVar[tuple[str, ...]] = (
         *("truncation", "classes", "like", "grid", "interpolation"),
-        *("frames", "flight_frames", "mixing", "mixing_rows"),
+        *("frames", "mixing", "mixing_rows"),
     )
 
     @classmethod
@@ -146,8 +146,6 @@ class PictureTrainer(Trainer[S, Pictures]):
             self.averaged_generator if self.uses_average(self.settings) else "G"
         )
         return self.sampler(self.settings, self.data.facts, read, self.device, truncation)
-
-    _live = live_sampler  # Its earlier name, which a subclass may call.
 
     @classmethod
     def stored_sampler(

@@ -25,11 +25,6 @@ _LEAVING_SECONDS = 600.0
 log = logging.getLogger("anyrank")
 
 
-def current_claim(folder: Path) -> Claim | None:
-    """None if the lease is free."""
-    return FolderClaims(folder).current()
-
-
 class Lease:
     def __init__(
         self,

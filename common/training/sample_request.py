@@ -37,22 +37,8 @@ class SampleRequest:
     frames: int = 16
     mixing: Path | None = None
     mixing_rows: tuple[int, ...] | None = None
-    # For programs that read these flags here. A new flag belongs in a trainer's `sample_flags`.
-    audio: Path | None = None
-    guidance: float | None = None
-    style: str | None = None
-    guide: Path | None = None
-    keyframes: Path | None = None
-    camera: tuple[float, ...] = ()
-    orbit: Path | None = None
-    sweep: Path | None = None
-    depth: bool = False
-    normals: bool = False
-    mesh: Path | None = None
-    flight_frames: int = 36
+    # The other flags that were given, as they were typed.
     flags: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    projected: Path | None = None
-    video: bool = False
 
     def own(self, declared: type[Flags]) -> Flags:
         """The values of the trainer's `sample_flags`."""

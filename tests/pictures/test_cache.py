@@ -7,8 +7,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from common.data import cache, workshop
-from common.data.rows import _mapped_for
+from common.data import workshop
+from common.data.rows import _mapped_for, take_rows
 from common.data.shared_rows import shared_rows
 from common.errors import Refusal
 from common.pictures.data import inventory, survey
@@ -98,7 +98,7 @@ def test_reading_rows_releases_their_pages_and_walks_few_others(rows, tmp_path):
     whole = np.arange(4096, dtype=np.int32).repeat(4096).reshape(4096, -1)
     np.save(tmp_path / "rows.npy", whole)
     mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
-    assert np.array_equal(cache.take_rows(mapped, rows), whole[rows])
+    assert np.array_equal(take_rows(mapped, rows), whole[rows])
     (region,) = (m for m in psutil.Process().memory_maps() if m.path == str(tmp_path / "rows.npy"))
     assert region.rss == 0
     assert sum(stop - start for start, stop in _mapped_for(mapped, rows)) < whole.nbytes / 4

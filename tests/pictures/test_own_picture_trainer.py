@@ -78,12 +78,14 @@ def test_flags_may_be_switches_lists_and_files_and_may_reuse_a_bundled_name(trai
         "    sample_flags = Flags",
         "    @classmethod",
         "    def sample(cls, settings, model, request):",
-        "        request.allow_only('audio')",
-        "        print(repr(request.own(Flags)), repr(request.audio))",
+        "        request.allow_only()",
+        "        print(repr(request.own(Flags)))",
     )
-    given = ["--depth", 7, "--no-smooth", "--skip-rows", "1,2", "--audio", "a.wav"]
+    given = ["--depth", 7, "--no-smooth", "--skip-rows", "1,2"]
     output = anyrank("sample", trained, *own, *given).output
-    assert "Flags(depth=7, smooth=False, skip_rows=(1, 2), notes=None) PosixPath('a.wav')" in output
+    assert "Flags(depth=7, smooth=False, skip_rows=(1, 2), notes=None)" in output
+    unknown = anyrank("sample", trained, *own, *given, "--audio", "a.wav", status=2).output
+    assert "--audio means nothing to this model" in unknown
     assert "--depth is needed" in anyrank("sample", trained, *own, status=2).output
     wrong = [*given, "--notes", "a.txt"]
     assert "End it in .json" in anyrank("sample", trained, *own, *wrong, status=2).output

@@ -67,22 +67,6 @@ def test_settings_that_a_checkpoint_has_held_find_the_same_entry(folder, decoded
     assert cache.entry("a", {"x": (1.0, 0.5)}) == cache.entry("a", {"x": [1, 0.5]})
 
 
-@pytest.mark.parametrize("limit", [200, 200.0])
-@pytest.mark.parametrize("is_zeroed", [False, True])
-def test_an_earlier_releases_entry_is_kept_unless_it_is_wrong(limit, is_zeroed, folder, decoded):
-    data = load(folder)
-    pixels, made = np.array(data.pixels), entry_of(data)
-    form = [{"resolution": 32, "fit": "crop", "background": "white"}, 3, True]
-    name = cache.key_of(data.inventory.survey.contents, [1, limit, True], form)
-    old = made.rename(made.with_name(name))
-    (old / rows.CHECKSUMS).unlink()
-    if is_zeroed:
-        zero(old / rows.PIXELS)
-    decoded.clear()
-    assert np.array_equal(load(folder).pixels, pixels)
-    assert (len(decoded), list(made.parent.iterdir())) == (6 * is_zeroed, [old])
-
-
 @pytest.mark.parametrize("form", ["folder", "zip"])
 def test_all_ranks_decode(form, folder, decoded, root):
     path = folder if form == "folder" else shutil.make_archive(folder, "zip", folder)

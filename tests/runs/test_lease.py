@@ -6,7 +6,8 @@ import pytest
 
 from common.errors import Failure, Refusal
 from common.identity import JobId, ProcessId
-from common.runs.lease import Holder, Lease, current_claim
+from common.runs.claims import FolderClaims
+from common.runs.lease import Holder, Lease
 from tests.support.runs import saved_steps, status_of
 from tests.support.toy import Toy
 
@@ -23,7 +24,7 @@ def leave_claim(folder, process, age=0, **job):
 
 def takes_over(folder, job=None, expiry=3600):
     lease = Lease(folder, job or JobId(), expiry)
-    held = lease.is_held() and current_claim(folder).holder.process.pid == ME.pid
+    held = lease.is_held() and FolderClaims(folder).current().holder.process.pid == ME.pid
     lease.release()
     return held
 
@@ -59,7 +60,7 @@ def test_another_step_of_the_same_job_is_no_earlier_attempt(tmp_path):
 
 def test_a_holder_elsewhere_is_replaced_only_once_its_heartbeat_expires(tmp_path):
     leave_claim(tmp_path, ELSEWHERE)
-    beat = current_claim(tmp_path).heartbeat
+    beat = FolderClaims(tmp_path).current().heartbeat
     assert takes_over(tmp_path, expiry=0.3)
     assert time.time() - beat > 0.3
 

@@ -1,6 +1,8 @@
 from typer.testing import CliRunner
 
-from launch.cli import app
+from launch.commands import make_app
+
+app = make_app()
 
 
 def anyrank(*words, status=0):

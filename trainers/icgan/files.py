@@ -8,6 +8,7 @@ import numpy as np
 from anyrank import Refusal, World
 from anyrank.pictures import PictureSettings
 from common.data import cache
+from common.data.rows import take_rows
 from common.data.shared_rows import shared_rows
 from common.foreign.pickles import read_pickled_npy
 from common.pictures.data.sources.stacks import Stack, explaining_damage, first_of, open_stacks
@@ -88,7 +89,7 @@ def _require_rows(path: Path, stack: Stack, count: int) -> None:
 
 def _checked(path: Path, stack: Stack, rows: slice) -> np.ndarray:
     with explaining_damage(path):
-        block = np.atleast_2d(cache.take_rows(stack, rows).astype(np.float32))
+        block = np.atleast_2d(take_rows(stack, rows).astype(np.float32))
     if not (np.isfinite(block).all() and block.any(axis=1).all()):
         raise Refusal(
             f"Some features in {path} are not finite, or all zero.", "Compute them again."

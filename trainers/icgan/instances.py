@@ -10,6 +10,7 @@ from torch import Tensor
 from anyrank import Refusal, World
 from anyrank.pictures import Drawing, PictureBatch, Pictures, open_pictures
 from common.data import cache
+from common.data.rows import take_rows
 from common.data.shared_rows import digest_of_rows, rows_in_chunks, shared_rows
 from common.pictures.data.balance import Frequencies
 from common.pictures.scores.extraction import arithmetic_of, features_of
@@ -58,7 +59,7 @@ class Instances(Pictures):
     def pair(self, drawn: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Tensor]:
         """Which pictures to show, and the features to condition them on."""
         choices = rng.integers(self.neighbours.shape[1], size=len(drawn))
-        near = cache.take_rows(self.neighbours, drawn)[np.arange(len(drawn)), choices]
+        near = take_rows(self.neighbours, drawn)[np.arange(len(drawn)), choices]
         shown, described = (near, drawn) if self.rules.strategy == "instance" else (drawn, near)
         views = torch.stack([geometry.unit_rows(view, described) for view in self.views])
         return shown, views[rng.integers(len(views), size=len(drawn)), np.arange(len(drawn))]

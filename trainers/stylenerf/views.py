@@ -22,6 +22,7 @@ Flight = Callable[[CameraSettings, float], Tensor]
 
 _PREVIEW_SAMPLES, _PREVIEW_ANGLES = 8, 5
 _MOST_IN_ANIMATION = 6
+_FLIGHT_FRAMES = 36
 _FINEST_MAP = 128
 
 
@@ -108,7 +109,8 @@ def _write_flight(
     maps = [
         make for make, wanted in ((depth_map, flags.depth), (normal_map, flags.normals)) if wanted
     ]
-    count, still, frames = request.flight_frames, path.suffix.lower() == ".png", []
+    count = request.flags.get("frames", _FLIGHT_FRAMES)
+    still, frames = path.suffix.lower() == ".png", []
     for frame in range(count):
         camera = flight(sampler.synthesis.settings.camera, frame / count)
         if sampler.camera is not None:

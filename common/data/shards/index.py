@@ -11,6 +11,7 @@ import numpy as np
 
 from common.credentials import without_credentials
 from common.data import cache
+from common.data.rows import take_rows
 from common.data.shards import parquet, tars
 from common.data.shards.listing import list_shards
 from common.data.shared_rows import rows_in_chunks
@@ -37,7 +38,7 @@ class ShardIndex:
             helps = self.files.are_visible and len(self.files.paths) == count
             return rows_in_chunks(world, entry, label, count, 1, lambda c: work(c.start), helps)
 
-        table = cache.take_rows(rows("shards", "indexing shards", self._blocks_of), slice(None))
+        table = take_rows(rows("shards", "indexing shards", self._blocks_of), slice(None))
         self._shards, self._starts, self._stops, self.sizes, self._checksums = table.T
         self.ends = self.sizes.cumsum()
         if not self.sizes.sum():
@@ -88,7 +89,7 @@ class ShardIndex:
 
     def _describe(self, shard: int) -> Any:
         own = slice(*self._footer_owners.searchsorted([shard, shard + 1]).tolist())
-        return parquet.describe(cache.take_rows(self._footers, own)[:, 1:].tobytes())
+        return parquet.describe(take_rows(self._footers, own)[:, 1:].tobytes())
 
     @contextmanager
     def _refusing(self, shard: int) -> Iterator[None]:

@@ -12,7 +12,7 @@ from common.credentials import without_credentials
 from common.data import cache
 from common.data.dataset import Dataset
 from common.data.order import SampleOrder
-from common.data.rows import is_sound
+from common.data.rows import is_sound, take_rows
 from common.data.shards.reader import ShardReader
 from common.data.shared_rows import copy_from_main, mapped
 from common.data.staging import stage, staged_path
@@ -112,7 +112,7 @@ class Pictures(Dataset):
         return PictureBatch(torch.from_numpy(pixels), torch.from_numpy(self.labels[indices]))
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(cache.take_rows(self.pixels, indices))
+        return np.ascontiguousarray(take_rows(self.pixels, indices))
 
     def subset(self, count: int, seed: int) -> "Pictures":
         """The same ones that StyleGAN2-ADA's `subset` keeps."""
@@ -133,8 +133,7 @@ class Pictures(Dataset):
     def pixel_identity(self) -> list[object]:
         """Equal for two sets only if their pixels are."""
         survey = self.inventory.survey
-        keys = ["keys"] * survey.has_odd_keys
-        return [survey.contents, survey.channels, self.settings.appearance, *keys]
+        return [survey.contents, survey.channels, self.settings.appearance]
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -15,8 +15,6 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from common.pictures.data.settings import PictureSettings
 
-# Part of the cache's key: raise it whenever the pixels that come out of here change.
-DECODER_VERSION = 1
 # A file's bytes, or uint8 pixels as [H, W] or [H, W, C].
 Stored = bytes | np.ndarray
 
@@ -51,7 +49,7 @@ def is_grey(stored: Stored, settings: PictureSettings) -> bool:
         return _is_grey(picture)
 
 
-def has_odd_key(stored: Stored) -> bool:
+def _has_odd_key(stored: Stored) -> bool:
     """Whether it is a PNG with one transparent colour, of a depth that Pillow does not scale."""
     if not (isinstance(stored, bytes) and stored.startswith(b"\x89PNG")):
         return False
@@ -75,7 +73,7 @@ def decode(stored: Stored, settings: PictureSettings, channels: int) -> Decoded:
         _one_huge_picture if opened.width * opened.height > _HUGE_PIXELS else nullcontext(),
     ):
         opened.load()
-        alpha = _keyed_alpha(bytes(stored), opened) if has_odd_key(stored) else None
+        alpha = _keyed_alpha(bytes(stored), opened) if _has_odd_key(stored) else None
         picture = _as_shown(opened, alpha, None if channels == 4 else settings.background, done)
         if _is_grey(opened) != (channels == 1):
             done.append("colour to grey" if channels == 1 else "grey to colour")

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from common.data import cache
-from common.data.rows import discard
-from common.data.shared_rows import fill, is_whole
+from common.data.rows import discard, is_sound
+from common.data.shared_rows import fill
 from common.errors import Refusal
-from common.pictures.data.decoding import DECODER_VERSION, Unreadable, decode, size_of
+from common.pictures.data.decoding import Unreadable, size_of
 from common.pictures.data.settings import PictureSettings
 from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.sources.labels import Labels
@@ -30,7 +30,6 @@ from common.pictures.data.survey import (
 )
 from common.text import printable, some_of
 
-_SPOTS = 64
 _SURVEY = "survey.json"
 
 
@@ -148,34 +147,19 @@ def first_side(settings: PictureSettings, height: bool = False) -> int:
 
 
 def _entry_for(identity: Identity, channels: int, settings: PictureSettings) -> Path:
-    abilities = [DECODER_VERSION, float(settings.max_megapixels), _reads_heic()]
-    form = [settings.appearance, channels, settings.cache, *["keys"] * identity.has_odd_keys]
+    abilities = [float(settings.max_megapixels), _reads_heic()]
+    form = [settings.appearance, channels, settings.cache]
     return cache.entry("pictures", identity.contents, abilities, form)
 
 
 def _is_usable(folder: Path, source: PictureSource) -> bool:
-    def is_right(pixels: np.ndarray) -> bool:
-        """For an entry without checksums, by decoding some of it again."""
-        readable = np.delete(np.arange(len(source)), list(survey.unreadable))
-        spots = np.unique(np.linspace(0, len(readable) - 1, min(len(readable), _SPOTS), dtype=int))
-        fresh = (
-            decode(source.read(n), source.settings, survey.channels)
-            for n in readable[spots].tolist()
-        )
-        # Another release of Pillow may round differently.
-        errors = (
-            np.abs(pixels[n] - new.pixels.astype(int)).mean()
-            for n, new in zip(spots, fresh, strict=True)
-        )
-        return len(pixels) == len(readable) and all(error < 2 for error in errors)
-
     try:
-        survey = _survey_in(folder)
+        _survey_in(folder)
     except (OSError, ValueError):
         if folder.exists():
             discard(folder)
         return False
-    return is_whole(folder, is_right) if source.settings.cache else True
+    return is_sound(folder) if source.settings.cache else True
 
 
 def _survey_in(folder: Path) -> Survey:

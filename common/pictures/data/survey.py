@@ -15,19 +15,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from common.data import cache
-from common.data.rows import open_rows, take_rows
-from common.data.shared_rows import fill, is_whole
+from common.data.rows import is_sound, open_rows, take_rows
+from common.data.shared_rows import fill
 from common.data.workshop import Piece
 from common.files import remove_atomically
-from common.pictures.data.decoding import (
-    DECODER_VERSION,
-    Decoded,
-    Stored,
-    Unreadable,
-    decode,
-    has_odd_key,
-    is_grey,
-)
+from common.pictures.data.decoding import Decoded, Stored, Unreadable, decode, is_grey
 from common.pictures.data.sources.base import PictureSource
 from common.pictures.data.sources.shards import ShardPictures
 from common.pictures.data.sources.shared import SharedSource
@@ -38,7 +30,7 @@ Reader = Callable[[], Stored]
 _NEARLY_BLACK = 16
 _CLASSES = "classes.json"
 # A picture's row. Its digest is zeros if the file system would not give it.
-_DIGEST, _IS_GREY, _HAS_ODD_KEY = slice(32), 32, 33
+_DIGEST, _IS_GREY = slice(32), 32
 
 
 @dataclass(frozen=True)
@@ -47,7 +39,6 @@ class Identity:
 
     digests: np.ndarray
     all_grey: bool
-    has_odd_keys: bool
 
     @property
     def contents(self) -> str:
@@ -62,8 +53,6 @@ class Survey(BaseModel):
     conversions: dict[str, int]
     unreadable: dict[int, str]
     nearly_black: int = 0
-    # Part of the cache's keys, since earlier releases took such transparency for opaque.
-    has_odd_keys: bool = False
 
 
 def identify(source: PictureSource) -> Identity:
@@ -77,8 +66,8 @@ def identify_jointly(shared: SharedSource) -> Identity | None:
     world, limit = shared.world, shared.settings.max_megapixels
 
     def find() -> tuple[Path, bool]:
-        folder = cache.entry("digests", DECODER_VERSION, shared.source.stamp, limit)
-        return folder, is_whole(folder)
+        folder = cache.entry("digests", shared.source.stamp, limit)
+        return folder, is_sound(folder)
 
     def read() -> Identity:
         rows = take_rows(open_rows(folder), slice(None))
@@ -87,9 +76,7 @@ def identify_jointly(shared: SharedSource) -> Identity | None:
         # A file system's error may pass without the file changing.
         if not rows[:, _DIGEST].any(1).all():
             remove_atomically(folder)
-        return Identity(
-            rows[:, _DIGEST], bool(rows[:, _IS_GREY].all()), bool(rows[:, _HAS_ODD_KEY].any())
-        )
+        return Identity(rows[:, _DIGEST], bool(rows[:, _IS_GREY].all()))
 
     def conclude(notes: list[Any]) -> dict[str, str]:
         classes = [name for note in notes for name in note]
@@ -135,7 +122,6 @@ def survey_of(notes: list[Any], identity: Identity, channels: int) -> Survey:
         conversions=dict(conversions.most_common()),
         unreadable=unreadable,
         nearly_black=sum(note["nearly_black"] for note in notes),
-        has_odd_keys=identity.has_odd_keys,
     )
 
 
@@ -168,8 +154,8 @@ def _look_at(source: PictureSource, chunk: range, pool: ThreadPoolExecutor) -> P
         digest, stored = fetch(read)
         with suppress(Unreadable):
             if not isinstance(stored, str):
-                return digest + bytes([is_grey(stored, source.settings), has_odd_key(stored)])
-        return digest + bytes([True, False])
+                return digest + bytes([is_grey(stored, source.settings)])
+        return digest + bytes([True])
 
     readers, classes = None, []
     if isinstance(source, ShardPictures):

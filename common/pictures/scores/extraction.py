@@ -7,7 +7,6 @@ from common.data import cache
 from common.data.shared_rows import rows_in_chunks
 from common.distributed.world import World
 from common.pictures.data.dataset import Pictures
-from common.pictures.data.decoding import DECODER_VERSION
 from common.pictures.scores.extractors import Extractor
 
 
@@ -34,7 +33,7 @@ def features_of(
         return extractor(pixels.flip(3) if mirrored else pixels)[:, : extractor.dimensions]
 
     exact = arithmetic_of(world)
-    which = [pictures.pixel_identity, DECODER_VERSION, cache.digest_of_array(chosen), mirrored]
+    which = [pictures.pixel_identity, cache.digest_of_array(chosen), mirrored]
     folder = cache.entry("features", which, extractor.method, exact and [*exact, batch])
     label = f"extracting features{' of mirror images' if mirrored else ''}"
     return rows_in_chunks(world, folder, label, len(chosen), batch, extract)

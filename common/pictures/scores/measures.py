@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common import distances
-from common.data import cache
+from common.data.rows import take_rows
 from common.distances import Moments
 from common.errors import Refusal
 from common.foreign.pretrained import OFFICIAL_FILES, official_digest
@@ -62,7 +62,7 @@ class Measures:
             pairs[name, f"{name}_std"] = distances.inception_score(rows[:, size:])
         if features is not None:
             subset = evenly_chosen(len(features), _PUBLISHED_COUNT)
-            real = torch.from_numpy(cache.take_rows(features, subset)).to(rows.device)
+            real = torch.from_numpy(take_rows(features, subset)).to(rows.device)
             fake, name = rows[:, :size].contiguous(), self.name_of("kd")
             if "kd" in self.chosen:
                 pairs[name, f"{name}_std"] = distances.kernel_distance(fake, real)

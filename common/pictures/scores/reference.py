@@ -13,6 +13,7 @@ import torch
 
 from common.data import cache
 from common.data.order import sample_indices
+from common.data.rows import take_rows
 from common.data.shared_rows import digest_of_rows, shared_rows
 from common.distances import Moments
 from common.distributed.world import World
@@ -76,7 +77,7 @@ class PictureReference(Reference):
 
         def compute() -> Iterator[np.ndarray]:
             parts = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
-            blocks = (torch.from_numpy(cache.take_rows(features, part)) for part in parts)
+            blocks = (torch.from_numpy(take_rows(features, part)) for part in parts)
             moments = Moments.of(block.to(self.world.device) for block in blocks)
             yield np.vstack([moments.mean.numpy(), moments.covariance.numpy()])
 

@@ -35,9 +35,7 @@ class RemoteFolder(RunFolder):
 
     def __init__(self, address: str, to_train: bool = False) -> None:
         local = cache_root() / ("runs" if to_train else "views") / key_of(address)[:12]
-        # A run in a local folder that is named like the address, such as s3:/b, moves there.
-        self.was_local = to_train and Path(address, "status.json").is_file()
-        super().__init__(Path(address).absolute() if self.was_local else local / _name_of(address))
+        super().__init__(local / _name_of(address))
         self.name = without_credentials(address)
         self.bucket = Bucket(address)
         self.claims = claims_in(self.bucket)
@@ -77,8 +75,7 @@ class RemoteFolder(RunFolder):
         """
         self.look()
         theirs, ours = self._attempts_in_bucket(), self.attempts.read()
-        is_leftover = is_new and not self.was_local
-        continues = ours[: len(theirs)] == theirs and not is_leftover
+        continues = ours[: len(theirs)] == theirs and not is_new
         steps = [int(n.rpartition("-")[2]) for n in self.published if "set-aside" not in n]
         is_behind = max(steps, default=0) > max(self.checkpoints.steps(), default=0)
         if not continues:

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from anyrank import Dataset, Refusal, World
 from common.data import cache
+from common.data.rows import take_rows
 from common.data.shared_rows import shared_rows
 from common.text import some_of
 from trainers.audio2motion.data.agreement import columns_named, unnamed
@@ -96,7 +97,7 @@ class Clips(Dataset):
         return Clip(
             padded(self.motion_of(stretch), padded_to),
             padded(
-                cache.take_rows(tokens, slice(tokens_in(len(frames), ratio))),
+                take_rows(tokens, slice(tokens_in(len(frames), ratio))),
                 tokens_in(padded_to, ratio),
             ),
             torch.tensor(self._styles.get(stretch.take, -1)),
@@ -104,7 +105,7 @@ class Clips(Dataset):
 
     def motion_of(self, stretch: Stretch) -> np.ndarray:
         frames = slice(stretch.frames.start, stretch.frames.stop)
-        return cache.take_rows(self.motions[stretch.take], frames)
+        return take_rows(self.motions[stretch.take], frames)
 
     def windows(self, stretches: list[Stretch]) -> list[Stretch]:
         """Consecutive ones, without those in which every frame is missing."""
