@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from anyrank import lazy, pictures as pictures
 
 if TYPE_CHECKING:
+    from common.compile.modules import Method as Method
+    from common.compile.tracing import is_tracing as is_tracing, untraced as untraced
     from common.data.dataset import Dataset as Dataset
     from common.data.shards.dataset import Shards as Shards
     from common.data.streams.dataset import Stream as Stream
@@ -50,28 +52,26 @@ if TYPE_CHECKING:
         Span as Span,
         samples_in as samples_in,
     )
-    from common.step.compiling import Method as Method
+    from common.state.state import Tensors as Tensors
     from common.step.effects import (
         on_commit as on_commit,
         once_per_phase as once_per_phase,
         report as report,
     )
-    from common.step.phase import Loss as Loss, MicroBatch as MicroBatch
+    from common.step.micro_batch import Loss as Loss, MicroBatch as MicroBatch
     from common.step.seeds import (
         numpy_generator as numpy_generator,
         seed_for as seed_for,
         seeded as seeded,
     )
-    from common.step.state import Tensors as Tensors
     from common.step.step import Step as Step
-    from common.step.tracing import is_tracing as is_tracing, untraced as untraced
     from common.training.command import main as main
-    from common.training.project_request import ProjectRequest as ProjectRequest
-    from common.training.run import Run as Run
-    from common.training.sample_request import (
+    from common.training.requests import (
         OutputFile as OutputFile,
+        ProjectRequest as ProjectRequest,
         SampleRequest as SampleRequest,
     )
+    from common.training.run import Run as Run
     from common.training.trainer import Trainer as Trainer
     from trainers import load_generator as load_generator
 

@@ -5,9 +5,9 @@ from anyrank.names import exit_if_hidden
 
 def main() -> None:
     exit_if_hidden("common", "launch", "trainers")
-    from launch import commands
+    from launch import app
 
-    commands.main()
+    app.main()
 
 
 if __name__ == "__main__":

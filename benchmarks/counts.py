@@ -17,9 +17,9 @@ from benchmarks.speed.live import cycle_of, live_run
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
-from common.step.addresses import Addresses
+from common.state.names import StateNames
+from common.state.progress import Progress
 from common.step.context import StepContext
-from common.step.progress import Progress
 from common.step.step import Step
 from launch.refusing import refusing
 
@@ -70,8 +70,8 @@ def copies_held(deterministic: bool, rank: int) -> float:
     with one_of(2, rank) as world, Memory() as meter:
         network = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(64)))
         adam = torch.optim.Adam(network.parameters(), fused=True)
-        addresses = Addresses(None, {"network": network, "adam": adam})
-        context = StepContext(world, settings, addresses, Progress())
+        state_names = StateNames(None, {"network": network, "adam": adam})
+        context = StepContext(world, settings, state_names, Progress())
         # From the third step on, the sum overlaps.
         for _ in range(4):
             step = Step(context, [dict.fromkeys(world.share(14), torch.ones(512))])

@@ -14,7 +14,7 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.meter import Launches
-from common.step import traced_phases
+from common.compile import traced_phases
 
 _DENSE = ("convolution", "mm", "scaled_dot_product")
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from common.distributed.world import World
 from common.pictures.scores.extractors import load_extractor
-from common.training.sample_request import SampleRequest
+from common.training.requests import SampleRequest
 from launch.models import open_model
 
 _BATCH = 32

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from common.distributed.bootstrap import bootstrap
+from common.runs.checkpoint_writer import CheckpointWriter
 from common.runs.checkpoints import Checkpoints
 from common.runs.manifest import Manifest
-from common.runs.saver import Saver
 from common.runs.tensor_files import write_checkpoint
-from common.step.progress import Progress
-from common.step.replicas import require_equal_replicas, require_finite
-from common.step.state import State
+from common.state.progress import Progress
+from common.state.replicas import require_equal_replicas, require_finite
+from common.state.state import State
 
 ROUNDS = 6
 
@@ -33,7 +33,7 @@ def gigabyte_of_state(device: torch.device) -> State:
     return State(None, {"network": network, "optimizer": optimizer})
 
 
-def longest_pause_while_saving(saver: Saver, step: int) -> float:
+def longest_pause_while_saving(saver: CheckpointWriter, step: int) -> float:
     """Whether the writing thread holds Python's lock, which would stall training all the same."""
     longest, last = 0.0, time.perf_counter()
     while saver.saved_step != step:
@@ -49,7 +49,7 @@ def main() -> None:
         torch.set_num_threads(1)
         state = gigabyte_of_state(world.device)
         checkpoints = Checkpoints(Path(scratch))
-        saver = Saver(checkpoints, keep=1, may_publish=lambda: None)
+        saver = CheckpointWriter(checkpoints, keep=1, may_publish=lambda: None)
         if world.is_main:
             saver.reserve(state.tensors())
             saver.wait()

@@ -71,7 +71,7 @@ def stock_step(options: argparse.Namespace, run: anyrank.Run) -> Callable[[], No
 def on_a_rank(options: argparse.Namespace) -> None:
     # Imports are no part of the model.
     import common.sharding.models
-    import common.training.sharded_saving  # noqa: F401
+    import common.sharding.strategy  # noqa: F401
 
     is_timed = options.way == "timed"
     run = anyrank.Run(

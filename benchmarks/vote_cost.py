@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from common.engine.attempt import Attempt
+from common.engine.plan import Plan
 from common.settings.flags import Request
-from common.training.attempt import Attempt
-from common.training.plan import Plan
 from trainers.biggan.trainer import BigGAN
 
 PAIRS = 200

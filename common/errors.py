@@ -1,10 +1,21 @@
 """The ways an attempt can end, other than by finishing."""
 
+import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
 from common.credentials import without_credentials
+
+# CUDA's words for a fault of the card or driver. Asserts and illegal addresses are the code's.
+_HARDWARE = re.compile(
+    r"\bECC\b|uncorrectable|\bNVLink error|fallen off the bus|GPU is lost|launch timed out"
+    r"|(?:CUDA|driver) error: (?:unknown error|unspecified launch failure)|busy or unavailable"
+    r"|system not yet initialized|NCCL error.*(?:remote process|unhandled system error)",
+    re.IGNORECASE,
+)
+_OF_THE_SYSTEM = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTUNREACH)
 
 
 class ExitStatus(IntEnum):
@@ -41,7 +52,7 @@ class Failure(ExplainedError):
     """The attempt cannot go on."""
 
 
-class Setback(Failure):
+class TransientFailure(Failure):
     """A failure that another attempt may well not have."""
 
 
@@ -51,6 +62,17 @@ class PeerLost(Exception):
 
 class Interrupted(Exception):
     """A stop was requested before training began, so there is nothing to save."""
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether another attempt may well not have this error."""
+    if isinstance(error, ExplainedError | PeerLost):
+        return isinstance(error, TransientFailure | PeerLost)
+    if isinstance(error, RuntimeError) and _HARDWARE.search(str(error)):
+        return True
+    if isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM:
+        return True
+    return error is not None and is_transient(error.__cause__)
 
 
 @contextmanager

@@ -43,11 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def building(target: Path) -> Iterator[Path]:
     """A folder to fill, which then becomes `target` durably. FileExistsError if that is taken."""
-    workshop = target.with_name(_PARTIAL + secrets.token_hex(8))
-    folder = workshop / _CONTENTS
+    staging = target.with_name(_PARTIAL + secrets.token_hex(8))
+    folder = staging / _CONTENTS
     try:
         folder.mkdir(parents=True)
-        (workshop / _OWNER).write_text(ProcessId.of(os.getpid()).model_dump_json())
+        (staging / _OWNER).write_text(ProcessId.of(os.getpid()).model_dump_json())
         yield folder
         for path in [*folder.iterdir(), folder]:
             sync(path)
@@ -59,7 +59,7 @@ def building(target: Path) -> Iterator[Path]:
             raise
         sync(target.parent)
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def remove_atomically(folder: Path) -> None:

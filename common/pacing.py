@@ -1,12 +1,11 @@
-"""Saying how far long work has come, without flooding a log."""
+"""Lengths of time for people, and saying how far long work has come without flooding a log."""
 
 import logging
 import time
 
-from common.durations import duration
-
+# What the time of a step goes to. `other` is evaluation and previews.
+TIME_PARTS = ("data", "computing", "waiting", "saving", "other")
 _SECONDS_BETWEEN_LINES = 10.0
-
 log = logging.getLogger("anyrank")
 
 
@@ -24,3 +23,13 @@ class Pace:
             left = duration((now - self._began) * (self.total - done) / (done - first))
             log.info("%s: %s of %s, %s left", self.label, f"{done:,}", f"{self.total:,}", left)
             self._last_line = now
+
+
+def duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d {hours % 24}h"
+    return (
+        f"{hours}:{minutes:02d}:{whole_seconds:02d}" if hours else f"{minutes}:{whole_seconds:02d}"
+    )

@@ -1,1 +1,1 @@
-"""The `anyrank` command, with a file for each subcommand. Nothing here imports torch early."""
+"""The `anyrank` command and the Slurm job. Nothing here imports torch early."""

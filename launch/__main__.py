@@ -1,3 +1,3 @@
-from launch.commands import main
+from launch.app import main
 
 main()

@@ -20,15 +20,15 @@ from common.errors import ExitStatus, Refusal
 from common.identity import RELAUNCH_VARIABLE
 from common.runs.outcome import OUTCOME_VARIABLE, Outcome
 from common.runs.remote.folder import open_run
-from launch import allocation
-from launch.allocation import requeue_target as requeue_target
-from launch.deputy import Deputies
 from launch.flag_words import values_of, without
-from launch.inherited import misleading
 from launch.lookup import split_trainer
-from launch.rank_command import srun_command as srun_command
 from launch.refusing import refusing
 from launch.scripts import RUNNER
+from launch.slurm import allocation
+from launch.slurm.allocation import requeue_target
+from launch.slurm.inherited import misleading
+from launch.slurm.rank_command import srun_command
+from launch.slurm.requeue_watcher import RequeueWatchers
 from launch.sweep import Sweep
 
 MOST_REQUEUES = 100
@@ -55,7 +55,7 @@ def main(words: list[str]) -> None:
     if "SLURM_CPUS_PER_TASK" in env:
         # srun does not inherit it.
         env.setdefault("SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"])
-    job, deputies = dict(env), Deputies()
+    job, deputies = dict(env), RequeueWatchers()
     atexit.register(deputies.dismiss)
     for restarts in itertools.count(1):
         deputies.keep_posted(job)

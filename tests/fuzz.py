@@ -21,9 +21,9 @@ import torch
 
 from common.data.shards import tars
 from common.distributed.hostlist import expand_counts, expand_hosts
-from common.distributed.weights import read_weights
 from common.errors import Refusal
 from common.foreign.pickled_modules import read_modules, read_torch_archive
+from common.foreign.weights import read_weights
 from common.pictures.data.sources.labels import parse_dataset_json
 from common.pictures.data.sources.matching import Matcher
 from common.pictures.data.sources.tables import parse_table

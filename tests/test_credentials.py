@@ -11,8 +11,8 @@ import pytest
 
 import anyrank as api
 from common.credentials import without_credentials
+from common.engine import plan, run_writer
 from common.runs import manifest
-from common.training import plan, run_writer
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of
 from tests.support.scripts import loop

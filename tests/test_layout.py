@@ -28,9 +28,14 @@ ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
 OPEN_TO_TRAINERS = ("common.nn.", "common.pictures.", "common.foreign.")
 # What the bundled trainers borrow besides. This list may only get shorter.
 BORROWED = {
-    *("common.data.arrays", "common.data.cache", "common.data.order", "common.data.shared_rows"),
+    *(
+        "common.data.cache.rows",
+        "common.data.cache.cache",
+        "common.data.order",
+        "common.data.cache.shared_rows",
+    ),
     *("common.distances", "common.extras", "common.files", "common.pacing", "common.text"),
-    *("common.distributed.signals", "common.distributed.weights"),
+    *("common.distributed.signals", "common.foreign.weights"),
     *("common.settings.documents", "common.settings.layers", "common.settings.schema"),
 }
 
@@ -66,7 +71,7 @@ def test_imports_run_downward():
     }
     assert upward == {
         ("anyrank.__init__", "trainers.load_generator"),
-        ("anyrank.__main__", "launch.commands"),
+        ("anyrank.__main__", "launch.app"),
     }
 
 
@@ -95,8 +100,8 @@ def test_no_test_module_imports_another():
 
 def test_the_command_starts_without_torch():
     code = (
-        "import sys, launch.commands, launch.job, common.training.command; "
-        "launch.commands.make_app(); exit('torch' in sys.modules)"
+        "import sys, launch.app, launch.job, common.training.command; "
+        "launch.app.make_app(); exit('torch' in sys.modules)"
     )
     assert subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY).returncode == 0
 
@@ -109,10 +114,8 @@ def test_help_lists_every_command_without_importing_one():
         return done.stdout, done.stderr
 
     quick, imports = help_of("-X", "importtime", "-m", "anyrank")
-    whole, _ = help_of(
-        "-c", "from launch.commands import make_app; make_app()(prog_name='anyrank')"
-    )
+    whole, _ = help_of("-c", "from launch.app import make_app; make_app()(prog_name='anyrank')")
     assert quick == whole
     assert "verify" in quick
-    assert "launch.commands" in imports
+    assert "launch.app" in imports
     assert "pydantic" not in imports

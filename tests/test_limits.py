@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from common.distributed.hostlist import expand_counts, expand_hosts
-from common.distributed.weights import read_weights
 from common.errors import Refusal
 from common.foreign.pickled_modules import read_modules, read_torch_archive
+from common.foreign.weights import read_weights
 from common.pictures.data.sources.labels import parse_dataset_json
 from common.settings import layers
 from common.settings.documents import parse_value, read_document

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import parse_args
 
-import launch.run
+import launch.commands.run
 from anyrank.script import main as start_script
 from common.distributed.signals import stop_request
 from common.settings.flags import parse_flags
@@ -138,10 +138,14 @@ class Reader:
         elif name == "run":
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(
-                    launch.run, "_torchrun", lambda words, _: self.follow(["torchrun", *words])
+                    launch.commands.run,
+                    "_torchrun",
+                    lambda words, _: self.follow(["torchrun", *words]),
                 )
-                patch.setattr(launch.run.signal, "signal", lambda *_: None)
-                patch.setattr(launch.run.os, "environ", dict(launch.run.os.environ))
+                patch.setattr(launch.commands.run.signal, "signal", lambda *_: None)
+                patch.setattr(
+                    launch.commands.run.os, "environ", dict(launch.commands.run.os.environ)
+                )
                 anyrank(name, *words)
         elif name == "submit":
             script = anyrank(name, *with_flags(words, "--dry-run")).output

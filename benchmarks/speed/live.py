@@ -8,13 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from common.distributed.world import World
+from common.engine.loop import Loop
+from common.engine.plan import Plan
+from common.engine.run_writer import RunWriter
+from common.engine.session import set_up
 from common.monitoring.console import Console
 from common.settings.flags import Request
 from common.settings.layers import as_layer
-from common.training.loop import Loop
-from common.training.plan import Plan
-from common.training.run_writer import RunWriter
-from common.training.session import set_up
 from trainers import TRAINERS
 
 _ENDLESS = (

@@ -16,8 +16,8 @@ from common.data.loader import Loader
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
+from common.engine.loop import Loop
 from common.step.step import Step
-from common.training.loop import Loop
 
 _SHORTEST_TURN = 1.0
 _LOADER_STEPS = 200

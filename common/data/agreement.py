@@ -17,7 +17,7 @@ from common.data.order import sample_indices
 from common.data.processes import ReadingProcesses
 from common.distributed.world import World
 from common.errors import Refusal
-from common.step.digests import digest_of
+from common.state.digests import digest_of
 from common.text import some_of
 
 # Each round reads twice as much as the last. None begins after this many seconds.

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils import data as torch_data
 
 from common.data.dataset import Dataset
-from common.data.sampling import Weighted
+from common.data.order import Weighted
 from common.data.shards.dataset import Shards
 from common.data.streams.dataset import Stream
 from common.data.torch_data import TorchData

@@ -19,8 +19,8 @@ from common.distributed.activity import doing
 from common.distributed.world import World
 from common.errors import Failure
 from common.settings.run import RunSettings, is_among
+from common.state.progress import StreamPlace
 from common.step.batches import map_tensors, to_device
-from common.step.progress import StreamPlace
 from common.step.seeds import seed_for
 from common.text import some_of
 

@@ -16,9 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from common.distributed.diagnosis import is_transient
 from common.distributed.signals import STOP_SIGNALS
-from common.errors import ExplainedError, Setback
+from common.errors import ExplainedError, TransientFailure, is_transient
 
 
 class Reader(Protocol):
@@ -44,7 +43,7 @@ class ReadingProcesses:
             # The others ignore the pool's TERM, and may wait for a lock that the dead one held.
             for reader in self._readers:
                 reader.kill()
-            raise Setback(
+            raise TransientFailure(
                 "A process that reads the data was killed, or crashed.",
                 "If memory ran out, lower data.workers. The same command resumes.",
             ) from None
@@ -93,5 +92,7 @@ def _read(wanted: Any, rng: np.random.Generator | None) -> bytes:
         said = f"{type(error).__name__}: {error}"
         hint = "data.workers=0 reads it in the training process"
         if is_transient(error):
-            raise Setback(f"Reading the data raised {said}.", "Check the file system.") from None
+            raise TransientFailure(
+                f"Reading the data raised {said}.", "Check the file system."
+            ) from None
         raise RuntimeError(f"reading the data raised {said} ({hint})") from error

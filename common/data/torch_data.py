@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from common.data.dataset import Dataset
 from common.data.generators import generators_in, seeded_too
-from common.data.sampling import ByLength, InOrder, Weighted
+from common.data.order import ByLength, InOrder, Weighted
 from common.errors import Refusal
 from common.step.seeds import seeded
 

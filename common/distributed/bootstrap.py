@@ -30,7 +30,7 @@ def bootstrap(
     collective_timeout: float = 1800,
     refusal: Refusal | None = None,
     share_gpus: bool = False,
-    board: tuple[str, int] = ("", 0),
+    peer_server: tuple[str, int] = ("", 0),
 ) -> World:
     """Join the other ranks under torchrun, srun or mpirun, or run alone.
 
@@ -50,7 +50,11 @@ def bootstrap(
     except Refusal as error:
         refusal = error
     member = _member_on(name).model_copy(
-        update={"refusal": refusal and refusal.args, "shares_gpu": share_gpus, "board": board}
+        update={
+            "refusal": refusal and refusal.args,
+            "shares_gpu": share_gpus,
+            "peer_server": peer_server,
+        }
     )
     if placement.world_size == 1:
         refuse_together([member])

@@ -39,7 +39,7 @@ def in_chunks(
     while start < count:
         pace.reached(start)
         with watched_work(label):
-            parcels = world.repeating(next_chunks)
+            parcels = world.retry_on_peer_loss(next_chunks)
         if reasons := [reason for _, reason in parcels if reason]:
             raise Interrupted(reasons[0])
         start += size * len(parcels)
@@ -73,7 +73,7 @@ def for_main(
     while done < len(chunks):
         pace.reached(chunks[done].start)
         with watched_work(label):
-            count, results = world.repeating(next_round)
+            count, results = world.retry_on_peer_loss(next_round)
         done += count
         yield results
         if done < len(chunks):

@@ -1,13 +1,16 @@
 """Where this process stands among the others, read from its environment."""
 
+import os
 import sys
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import psutil
+
 from common.distributed.hostlist import expand_counts, expand_hosts
-from common.distributed.slurm_step import is_srun_task
 from common.errors import Refusal
 
 Environment = Mapping[str, str]
@@ -27,6 +30,8 @@ _OTHER_LAUNCHES = {
     **dict.fromkeys(("WORLD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE"), "1"),
     **dict.fromkeys(("RANK", "LOCAL_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"), "0"),
 }
+# Slurm numbers its batch, extern and interactive steps from here. They are no parallel launch.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -216,3 +221,20 @@ def _port(env: Environment, slot: int | None = None) -> int:
     if not 0 < port < 65536:
         raise Refusal(f"MASTER_PORT is {port}.", "Choose a port between 1024 and 65535.")
     return port
+
+
+def is_srun_task(env: Mapping[str, str]) -> bool:
+    """A batch script has SLURM_PROCID too, and all the rest if it was submitted from a step."""
+    step = env.get("SLURM_STEP_ID", "")
+    if not ("SLURM_STEP_NUM_TASKS" in env and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP):
+        return False
+    if env.get("SLURM_PROCID", "0") != "0":
+        return True
+    # `srun --pty` runs one shell, whose own sruns inherit this but have no terminal.
+    is_shell = "SLURM_PTY_PORT" in env
+    with suppress(KeyError, ValueError, psutil.Error):
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        is_shell = is_shell and task.pid != os.getpid() and task.terminal() is not None
+        # Its parent's title is "slurmstepd: [JOB.STEP]".
+        is_shell |= ".batch" in " ".join(psutil.Process(task.ppid()).cmdline())
+    return not is_shell

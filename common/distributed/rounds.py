@@ -7,15 +7,35 @@ more than one round apart, and if one of them is ahead, all the others hold the 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from common.distributed.notes import Answer
+from pydantic import BaseModel
+
 from common.errors import PeerLost
+
+
+class Incident(BaseModel, frozen=True):
+    headline: str
+    details: str = ""
+    # Hangs, lost ranks and broken hardware may well not recur; an exception will.
+    transient: bool = False
+    is_refusal: bool = False
+
+
+class WaitPoint(BaseModel, frozen=True):
+    """Where a rank has stopped to wait for a decision."""
+
+    # The number of the round that it is in. None if what it was doing cannot be repeated.
+    position: int | None = None
+    last_votes: list[bool] = []
+    # The step whose whole state it holds, if that is newer than the last save.
+    whole_step: int | None = None
+    error: Incident | None = None
 
 
 class Rounds:
     def __init__(self, vote: Callable[[Sequence[bool]], list[bool]]) -> None:
         self.vote = vote
         # Regroups, and returns the answer of the rank that was furthest. None: nobody takes over.
-        self.recover: Callable[[Answer], Answer] | None = None
+        self.recover: Callable[[WaitPoint], WaitPoint] | None = None
         self.position = 0
         self.last_votes: list[bool] = []
         self.is_open = False
@@ -56,7 +76,9 @@ class Round:
                     return False
             elif not isinstance(error, PeerLost):
                 return False
-            furthest = self._recover(Answer(position=rounds.position, last_votes=rounds.last_votes))
+            furthest = self._recover(
+                WaitPoint(position=rounds.position, last_votes=rounds.last_votes)
+            )
             if furthest.position == rounds.position:
                 rounds.position -= 1
             else:

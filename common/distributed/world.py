@@ -19,8 +19,8 @@ from common.distributed.activity import waiting_for_peers
 from common.distributed.cpus import Cpus
 from common.distributed.environment import Placement
 from common.distributed.rounds import Rounds
-from common.distributed.weights import read_weights
 from common.errors import ExplainedError, Interrupted, PeerLost
+from common.foreign.weights import read_weights
 from common.identity import JobId, ProcessId
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Member(BaseModel, frozen=True):
     address: str = "127.0.0.1"
     refusal: tuple[str, str] | None = None
     shares_gpu: bool = False
-    board: tuple[str, int] = ("", 0)
+    peer_server: tuple[str, int] = ("", 0)
     cpus: Cpus = Field(default_factory=Cpus.of_this_process)
 
 
@@ -50,7 +50,7 @@ class World:
     # Decisions travel over gloo even beside NCCL, so that they never wait for the GPU.
     host_group: dist.ProcessGroup | None = None
     # Counts the takeovers, each of which leaves fewer ranks and numbers them anew.
-    generation: int = field(default=0, init=False)
+    takeovers: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self.rounds = Rounds(self.any)
@@ -203,7 +203,7 @@ class World:
         raw = self.broadcast_(sent if is_source else sent.new_empty(length), source)
         return value if is_source else pickle.loads(raw.numpy().tobytes())
 
-    def repeating(self, work: Callable[[], T]) -> T:
+    def retry_on_peer_loss(self, work: Callable[[], T]) -> T:
         """Joint work that, if ranks are lost in it, the others do again."""
         while True:
             with self.rounds.round() as turn:
@@ -253,7 +253,7 @@ class World:
             groups.break_gloo(self.host_group or dist.group.WORLD)
             for subgroup in self.subgroups.values():
                 groups.break_gloo(subgroup.host)
-            if self.host_group and not self.generation:
+            if self.host_group and not self.takeovers:
                 groups.abort_nccl()
 
     def shrink(
@@ -268,10 +268,10 @@ class World:
         self.subgroups = subgroups or {}
         self.placement = replace(self.placement, rank=rank, world_size=len(members))
         self.members, self.host_group, self._is_severed = members, group, False
-        self.generation += 1
+        self.takeovers += 1
 
     def close(self) -> None:
-        if self.size > 1 and not (self._is_severed or self.generation) and dist.is_initialized():
+        if self.size > 1 and not (self._is_severed or self.takeovers) and dist.is_initialized():
             groups.destroy_default()
 
     def __enter__(self) -> "World":
@@ -284,7 +284,7 @@ class World:
 
     def _sendable(self, tensor: Tensor) -> Tensor:
         """Survivors, and ranks that share a card, have only gloo, which is surest on the host."""
-        return tensor.cpu() if self.generation or self.members[0].shares_gpu else tensor
+        return tensor.cpu() if self.takeovers or self.members[0].shares_gpu else tensor
 
     def _group_for(self, tensor: Tensor) -> Any:
         return (self.host_group if tensor.device.type == "cpu" else None) or dist.group.WORLD

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.distributed.weights import read_weights
 from common.errors import Refusal
 from common.foreign.pretrained import find_on_hub
+from common.foreign.weights import read_weights
 from common.nn.constants import constant
 
 BackboneName = Literal["efficientnet_lite0", "resnet18", "resnet50", "vgg16", "random"]

@@ -22,7 +22,7 @@ from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, PartReader, StoredModel
 from common.settings.run import RunSettings
 from common.step.kernels import without_tf32
-from common.training.sample_request import SampleRequest
+from common.training.requests import SampleRequest
 from common.training.trainer import Trainer
 
 

@@ -20,8 +20,8 @@ from common.runs.tensor_files import (
 from common.settings import layers
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
-from common.step.parts import Record
-from common.step.state import Tensors
+from common.state.parts import Record
+from common.state.state import Tensors
 
 
 def write_export(

@@ -19,11 +19,8 @@ from common.runs.lines import JsonLines
 from common.runs.outcome import Culprit
 from common.runs.scores import ScoreHistory
 
-# What the time of a step goes to. `other` is evaluation and previews.
-TIME_PARTS = ("data", "computing", "waiting", "saving", "other")
 
-
-class Doubt(BaseModel):
+class FailedCheck(BaseModel):
     """A spot check has failed. `after` is the last step that passed one, or 0."""
 
     cause: str
@@ -69,7 +66,7 @@ class Status(BaseModel):
     omissions: list[str] = []
     # The last step that passed a spot check, and the checks that failed.
     checked_step: int | None = None
-    doubts: list[Doubt] = []
+    doubts: list[FailedCheck] = []
     faulty: list[Culprit] = []
     # Seconds of a recent step, by what they went to, and who kept the others waiting.
     step_seconds: dict[str, float] = {}

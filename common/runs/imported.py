@@ -15,8 +15,8 @@ from common.settings.documents import dump_document
 from common.settings.layers import Layer, changes_from, flatten, validate
 from common.settings.run import RunSettings
 from common.settings.schema import Section
-from common.step.progress import Progress
-from common.step.state import Tensors
+from common.state.progress import Progress
+from common.state.state import Tensors
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,7 @@ from pathlib import Path
 from common.distributed.signals import stop_request
 from common.errors import Failure, Refusal
 from common.identity import JobId, ProcessId
-from common.runs.claims import (
-    EXPIRY_SECONDS as EXPIRY_SECONDS,
-    Claim as Claim,
-    Claims,
-    FolderClaims,
-    Holder as Holder,
-    State,
-)
+from common.runs.claims import EXPIRY_SECONDS, Claim, Claims, FolderClaims, Holder, State
 
 _LEAVING_SECONDS = 600.0
 

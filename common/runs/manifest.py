@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from common.credentials import without_credentials
 from common.errors import Refusal
 from common.files import sha256_of
-from common.step.progress import Progress
+from common.state.progress import Progress
 
 FORMAT_VERSION = 2
 # Only checkpoints of sharded models have it.

@@ -79,7 +79,7 @@ class StoredModel:
         It may also be a helper, such as an average. Frozen weights that the run did not save
         must be in it already.
         """
-        from common.runs.loading import load_into
+        from common.runs.tensor_files import load_into
 
         # An export does not know what its run called the generator.
         has_chief = self.is_export and part not in self.parts and GENERATOR in self.parts

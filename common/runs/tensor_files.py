@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.distributed.slices import fitted
 from common.errors import Refusal
@@ -20,9 +20,12 @@ from common.runs.checkpoints import Checkpoint
 from common.runs.frozen import CHECKSUM, FOLDER, STATE_FILE, find_frozen
 from common.runs.manifest import Manifest, parts_in
 from common.runs.sliced_files import sliced_in, unread
-from common.step.parts import Record
+from common.state.parts import Record, module_state
+from common.state.state import frozen_in, require_frozen
+from common.state.values import decode
 
 _SUFFIX = ".safetensors"
+T = TypeVar("T")
 
 
 def write_checkpoint(
@@ -145,3 +148,17 @@ def _refuse_lost(part: str, checksum: str) -> NoReturn:
         f"The frozen weights of {part}, {FOLDER}/{checksum}{_SUFFIX}, are missing or damaged.",
         f"They lie in the run folder: copy {FOLDER}/ along with a checkpoint.",
     )
+
+
+def load_into(held: T, folder: Path, part: str, tensors: dict[str, Tensor]) -> T:
+    record, host, target = read_records(folder).get(part, {}), torch.device("cpu"), cast(Any, held)
+    if not isinstance(held, nn.Module):
+        target.load_state_dict(decode(record["state"], tensors, host) if record else tensors)
+        return held
+    whole = frozen_in(held.state_dict(), record, without=tensors) | tensors
+    require_frozen(part, record, whole)
+    live = held.state_dict()
+    whole = {key: fitted(tensor, live.get(key)) for key, tensor in whole.items()}
+    held.load_state_dict(module_state(whole, record, host))
+    held.eval().requires_grad_(False)
+    return held

@@ -194,7 +194,7 @@ _ONCE_FREE = (
 )
 
 
-def namesakes(schema: type[RunSettings]) -> list[str]:
+def clashing_names(schema: type[RunSettings]) -> list[str]:
     """A trainer's own settings that have the name of one of ours, and another type."""
     found = []
     for name in _ONCE_FREE:
@@ -204,7 +204,9 @@ def namesakes(schema: type[RunSettings]) -> list[str]:
     return found
 
 
-def without_namesakes(settings: RunSettings) -> RunSettings:
-    """The settings as anyrank acts on them: its defaults stand in for a trainer's namesakes."""
-    defaults = {name: RunSettings.model_fields[name].default for name in namesakes(type(settings))}
+def without_clashing_names(settings: RunSettings) -> RunSettings:
+    """The settings as anyrank acts on them: its defaults replace a trainer's clashing ones."""
+    defaults = {
+        name: RunSettings.model_fields[name].default for name in clashing_names(type(settings))
+    }
     return settings.model_copy(update=defaults) if defaults else settings

@@ -13,7 +13,7 @@ from common.step.effects import in_backward
 from common.walking import reachable
 
 if TYPE_CHECKING:
-    from common.sharding.traffic import Traffic
+    pass
 
 
 def tensors_in(held: object) -> list[Tensor]:
@@ -23,11 +23,11 @@ def tensors_in(held: object) -> list[Tensor]:
 class Block:
     """The parameters that are gathered, and whose gradients are scattered, together."""
 
-    def __init__(self, module: Any, name: str, traffic: "Traffic") -> None:
+    def __init__(self, module: Any, name: str, collectives: "GroupCollectives") -> None:
         self.module = module
         self.name = name
-        self.traffic = traffic
-        self.number = traffic.add(self)
+        self.collectives = collectives
+        self.number = collectives.add(self)
         self._group = group = module._get_fsdp_state()._fsdp_param_group
         self._sending: list[int] = []
         self._is_watched = False
@@ -104,7 +104,7 @@ class Block:
         """FSDP2 scatters the gradients that the phase wants, but the phase keeps their sum."""
         self._is_watched, wholes = False, self._wholes()
         found = {place: p.grad for place, p in wholes.items() if p.grad is not None}
-        self._sending = self.traffic.wanted_of(self, found)
+        self._sending = self.collectives.wanted_of(self, found)
         for place in found.keys() - self._sending:
             wholes[place].grad = None
         del found
@@ -191,9 +191,9 @@ class _Collective:
 
 class _Gathering(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self.block.traffic.gather(self.block, input_tensor, output_tensor)
+        self.block.collectives.gather(self.block, input_tensor, output_tensor)
 
 
 class _Scattering(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self.block.traffic.scatter(self.block, self.block._sending, input_tensor)
+        self.block.collectives.scatter(self.block, self.block._sending, input_tensor)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from common.distributed.slices import is_sharded, local, rows_of, sharded_like
 from common.errors import Failure, PeerLost
-from common.sharding.traffic import Traffic
+from common.sharding.collectives import GroupCollectives
 
 aten = torch.ops.aten
 _DRAWS = (
@@ -41,8 +41,8 @@ _REDISTRIBUTE = DTensor.redistribute
 
 
 class Guards:
-    def __init__(self, traffic: Traffic) -> None:
-        self.traffic = traffic
+    def __init__(self, collectives: GroupCollectives) -> None:
+        self.collectives = collectives
         # In an order that depends on the number of ranks.
         self.has_summed = False
         dispatcher: Any = DTensor._op_dispatcher
@@ -65,7 +65,9 @@ class Guards:
         with suppress(PeerLost):  # The next collective takes that up.
             self._join(placement)
         own = own if len(own) else own.new_zeros(1)
-        shares = self.traffic.world.repeating(lambda: self.traffic.peers.within.gather(own))
+        shares = self.collectives.world.retry_on_peer_loss(
+            lambda: self.collectives.peers.within.gather(own)
+        )
         if placement.is_shard():
             return shares[0].item()
         if hasattr(placement, "norm_type"):
@@ -95,7 +97,7 @@ class Guards:
         return _REDISTRIBUTE(tensor, *given, **named)
 
     def _join(self, placement: Any) -> None:
-        self.traffic.require_all()
+        self.collectives.require_all()
         self.has_summed |= placement.is_partial() and placement.reduce_op not in ("max", "min")
 
 

@@ -16,28 +16,28 @@ from torch.optim.optimizer import (
 )
 
 from common.distributed.slices import fitted, is_sharded, local, rows_of
-from common.distributed.subworlds import divide
 from common.distributed.world import World
 from common.errors import PeerLost, Refusal
 from common.sharding.alignment import Aligned, needs_alignment
 from common.sharding.blocks import Block, tensors_in
+from common.sharding.collectives import GroupCollectives
 from common.sharding.guards import Guards
 from common.sharding.phase import ShardedPhase
-from common.sharding.traffic import Traffic
-from common.step.digests import digest_of_summary, summary_of_slice
+from common.sharding.subworlds import divide
+from common.state.digests import digest_of_summary, summary_of_slice
 
 
 class ShardedModels:
     def __init__(self, world: World, group_size: int, deterministic: bool) -> None:
         self.world = world
         self.mesh = DeviceMesh.from_group(divide(world, group_size), world.device.type)
-        self.traffic = Traffic(world)
-        self.guards = Guards(self.traffic)
+        self.collectives = GroupCollectives(world)
+        self.guards = Guards(self.collectives)
         self.make_phase = partial(ShardedPhase, self)
         # The phases that keep a micro-batch's slices apart until it has ended.
         self.holding: set[str] = set()
         self.awaits_update = False
-        world.before_collective = self.traffic.settle
+        world.before_collective = self.collectives.serve_until_idle
         self._aligns = deterministic and world.device.type == "cpu"
         self._updating = ExitStack()
         # Attributes of modules that are not the user's.
@@ -66,7 +66,7 @@ class ShardedModels:
             except (ValueError, NotImplementedError) as error:
                 raise Refusal(f"{called} cannot be sharded: {error}", "Change that.") from None
             if Block.has_parameters(block):
-                _require_one_type(Block(block, called, self.traffic))
+                _require_one_type(Block(block, called, self.collectives))
             after_each()
         if hasattr(type(model), "generate"):  # That of peft goes round its forward().
             register_fsdp_forward_method(model, "generate")
@@ -80,10 +80,10 @@ class ShardedModels:
 
     def digest_of(self, tensor: Tensor) -> str:
         """That of the whole. Call this on every rank."""
-        self.traffic.settle()
+        self.collectives.serve_until_idle()
         start = rows_of(tensor).start * tensor.shape[1:].numel() * tensor.element_size()
         parts = summary_of_slice(local(tensor), start, tensor.numel() * tensor.element_size())
-        columns, tail = (self.traffic.peers.within.gather(part).sum(0) for part in parts)
+        columns, tail = (self.collectives.peers.within.gather(part).sum(0) for part in parts)
         return digest_of_summary(torch.cat([columns.view(torch.uint8), tail[:-1].byte()]))
 
     @contextmanager
@@ -93,7 +93,7 @@ class ShardedModels:
             with suppress(*[PeerLost] * bool(self.world.rounds.recover)):
                 yield
         finally:
-            for block in self.traffic.blocks:
+            for block in self.collectives.blocks:
                 block.reset()
 
     def close(self) -> None:
@@ -101,13 +101,13 @@ class ShardedModels:
         for hook in self._hooks:
             hook.remove()
         with suppress(PeerLost):
-            self.traffic.settle()
+            self.collectives.serve_until_idle()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self.awaits_update:
             self.awaits_update = False
             with suppress(PeerLost):  # The next collective takes that up.
-                self.traffic.settle()
+                self.collectives.serve_until_idle()
         if self._aligns and needs_alignment(optimizer):
             self._updating.enter_context(Aligned())  # type: ignore[no-untyped-call]
 

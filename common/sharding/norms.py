@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from common.distributed.slices import local
-from common.distributed.subworlds import Subworld
-from common.step.norms import norms_of
+from common.sharding.subworlds import Subworld
+from common.step.gradients import norms_of
 
 _NUMBERS_AT_ONCE = 1 << 22
 

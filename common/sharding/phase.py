@@ -15,12 +15,11 @@ from common.distributed.slices import is_sharded, local, sharded_like
 from common.errors import Failure, Refusal
 from common.settings.run import is_among
 from common.sharding.blocks import Block
+from common.sharding.collectives import Sent
 from common.sharding.norms import sharded_norms
 from common.sharding.sums import SliceSum
-from common.sharding.traffic import Sent
-from common.step.gradients import Gradients, LeafGradients
+from common.step.gradients import Gradients, LeafGradients, norms_of, total_of
 from common.step.micro_batch import Loss, MicroBatch
-from common.step.norms import norms_of, total_of
 from common.step.overlap import CHANGED
 from common.step.phase import Phase
 from common.step.report_pool import Pooled
@@ -34,8 +33,8 @@ class ShardedPhase(Phase):
     def __init__(self, models: "ShardedModels", *arguments: Any) -> None:
         super().__init__(*arguments)
         self.models = models
-        self.traffic = models.traffic
-        self.peers = peers = models.traffic.peers
+        self.collectives = models.collectives
+        self.peers = peers = models.collectives.peers
         self.sharded = {name: p for name, p in self.parameters.items() if is_sharded(p)}
         whole = {name: p for name, p in self.parameters.items() if name not in self.sharded}
         count, least, make_sum = self.sum.count, self.gradients.least_dtype, type(self.sum)
@@ -44,7 +43,7 @@ class ShardedPhase(Phase):
         names, holds = {p: name for name, p in self.sharded.items()}, self.name in models.holding
         self._sums = {
             block: SliceSum(block, found, make_sum(peers.across, count), least, holds)
-            for block in self.traffic.blocks
+            for block in self.collectives.blocks
             if (found := {n: names[p] for n, p in enumerate(block.parameters) if p in names})
         }
         self._turns: list[Pooled] = []
@@ -67,12 +66,12 @@ class ShardedPhase(Phase):
         self._sums[block].receive(by_rank)
 
     def micro_batches(self, may_be_edited: bool = True) -> Generator[MicroBatch, None, None]:
-        self.traffic.settle()
-        self.traffic.receiver = self
+        self.collectives.serve_until_idle()
+        self.collectives.receiver = self
         try:
             yield from super().micro_batches(may_be_edited)
         finally:
-            self.traffic.receiver = None
+            self.collectives.receiver = None
 
     def backward(self, micro: MicroBatch, loss: Loss | None, retain_graph: bool = False) -> None:
         self._is_in_own_backward = True
@@ -93,10 +92,12 @@ class ShardedPhase(Phase):
         found = [p.grad for p in self.parameters.values() if p.grad is not None]
 
         def of_sharded() -> list[Tensor]:
-            self.traffic.settle()
-            return sharded_norms(list(filter(is_sharded, found)), self.traffic.peers.within, exact)
+            self.collectives.serve_until_idle()
+            return sharded_norms(
+                list(filter(is_sharded, found)), self.collectives.peers.within, exact
+            )
 
-        sharded = iter(self.context.world.repeating(of_sharded))
+        sharded = iter(self.context.world.retry_on_peer_loss(of_sharded))
         whole = iter(norms_of([g for g in found if not is_sharded(g)], exact))
         return total_of([next(sharded if is_sharded(g) else whole) for g in found], self.device)
 
@@ -117,7 +118,7 @@ class ShardedPhase(Phase):
         self._end_of_share()
 
     def _micro_batch(self, index: int, data: Any) -> MicroBatch:
-        for block in self.traffic.blocks:
+        for block in self.collectives.blocks:
             block.begin_micro_batch()
         return super()._micro_batch(index, data)
 
@@ -132,7 +133,7 @@ class ShardedPhase(Phase):
         return super()._take(micro)
 
     def _end_turn(self, turn: range, whole: Gradients, weight: float) -> None:
-        weights = self.traffic.settle(weight)
+        weights = self.collectives.serve_until_idle(weight)
         for of_block in self._sums.values():
             of_block.end_turn(weights)
         if any(of_block.is_spoilt for of_block in self._sums.values()):
@@ -153,7 +154,7 @@ class ShardedPhase(Phase):
             self.sum.add(index, gradients)
 
     def _pool(self) -> Pooled:
-        self.traffic.settle()
+        self.collectives.serve_until_idle()
         rows: dict[str, list[Tensor]] = {}
         for key, part in (item for turn in self._turns for item in turn.rows.items()):
             rows.setdefault(key, []).append(part)
@@ -163,7 +164,7 @@ class ShardedPhase(Phase):
         joined = {key: torch.cat(parts) for key, parts in rows.items()}
         pooled = self.peers.pool_across.pool(joined, derived, touched, self.name)
         for address in pooled.derived:
-            owner = getattr(self.context.addresses.method(address), "__self__", None)
+            owner = getattr(self.context.names.method(address), "__self__", None)
             if isinstance(owner, nn.Module) and any(map(is_sharded, owner.parameters())):
                 raise Refusal(
                     f"{address} is computed once_per_phase, from weights that are sharded.",

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from common.distributed.slices import is_sharded
-from common.distributed.subworlds import group_size_for
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.sharding.disk import OnDisk
 from common.sharding.optimizers import require_elementwise
-from common.step.addresses import Addresses
-from common.step.digests import digest_of
+from common.sharding.subworlds import group_size_for
+from common.state.digests import digest_of
+from common.state.names import StateNames
 
 if TYPE_CHECKING:
     from common.sharding.models import ShardedModels
@@ -66,16 +66,16 @@ class Sharding:
             else digest_of(tensor)
         )
 
-    def require_usable(self, addresses: Addresses) -> None:
-        sharded = {name for p, name in addresses.parameters.items() if hasattr(p, "device_mesh")}
+    def require_usable(self, state_names: StateNames) -> None:
+        sharded = {name for p, name in state_names.parameters.items() if hasattr(p, "device_mesh")}
         if sharded and not self.models:
             raise Refusal(
                 f"{min(sharded)} was sharded by FSDP2 or DTensor directly.",
                 "Use run.shard(model, blocks=[...]) instead, which builds on them.",
             )
-        for optimizer in addresses.optimizers if sharded else ():
-            if sharded.intersection(addresses.names_in(optimizer)):
-                require_elementwise(addresses.part_names[id(optimizer)], optimizer)
+        for optimizer in state_names.optimizers if sharded else ():
+            if sharded.intersection(state_names.names_in(optimizer)):
+                require_elementwise(state_names.part_names[id(optimizer)], optimizer)
 
     @contextmanager
     def for_trainers(self) -> Iterator[None]:

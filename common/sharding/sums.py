@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from common.sharding.blocks import Block
-from common.sharding.traffic import Sent
+from common.sharding.collectives import Sent
 from common.step.gradients import Gradients, added
 from common.step.sums import GradientSum
 

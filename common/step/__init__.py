@@ -1,1 +1,1 @@
-"""One training step, the same on any number of processes. It knows no run folder or Trainer."""
+"""One step, which is the same on any number of ranks. With engine/, this is the core."""

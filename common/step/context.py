@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 import torch
 
+from common.compile.modules import Compiler
+from common.compile.traced_phases import PhaseTracer
 from common.distributed.world import World
-from common.step.addresses import Addresses
-from common.step.compiling import Compiler
-from common.step.inspecting import Inspector
+from common.state.names import StateNames
+from common.state.progress import Progress
+from common.step.inspector import Inspector
 from common.step.overlap import Forecast
-from common.step.progress import Progress
 from common.step.report_pool import ReportPool
 from common.step.schedule import Schedule
 from common.step.stock_layers import StockLayers
-from common.step.traced_phases import PhaseTracer
 
 # A rank's micro-batches of one global batch, by index.
 Share = Mapping[int, Any]
@@ -51,7 +51,7 @@ class StepSettings(Protocol):
 class StepContext:
     world: World
     settings: StepSettings
-    addresses: Addresses
+    names: StateNames
     progress: Progress
     autocasts: bool = True
     compiler: Compiler | None = None
@@ -72,14 +72,14 @@ class StepContext:
 
     def __post_init__(self) -> None:
         self.reports = ReportPool(self.world)
-        self.stock_layers = StockLayers(self.addresses.modules.values())
-        self.addresses.add("(stock layers)", self.stock_layers)
+        self.stock_layers = StockLayers(self.names.modules.values())
+        self.names.add("(stock layers)", self.stock_layers)
 
     def forecast_for(self, phase: str, repeat: int) -> Forecast | None:
         """None where the sum is not to overlap with the backward pass."""
         world, settings = self.world, self.settings
         # Batch norm's collectives would mix with the sum's, and a traced phase is one call.
-        is_possible = not (settings.sync_batch_norm or self.tracer or world.generation)
+        is_possible = not (settings.sync_batch_norm or self.tracer or world.takeovers)
         if world.size > 1 and not self.make_phase and settings.overlap and is_possible:
             return self.forecasts.setdefault((phase, repeat), Forecast())
         return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.distributed.world import World
-from common.step.addresses import Addresses
+from common.state.names import StateNames
 
 TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
 # A key, its rows, and whether they were reported in a backward pass.
@@ -27,7 +27,7 @@ def report(receiver: Callable[[Tensor], None], rows: Tensor, *, on_host: bool = 
     With `on_host` they arrive as float32 on the CPU, without a further wait for the GPU.
     """
     if effects := _active():
-        address = effects.addresses.of_method(receiver)
+        address = effects.names.of_method(receiver)
         effects.add_rows(TO_HOST + address if on_host else address, rows)
 
 
@@ -40,7 +40,7 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
     effects = _active()
     if effects is None or effects.deriving:
         return derive()
-    return effects.leaf(effects.addresses.of_method(derive))
+    return effects.leaf(effects.names.of_method(derive))
 
 
 def on_commit(update: Callable[[], object]) -> None:
@@ -62,12 +62,12 @@ class Effects:
 
     def __init__(
         self,
-        addresses: Addresses,
+        state_names: StateNames,
         device: torch.device,
         batch_norm_world: World | None,
         round_deriving: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.addresses = addresses
+        self.names = state_names
         self.device = device
         self.batch_norm_world = batch_norm_world
         self.round_deriving = round_deriving
@@ -91,7 +91,7 @@ class Effects:
     def leaf(self, address: str) -> Tensor:
         """A stand-in for a derived tensor, at which the micro-batches' backward passes end."""
         if address not in self.leaves:
-            derive: Any = self.addresses.method(address)
+            derive: Any = self.names.method(address)
             self.deriving = address
             with (
                 torch.enable_grad(),

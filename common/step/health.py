@@ -5,10 +5,9 @@ import math
 from typing import Any
 
 from common.errors import Failure
-from common.spikes import GRADIENT_NORM, Level
+from common.state.loss_history import GRADIENT_NORM, Level, Trend
+from common.state.progress import UNASKED
 from common.step.context import StepContext
-from common.step.divergence import Trend
-from common.step.progress import UNASKED
 
 log = logging.getLogger("anyrank")
 

@@ -14,11 +14,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from common.distributed.sender import Sender
 from common.distributed.world import World
 from common.step.effects import Effects
 from common.step.gradients import Gradients, LeafGradients
 from common.step.micro_batch import MicroBatch
+from common.step.sender import Sender
 from common.step.sums import FlatLayout, GradientSum
 
 # The key of the rows in which ranks say whether a gradient changed after it was taken as final.

@@ -11,29 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from common.compile.tracing import is_tracing, untraced
 from common.distributed.activity import doing, waiting_for_peers
 from common.distributed.slices import local
 from common.errors import Refusal
 from common.settings.run import is_among
-from common.step.context import StepContext as StepContext
+from common.step.context import StepContext
 from common.step.effects import TO_HOST, Effects
-from common.step.gradients import Gradients, LeafGradients
+from common.step.gradients import Gradients, LeafGradients, clip_, norms_of, total_of
 from common.step.health import Health
-from common.step.inspecting import Extras, Inspector
-from common.step.micro_batch import (
-    LOGGED,
-    WEIGHT,
-    WEIGHTED,
-    Loss as Loss,
-    MicroBatch as MicroBatch,
-    means_of,
-)
-from common.step.norms import clip_, norms_of, total_of
+from common.step.inspector import Extras, Inspector
+from common.step.micro_batch import LOGGED, WEIGHT, WEIGHTED, Loss, MicroBatch, means_of
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
 from common.step.sums import AllReduceSum, FlatLayout, TreeSum
-from common.step.tracing import is_tracing, untraced
 
 _TOTAL = "(total)"
 _GRADIENT, _NORM = "the gradient", "its norm"
@@ -68,18 +60,18 @@ class Phase:
         self.inspector = inspector
         self.device = context.world.device
         self.health = Health(context, name, self.label)
-        world, settings, addresses = context.world, context.settings, context.addresses
+        world, settings, state_names = context.world, context.settings, context.names
         self.parameters = dict(parameters or {}) or {
             path: p
             for optimizer in optimizers
-            for path, p in addresses.optimized_by(optimizer).items()
+            for path, p in state_names.optimized_by(optimizer).items()
         }
         self.position = (settings.seed, context.progress.step, name, repeat)
         self.scaled = settings.precision == "fp16" and bool(self.parameters)
         self.scale = context.progress.loss_scale.value if self.scaled else 1.0
         batch_norm_world = world if settings.sync_batch_norm and world.size > 1 else None
         self.effects = Effects(
-            addresses, world.device, batch_norm_world, context.stock_layers.deferring
+            state_names, world.device, batch_norm_world, context.stock_layers.deferring
         )
         make_sum = TreeSum if settings.deterministic else AllReduceSum
         self.sum = make_sum(world, settings.micro_batches)
@@ -231,7 +223,7 @@ class Phase:
                 update()
         for key, rows in self._pooled.rows.items():
             if not key.startswith((LOGGED, WEIGHTED)):
-                self.context.addresses.method(key.removeprefix(TO_HOST))(rows)
+                self.context.names.method(key.removeprefix(TO_HOST))(rows)
         for key, value in self._summaries.items():
             if key.startswith(LOGGED):
                 progress.log(key.removeprefix(LOGGED), value)
@@ -311,7 +303,7 @@ class Phase:
     def _assign_means(self, factor: float | Tensor) -> Tensor:
         """Returns the largest element, which is finite only if all are and cannot overflow."""
         names, leaves = (
-            self.context.addresses.last_first(self._pooled.touched),
+            self.context.names.last_first(self._pooled.touched),
             self.gradients.leaves,
         )
         layout = FlatLayout({name: leaves[name] for name in names}, self.gradients.least_dtype)
@@ -379,7 +371,7 @@ class Phase:
         """Spare autograd the networks that this phase only passes through."""
         frozen = [
             parameter
-            for parameter, path in self.context.addresses.parameters.items()
+            for parameter, path in self.context.names.parameters.items()
             if parameter.requires_grad and path not in self.parameters
         ]
         for parameter in frozen:

@@ -63,7 +63,7 @@ class ReportPool:
         self.world = world
         self._known: dict[int, Contents] = {}
         self._last: dict[str, Packing] = {}
-        self._generation = 0
+        self._takeovers = 0
 
     def pool(
         self, rows: dict[str, Tensor], derived: set[str], touched: set[str], phase: str = ""
@@ -75,8 +75,8 @@ class ReportPool:
         own = Contents(entries, tuple(sorted(derived)), tuple(sorted(touched)))
         if self.world.size == 1:
             return Pooled(dict(sorted(rows.items())), list(own.derived), list(own.touched))
-        if self._generation != self.world.generation:
-            self._known, self._last, self._generation = {}, {}, self.world.generation
+        if self._takeovers != self.world.takeovers:
+            self._known, self._last, self._takeovers = {}, {}, self.world.takeovers
         # This vote is over gloo, and so keeps most deaths away from NCCL.
         if self.world.any([phase not in self._last or self._last[phase].own != own])[0]:
             self._last[phase] = Packing(self._gather_contents(own), self.world.rank)

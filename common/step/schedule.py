@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from common.errors import Refusal
 from common.settings.schema import Span, parse_span, samples_in
-from common.step.progress import Progress
+from common.state.progress import Progress
 
 
 @dataclass(frozen=True)

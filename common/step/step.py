@@ -13,7 +13,9 @@ from torch.profiler import record_function
 from common.distributed.rounds import Round
 from common.errors import Failure
 from common.step.batches import copy_of
-from common.step.phase import Loss, MicroBatch, Phase, StepContext
+from common.step.context import StepContext
+from common.step.micro_batch import Loss, MicroBatch
+from common.step.phase import Phase
 from common.step.schedule import Schedule
 from common.step.seeds import reseed
 
@@ -36,7 +38,7 @@ class Step:
         self._loss: float | None = None
         self._batches = list(batches)
         # The loader's shares are those of the ranks with which the attempt began.
-        self._generation = 0
+        self._takeovers = 0
         # Until a phase has been summed, no micro-batch has had any effect.
         self.batches_summed: set[int] = set()
         # The intervals that were asked about, with the answers. None stands for the run's length.
@@ -85,12 +87,12 @@ class Step:
 
         It yields this rank's share of the data. Afterwards `.grad` is the global batch's mean.
         """
-        addresses = self._context.addresses
+        state_names = self._context.names
         if name is None:
-            name = "+".join(addresses.part_names.get(id(o), type(o).__name__) for o in optimizers)
-        chosen = optimizers or addresses.optimizers
+            name = "+".join(state_names.part_names.get(id(o), type(o).__name__) for o in optimizers)
+        chosen = optimizers or state_names.optimizers
         # Without any optimiser, the loop updates the parameters by hand.
-        everything = None if chosen else {path: p for p, path in addresses.parameters.items()}
+        everything = None if chosen else {path: p for p, path in state_names.parameters.items()}
         with self._phase(name, batch, chosen, everything) as tries:
             for phase, joint_work in tries:
                 with joint_work, closing(phase.micro_batches()) as share:
@@ -254,9 +256,9 @@ class Step:
         context = self._context
         if spare is not None:
             self._batches[batch] = spare
-        if self._generation != context.world.generation and context.reread:
+        if self._takeovers != context.world.takeovers and context.reread:
             used = {number: self._batches[number] for number in self.batches_summed}
             shares = context.reread(used, range(len(self._batches)))
-            self._batches, self._generation = list(shares), context.world.generation
+            self._batches, self._takeovers = list(shares), context.world.takeovers
         elif is_retry and spare is None and context.reread:
             (self._batches[batch],) = context.reread({}, [batch])

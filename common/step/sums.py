@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from common.distributed.environment import Placement
-from common.distributed.sender import Transfer
 from common.distributed.world import World
-from common.step.gradients import Gradients as Gradients, added
+from common.step.gradients import Gradients, added
+from common.step.sender import Transfer
 
 T = TypeVar("T")
 # A micro-batch's index, and gradients of it that may only be read.

@@ -1,1 +1,1 @@
-"""The life of a run: from flags to settings, an attempt, and its loop."""
+"""The two ways in, `Trainer` and `Run`, and the wiring of features into the engine."""

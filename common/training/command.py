@@ -30,7 +30,7 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
 
     if earlier := final_outcome_of_this_launch():
         sys.exit(earlier.exit_status)
-    import_quickly("common.training.attempt")
+    import_quickly("common.engine.attempt")
     trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
     status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
     if status:
@@ -48,7 +48,8 @@ def exit_at_once(status: int) -> NoReturn:
 
 def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
     """Like `main`, but returns the exit status and leaves signals alone."""
-    from common.training import attempt, dry_run
+    from common.engine import attempt
+    from common.training import dry_run
 
     request = read_flags(trainer, arguments, f"python -m {discovery.module_of(trainer)}")
     if isinstance(request, int):
@@ -62,9 +63,9 @@ def read_flags(
     trainer: "type[AnyTrainer]", arguments: Sequence[str], program: str
 ) -> "Request | int":
     """An exit status, after --help or a usage error."""
+    from common.engine import attempt
     from common.runs.outcome import Outcome
     from common.settings.flags import parse_flags
-    from common.training import attempt
 
     about = (trainer.__doc__ or "").strip().partition("\n")[0]
     # Every rank gets the same flags, so rank 0 can speak for all.

@@ -14,11 +14,11 @@ from common.data.shards.listing import is_pattern
 from common.distributed.bootstrap import backend_for
 from common.distributed.environment import choose_device, describe_device, read_placement
 from common.distributed.world import World
+from common.engine.plan import Plan
 from common.errors import ExitStatus, Refusal
 from common.settings.batch_advice import idle_warning, require_usable_layout
 from common.settings.flags import Request
 from common.settings.listing import list_settings
-from common.training.plan import Plan
 from common.training.trainer import AnyTrainer
 from common.urls import address_of
 

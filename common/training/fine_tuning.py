@@ -15,7 +15,7 @@ from common.runs.manifest import Damaged, Manifest
 from common.runs.remote.fetching import fetch_model
 from common.runs.stored import EXPORT_FILE, GENERATOR, StoredModel, find_model
 from common.runs.tensor_files import read_parts
-from common.step.state import State, Tensors
+from common.state.state import State, Tensors
 from common.training.trainer import AnyTrainer
 from common.urls import address_of
 

@@ -7,11 +7,11 @@ follows from what has changed since.
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from common.engine.salvage import ChangeGuard
 from common.errors import Failure
-from common.step.fingerprint import Fingerprints, changed_parts
+from common.state.fingerprint import Fingerprints, changed_parts
 from common.text import some_of
-from common.training.change_guard import ChangeGuard
-from common.training.leaving import Consumer
+from common.training.loop_exit import Consumer
 
 _REMEDY = "Call run.finish() where the last step ends, such as just before the break."
 

@@ -13,28 +13,27 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 from torch import nn
 
+from common.compile import modules
 from common.credentials import without_credentials
 from common.data.data_loaders import training_data
 from common.distributed import activity
 from common.distributed.activity import watched_work
-from common.distributed.diagnosis import is_transient
-from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal
+from common.engine.attempt import Attempt
+from common.engine.loop import Loop
+from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal, is_transient
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
 from common.sharding.sharding import Blocks
-from common.step import compiling
+from common.state.parts import Stateful
 from common.step.seeds import reseed, seeded
-from common.step.state import Stateful
 from common.step.step import Step
 from common.step.stock_layers import StockLayers
 from common.training import command, dry_run
-from common.training.attempt import Attempt
 from common.training.epochs import Epoch, epochs_of
-from common.training.failed_evaluation import MissingScores, explained_to_all
+from common.training.evaluation import MissingScores, explained_to_all
 from common.training.held_loop import HeldLoop, left_by_an_exception
-from common.training.leaving import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
-from common.training.loop import Loop
+from common.training.loop_exit import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
 from common.training.process import ProcessHooks
 from common.training.script import Script, ScriptPlan, require_name
 from common.training.validation import Measure, means_over
@@ -97,7 +96,7 @@ class Run:
         `blocks` are modules of it, or their classes, of which one is whole at a time. Given a
         function that builds the model, no rank needs the memory for all of it.
         """
-        known = self._state.addresses.parameters
+        known = self._state.names.parameters
         with self._ending_on_errors():
             if self._loop or (
                 isinstance(model, nn.Module) and any(p in known for p in model.parameters())
@@ -236,7 +235,7 @@ class Run:
             watched_work("making a preview or evaluating"),
             torch.no_grad(),
             seeded(self.device, self.settings.seed, "preview", seed),
-            StockLayers(self._state.addresses.modules.values()).unchanged(),
+            StockLayers(self._state.names.modules.values()).unchanged(),
         ):
             yield
 
@@ -255,8 +254,8 @@ class Run:
         self._script.tracked |= parts
         self._start.fill(self._state, list(parts))
         for part in parts.values() if self.settings.compile else ():
-            for method in compiling.forward_methods([part]):
-                method.__self__.compile(backend=compiling.BACKEND)  # type: ignore[attr-defined]
+            for method in modules.forward_methods([part]):
+                method.__self__.compile(backend=modules.BACKEND)  # type: ignore[attr-defined]
 
     def _steps(self, loop: Loop, is_begun_by_a_for: bool) -> Generator[Step, None, None]:
         activity.current.long = activity.current.watched = False

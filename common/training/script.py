@@ -12,16 +12,16 @@ from typing_extensions import Self
 
 from common.data.dataset import Dataset
 from common.distributed.world import World
+from common.engine.plan import Plan, folder_for
 from common.errors import Refusal
 from common.runs.folder import numbered
 from common.settings import layers
 from common.settings.flags import Request
 from common.settings.layers import Layer
 from common.settings.run import OF_THE_SAME_RUN, RunSettings, ScoreSettings
-from common.step.state import Stateful
+from common.state.parts import Stateful
 from common.step.step import Step
 from common.training.arguments import own_arguments
-from common.training.plan import Plan, folder_for
 from common.training.trainer import Trainer
 
 

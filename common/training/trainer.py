@@ -8,13 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from common.compile.modules import Method, forward_methods
 from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.settings.run import RunSettings
 from common.sharding.sharding import Blocks, shard_for_trainer
-from common.step.compiling import Method, forward_methods
-from common.step.parts import has_state_dict
-from common.step.state import Stateful
+from common.state.parts import Stateful, has_state_dict
 from common.step.step import Step
 from common.training.trainer_roles import Configured, Importing, Sampled, Scored
 from common.training.validation import Measure, means_over

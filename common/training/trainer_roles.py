@@ -18,9 +18,8 @@ from common.settings.layers import Layer
 from common.settings.presets import Presets
 from common.settings.run import RunSettings
 from common.settings.schema import Section
-from common.step.state import Tensors
-from common.training.project_request import ProjectRequest
-from common.training.sample_request import SampleRequest
+from common.state.state import Tensors
+from common.training.requests import ProjectRequest, SampleRequest
 
 S = TypeVar("S", bound=RunSettings)
 

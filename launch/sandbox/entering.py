@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from common.data.cache import cache_root
+from common.data.cache.cache import cache_root
 from launch.lookup import require_unhidden
 
 RESET_VARIABLE = "ANYRANK_SANDBOX"

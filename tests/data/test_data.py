@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from common.data import staging
+from common.data.cache import staging
+from common.data.cache.shared_rows import shared_rows
 from common.data.loader import Loader
 from common.data.order import sample_indices
-from common.data.shared_rows import shared_rows
 from common.distributed.environment import Placement
 from common.distributed.world import World
 from common.errors import Refusal

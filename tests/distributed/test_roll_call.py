@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from common.distributed import board
-from common.distributed.board import Board, Silence, listen
-from common.distributed.diagnosis import is_transient
 from common.distributed.environment import Placement
-from common.distributed.notes import Answer, Decision, Incident, Note
-from common.distributed.roll_call import RollCall, decide
+from common.distributed.rounds import Incident, WaitPoint
+from common.errors import is_transient
+from common.recovery import peer_server
+from common.recovery.peer_server import PeerServer, Silence, listen
+from common.recovery.rank_status import Decision, RankStatus
+from common.recovery.roll_call import RollCall, decide
 
 HOSTS = ["a", "a", "b", "b"]
 START = Decision(ranks=[0, 1, 2, 3])
@@ -20,7 +21,7 @@ BUG, BROKEN = Incident(headline="bug"), Incident(headline="ECC", transient=True)
 
 def note(decision=START, **answer):
     doing = {"step": 5, "doing": "", "waiting": True, "progressing": False, "dispensable": False}
-    return Note(**doing, answer=Answer(**answer), decision=decision)
+    return RankStatus(**doing, answer=WaitPoint(**answer), decision=decision)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_only_deaths_are_taken_over_again_and_not_for_ever():
 
 @pytest.mark.parametrize("first", ["dead", "frozen", "dies while it leads"])
 def test_all_learn_one_decision_whatever_the_first_rank_does(first, monkeypatch):
-    monkeypatch.setattr(board, "ANSWER_SECONDS", 2)
+    monkeypatch.setattr(peer_server, "ANSWER_SECONDS", 2)
     listeners, addresses = zip(*(listen(Placement()) for _ in HOSTS), strict=True)
     decisions, asked = dict.fromkeys(range(4), START), itertools.count()
 
@@ -63,7 +64,7 @@ def test_all_learn_one_decision_whatever_the_first_rank_does(first, monkeypatch)
                 raise OSError
             return note(decisions[rank], position=3)
 
-        return Board(listeners[rank], addresses, "token", current_note)
+        return PeerServer(listeners[rank], addresses, "token", current_note)
 
     def attend(rank):
         decisions[rank] = RollCall(boards[rank], rank, HOSTS, START, lambda: 1).hold()

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from common.distributed.weights import load_plain
 from common.errors import Refusal
+from common.foreign.weights import load_plain
 
 
 @pytest.fixture

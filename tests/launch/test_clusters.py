@@ -12,11 +12,11 @@ import pytest
 import yaml
 from torch.distributed.run import parse_args
 
-import launch.run
+import launch.commands.run
 from common.runs.outcome import Culprit, Outcome
 from launch.flag_words import values_of
-from launch.inherited import misleading
-from launch.rank_command import srun_command
+from launch.slurm.inherited import misleading
+from launch.slurm.rank_command import srun_command
 from tests.support.commands import anyrank
 from tests.support.processes import REPOSITORY
 
@@ -127,9 +127,9 @@ def test_what_a_job_inherits_from_an_interactive_step_is_dropped():
 )
 def test_torchruns_agents_get_the_rendezvous_timeout(flags, conf, monkeypatch):
     calls = []
-    monkeypatch.setattr(launch.run, "_torchrun", lambda words, _: calls.append(words))
-    monkeypatch.setattr(launch.run.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(launch.run.os, "environ", dict(launch.run.os.environ))
+    monkeypatch.setattr(launch.commands.run, "_torchrun", lambda words, _: calls.append(words))
+    monkeypatch.setattr(launch.commands.run.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launch.commands.run.os, "environ", dict(launch.commands.run.os.environ))
     anyrank("run", "biggan", "--nnodes=2", "--rdzv-endpoint=127.0.0.1:1", *flags)
     assert parse_args(calls[0]).rdzv_conf == conf
 
@@ -213,7 +213,7 @@ def test_anyrank_run_starts_again_without_a_faulty_card(monkeypatch):
         (outcome := Outcome(state="refused" if faulty else "finished", faulty=faulty)).publish()
         return outcome.exit_status
 
-    monkeypatch.setattr(launch.run, "_torchrun", torchrun)
+    monkeypatch.setattr(launch.commands.run, "_torchrun", torchrun)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(os, "environ", {**os.environ, "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
     anyrank("run", "biggan", "--nproc=3")

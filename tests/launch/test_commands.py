@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from launch.job import requeue_target, srun_command
+from launch.slurm.allocation import requeue_target
+from launch.slurm.rank_command import srun_command
 from tests.support import commands
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from common.runs.folder import RunFolder
-from launch.verify.audit import audit
-from launch.verify.causes import likely_cause
-from launch.verify.comparing import first_difference
+from launch.commands.verify.audit import audit
+from launch.commands.verify.causes import likely_cause
+from launch.commands.verify.comparing import first_difference
 from tests.support.commands import anyrank
 from tests.support.faulty import write_trainer
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 from PIL import Image
 
-from common.data import workshop
-from common.data.rows import _mapped_for, take_rows
-from common.data.shared_rows import shared_rows
+from common.data.cache import entry_builder
+from common.data.cache.rows import _mapped_for, take_rows
+from common.data.cache.shared_rows import shared_rows
 from common.errors import Refusal
 from common.pictures.data import inventory, survey
 from common.pictures.data.dataset import open_pictures
@@ -55,7 +55,7 @@ def test_a_full_disk_leaves_no_half_cache(tmp_path, monkeypatch):
     folder = write_classes(tmp_path / "data", "ab")
     survey.identify(open_source(folder, PictureSettings()))
     with monkeypatch.context() as patch, pytest.raises(Refusal, match="ANYRANK_CACHE"):
-        patch.setattr(workshop, "checksums_of", fill_up)
+        patch.setattr(entry_builder, "checksums_of", fill_up)
         load(folder)
     assert not list((tmp_path / "cache/pictures").iterdir())
     assert len(load(folder).pixels) == 6
@@ -88,7 +88,7 @@ def test_a_full_cache_stops_all_ranks_together(tmp_path, monkeypatch, jointly):
             shared_rows(world, tmp_path / "entry", lambda: [np.ones((3, 2))] * 2, jointly)
         return world.gather_objects(world.rank)
 
-    monkeypatch.setattr(workshop, "checksums_of", fill_up)
+    monkeypatch.setattr(entry_builder, "checksums_of", fill_up)
     assert on_ranks(2, attempt) == [[0, 1]] * 2
     assert not list(tmp_path.iterdir())
 

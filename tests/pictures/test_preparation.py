@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data import cache, rows, workshop
-from common.data.shared_rows import rows_in_chunks
+from common.data.cache import cache, entry_builder, rows
+from common.data.cache.shared_rows import rows_in_chunks
 from common.distributed.signals import stop_request
 from common.distributed.world import World
-from common.errors import Failure, Interrupted, Refusal, Setback
+from common.errors import Failure, Interrupted, Refusal, TransientFailure
 from common.pictures.data import survey
 from common.pictures.data.dataset import open_pictures
 from common.pictures.data.settings import PictureSettings
@@ -125,7 +125,7 @@ def test_work_survives_a_kill_and_another_size_of_chunk(root, monkeypatch):
             os._exit(9)
         return np.array(chunk)[:, None] * 1.5
 
-    monkeypatch.setattr(workshop, "_SECONDS_BETWEEN_SYNCS", -1)
+    monkeypatch.setattr(entry_builder, "_SECONDS_BETWEEN_SYNCS", -1)
     done, entry = [], cache.entry("features", 1)
     if not (child := os.fork()):
         rows_in_chunks(World(), entry, "testing", 11, 3, work)
@@ -140,8 +140,8 @@ def test_work_survives_a_kill_and_another_size_of_chunk(root, monkeypatch):
 
 def test_a_living_jobs_work_is_left_alone(root):
     entry = cache.entry("features", 2)
-    with workshop.Workshop(entry) as first:
-        first.append(workshop.Piece(1, np.ones((1, 2))))
+    with entry_builder.EntryBuilder(entry) as first:
+        first.append(entry_builder.Piece(1, np.ones((1, 2))))
         assert "0 entries" in anyrank("cache", "prune", "--older-than", 0).output
         found = rows_in_chunks(World(), entry, "testing", 1, 1, lambda _: np.zeros((1, 2)))
         first.publish({})
@@ -175,9 +175,9 @@ def test_damage_during_a_run_stops_it_and_the_next_attempt_mends_it(
     right = data.take(np.array([5]))
     np.load(data.pixels.filename, mmap_mode="r+")[5, 0, 0, 0] ^= 1
     data.take(np.array([4, 6]))
-    with pytest.raises(Setback, match=r"Row 5 of .* does not match its checksum"):
+    with pytest.raises(TransientFailure, match=r"Row 5 of .* does not match its checksum"):
         data.take(np.array([0, 5]))
-    with pytest.raises(Setback, match="Row 5 of"):
+    with pytest.raises(TransientFailure, match="Row 5 of"):
         rows.take_rows(data.pixels[3:], slice(1, 4))
     assert np.array_equal(load(folder, **settings).take(np.array([5])), right)
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import anyrank as api
+from common.engine import checkpointer
 from common.errors import Refusal
-from common.runs import saver
+from common.runs import checkpoint_writer
 from common.runs.lines import JsonLines
-from common.training import saving
 from tests.support.processes import PYTHON
 from tests.support.runs import assert_identical, checkpoint, lines_of, saved_steps, status_of
 from tests.support.scripts import X, fit, loop, network, start, tracked
@@ -36,7 +36,7 @@ def scored(run_dir, steps=12, **settings):
 @pytest.fixture
 def full_disk(monkeypatch):
     """Makes saves fail for as long as the given function says so of their step."""
-    write, flush, is_full = saver.write_checkpoint, JsonLines.flush, [False]
+    write, flush, is_full = checkpoint_writer.write_checkpoint, JsonLines.flush, [False]
 
     def fill(fails):
         def write_unless_full(target, tensors, manifest, *rest):
@@ -45,7 +45,7 @@ def full_disk(monkeypatch):
                 raise OSError(errno.ENOSPC, "No space left on device")
             write(target, tensors, manifest, *rest)
 
-        monkeypatch.setattr(saver, "write_checkpoint", write_unless_full)
+        monkeypatch.setattr(checkpoint_writer, "write_checkpoint", write_unless_full)
         monkeypatch.setattr(JsonLines, "flush", lambda lines: is_full[0] or flush(lines))
 
     return fill
@@ -67,7 +67,7 @@ def test_a_run_that_can_never_save_its_best_fails_and_so_does_restoring(full_dis
 
 
 def test_a_state_too_large_to_copy_waits_for_the_disk(run_dir, full_disk, monkeypatch):
-    monkeypatch.setattr(saving, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(checkpointer, "_MOST_COPIED_BYTES", 0)
     monkeypatch.setenv("ANYRANK_FLAGS", "--set=disk_patience=20")
     failures = [6, 6]
     full_disk(lambda step: step in failures and bool(failures.pop()))
@@ -83,9 +83,9 @@ def test_a_best_that_is_gone_is_an_error_everywhere(run_dir, train, ends):
 
 SLOW_DISK = """
 import os, sys, time, torch
-from common.training import saving
+from common.engine import checkpointer
 from tests.support.scripts import X, fit, start, tracked
-dies_at, dying, saving._MOST_COPIED_BYTES = eval(sys.argv[1])
+dies_at, dying, checkpointer._MOST_COPIED_BYTES = eval(sys.argv[1])
 model, optimizer = tracked(run := start("run", 12, deterministic=True))
 run.track(at=(at := {"step": 0}))
 fsync, is_doomed = os.fsync, int(os.environ.get("RANK", -1)) in dying
@@ -194,8 +194,10 @@ def test_a_step_that_needed_the_missing_score_is_not_saved(run_dir, ends):
 
 
 def test_an_interval_that_brings_no_evaluation_is_saved_ahead_only_once(run_dir, monkeypatch):
-    saves, write = [], saver.write_checkpoint
-    monkeypatch.setattr(saver, "write_checkpoint", lambda *a: saves.append(a[2].step) or write(*a))
+    saves, write = [], checkpoint_writer.write_checkpoint
+    monkeypatch.setattr(
+        checkpoint_writer, "write_checkpoint", lambda *a: saves.append(a[2].step) or write(*a)
+    )
     loop(run_dir, 12, each=lambda step, _: step.every(3))
     assert saves == [2, 12]
     assert len(lines_of(run_dir)) == 12

@@ -46,7 +46,7 @@ ARGUMENTS = {
 @pytest.fixture(autouse=True)
 def no_search_for_untracked_state(monkeypatch):
     """It has tests of its own, and takes longer than these runs."""
-    monkeypatch.setattr("common.training.untracked.Untracked.look", lambda self: None)
+    monkeypatch.setattr("common.diagnostics.untracked.Untracked.look", lambda self: None)
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from common.distributed.signals import stop_request
+from common.engine import checkpointer
 from common.files import building, remove_partials
-from common.runs import saver
+from common.runs import checkpoint_writer
 from common.runs.folder import RunFolder
-from common.training import saving
 from tests.support.commands import anyrank
 from tests.support.runs import (
     assert_identical,
@@ -279,14 +279,14 @@ def test_pruning_spares_a_scripts_own_files_among_the_frozen_ones(run_dir):
 def test_old_checkpoints_make_room_but_not_the_best_or_the_last(
     room, kept, train, run_dir, monkeypatch
 ):
-    write = saver.write_checkpoint
+    write = checkpoint_writer.write_checkpoint
 
     def on_a_small_disk(*arguments):
         if len(saved_steps(run_dir)) >= room:
             raise OSError("I/O error: No space left on device (os error 28)")
         write(*arguments)
 
-    monkeypatch.setattr(saver, "write_checkpoint", on_a_small_disk)
+    monkeypatch.setattr(checkpoint_writer, "write_checkpoint", on_a_small_disk)
     flags = [*SCORED, "--set=keep_checkpoints=5", "--set=disk_patience=0"]
     assert train(*flags, status=0 if room == 3 else 1).count("old checkpoints make room") == 1
     assert saved_steps(run_dir) == kept
@@ -354,7 +354,9 @@ def test_after_going_back_the_advice_leaves_out_the_checkpoint(train, monkeypatc
 @pytest.mark.parametrize(("share", "seen"), [(0.99, [4, 8, 10]), (0, [4, 8])])
 def test_interim_checkpoints_crowd_out_nothing(share, seen, train, run_dir, monkeypatch):
     monkeypatch.setattr(
-        saving.Saving, "clocks", lambda self: [False, self.settings.save_share > 0, False]
+        checkpointer.Checkpointer,
+        "clocks",
+        lambda self: [False, self.settings.save_share > 0, False],
     )
 
     class Halting(Toy):
@@ -376,7 +378,7 @@ def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_d
         run.track(model=network())
         steps = run.steps(X)
         policy = run._loop.saving
-        policy.saver.cost, policy._last_of_any = cost, saving.time.monotonic() - waited
+        policy.writer.cost, policy._last_of_any = cost, checkpointer.time.monotonic() - waited
         assert policy.clocks() == [False, due, False]
         for _ in steps:
             break

@@ -6,8 +6,8 @@ import pytest
 
 from common.errors import Failure, Refusal
 from common.identity import JobId, ProcessId
-from common.runs.claims import FolderClaims
-from common.runs.lease import Holder, Lease
+from common.runs.claims import FolderClaims, Holder
+from common.runs.lease import Lease
 from tests.support.runs import saved_steps, status_of
 from tests.support.toy import Toy
 

@@ -10,15 +10,15 @@ from torch import nn
 
 from common.distributed import activity
 from common.distributed.environment import Placement
-from common.distributed.subworlds import group_size_for
 from common.distributed.world import World
+from common.engine.failure import with_advice
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.sharding.disk import OnDisk
 from common.sharding.optimizers import require_elementwise
 from common.sharding.sharding import Sharding
-from common.step.digests import summary_of, summary_of_slice
-from common.training.advice import with_advice
+from common.sharding.subworlds import group_size_for
+from common.state.digests import summary_of, summary_of_slice
 from tests.support.sharded import Block, Net
 
 

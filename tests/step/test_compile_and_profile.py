@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from common.step import compiling
+from common.compile import modules
 from launch.template import MyTrainer
 from tests.support.runs import losses_of, tensors_of
 from trainers import TRAINERS
@@ -36,14 +36,14 @@ def assert_compiling_changes_only_rounding(train, tmp_path, name, *flags):
 @pytest.mark.parametrize("name", ["biggan", "stylegan2", "audio2motion"])
 def test_without_traceable_the_networks_are_compiled(name, train, tmp_path, monkeypatch):
     monkeypatch.setattr(pkgutil.resolve_name(TRAINERS[name]), "traceable", False)
-    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    monkeypatch.setattr(modules, "BACKEND", "aot_eager")
     every_step = ["--set", "r1.interval=1", "--set", "path_length.interval=1"]
     assert_compiling_changes_only_rounding(train, tmp_path, name, *every_step * ("style" in name))
 
 
 @pytest.mark.slow
 def test_a_penalty_that_joins_later_takes_its_phase_out_of_compiling(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    monkeypatch.setattr(modules, "BACKEND", "aot_eager")
 
     class Lazy(MyTrainer):
         def step(self, step):

@@ -13,10 +13,10 @@ from common.data.dataset import Dataset
 from common.data.loader import Loader
 from common.distributed.bootstrap import refuse_together
 from common.distributed.world import Member, World
+from common.engine.loop import Loop
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.step.phase import Phase
-from common.training.loop import Loop
 from tests.support.commands import anyrank
 from tests.support.runs import losses_of
 from trainers import TRAINERS

@@ -6,9 +6,9 @@ from torch import nn
 from common.nn.batch_norm import BatchNorm, use_standing_statistics
 from common.nn.spectral import Conv, Linear, SpectralNorm
 from common.settings.run import RunSettings
+from common.state.state import State
 from common.step.effects import report
 from common.step.seeds import seeded
-from common.step.state import State
 from tests.support.runs import lines_of, saved_steps, status_of, tensors_of
 from tests.support.steps import Stepper
 from tests.support.threads import on_ranks

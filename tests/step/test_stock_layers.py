@@ -6,7 +6,7 @@ from torch import nn
 
 import anyrank as api
 from common.distributed.environment import Placement
-from common.step.model_checks import require_usable_layers
+from common.state.model_checks import require_usable_layers
 from launch.template import MyTrainer
 from tests.support.runs import assert_identical, tensors_of
 from tests.support.steps import Stepper

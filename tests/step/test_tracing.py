@@ -8,8 +8,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from anyrank import untraced
-from common.data.cache import cache_root
-from common.step.traced_phases import PhaseTracer
+from common.compile.traced_phases import PhaseTracer
+from common.data.cache.cache import cache_root
 from launch.template import MyTrainer
 from tests.support.runs import assert_identical, losses_of, tensors_of
 from trainers import TRAINERS

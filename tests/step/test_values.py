@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load, save
 
 from common.errors import Refusal
-from common.step.digests import digest_of
-from common.step.values import Encoder, decode
+from common.state.digests import digest_of
+from common.state.values import Encoder, decode
 
 CPU = torch.device("cpu")
 KEYS = [0, 1, "1", "a/b", "type", "key", None, True, 2.5, (1, "x"), b"\xff", frozenset([1])]

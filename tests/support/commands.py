@@ -1,6 +1,6 @@
 from typer.testing import CliRunner
 
-from launch.commands import make_app
+from launch.app import make_app
 
 app = make_app()
 

@@ -25,8 +25,8 @@ _SERVER.set_forkserver_preload(
         "torch.distributed.run",
         "torch._dynamo",
         "torch._inductor.config",
-        "common.training.attempt",
-        "common.training.sharded_saving",
+        "common.engine.attempt",
+        "common.sharding.strategy",
         "common.sharding.models",
     ]
 )

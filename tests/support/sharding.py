@@ -3,7 +3,7 @@
 import json
 
 from common.runs.folder import RunFolder
-from launch.verify.comparing import first_difference
+from launch.commands.verify.comparing import first_difference
 from tests.support.processes import REPOSITORY
 from tests.support.runs import saved_steps
 

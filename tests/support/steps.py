@@ -3,9 +3,9 @@
 import torch
 
 from common.distributed.world import World
-from common.step.phase import StepContext
-from common.step.progress import Progress
-from common.step.state import Addresses
+from common.state.names import StateNames
+from common.state.progress import Progress
+from common.step.context import StepContext
 from common.step.step import Step
 
 
@@ -13,7 +13,7 @@ class Stepper:
     def __init__(self, settings, parts, world=None):
         self.progress = Progress()
         self.world = world or World()
-        self.context = StepContext(self.world, settings, Addresses(self, parts), self.progress)
+        self.context = StepContext(self.world, settings, StateNames(self, parts), self.progress)
 
     def step(self, batches=None):
         share = self.world.share(self.context.settings.micro_batches)

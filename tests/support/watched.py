@@ -27,10 +27,10 @@ import torch.distributed as dist
 
 from common.distributed import bootstrap
 from common.distributed.world import World
+from common.engine.loop import Loop
 from common.runs.manifest import Manifest
 from common.runs.scores import ScoreHistory
 from common.step import sums
-from common.training.loop import Loop
 
 
 class Ledger:
@@ -112,10 +112,10 @@ def die_at(places):
         counts_now = (
             "SMALL_BUCKETS" not in os.environ or threading.current_thread().name == "summing"
         )
-        counts[world.generation] += (
+        counts[world.takeovers] += (
             bool(getattr(world, "whole", world).rounds.recover) and counts_now
         )
-        if [world.generation, counts[world.generation]] in places:
+        if [world.takeovers, counts[world.takeovers]] in places:
             os.kill(os.getpid(), signal.SIGKILL)
         return collective(world, tensor)
 
@@ -161,7 +161,7 @@ def behave_like_nccl():
         return dist.new_group(backend="gloo")
 
     def as_if_on_a_card(world, tensor):
-        on_card = tensor.is_floating_point() and not world.generation
+        on_card = tensor.is_floating_point() and not world.takeovers
         return LikeNccl() if on_card else group_for(world, tensor)
 
     bootstrap._form_groups, World._group_for = with_host_group, as_if_on_a_card

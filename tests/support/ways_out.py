@@ -6,7 +6,7 @@ import itertools
 import sys
 from pathlib import Path
 
-_FILE = Path(__file__).parents[2] / "common/training/leaving.py"
+_FILE = Path(__file__).parents[2] / "common/training/loop_exit.py"
 leaving = importlib.util.module_from_spec(
     spec := importlib.util.spec_from_file_location("l", _FILE)
 )

@@ -12,7 +12,7 @@ from PIL import Image
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings import layers
-from common.step.state import State
+from common.state.state import State
 from common.training.fine_tuning import take_from, weights_to_start_from
 from tests.support.commands import anyrank
 from tests.support.pictures import load, pictures_in

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from common.distributed.world import World
-from common.training import attempt
-from common.training.reporter import Reporter
+from common.engine import attempt
+from common.engine.reporter import Reporter
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import assert_identical, lines_of, tensors_of

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
 import anyrank
-from common.data.pictures_in import save_sheet
+from common.diagnostics.real_pictures import save_sheet
+from common.monitoring.timing import RankTimes, slowest
 from common.runs.replay import MicroResult, worst_first
 from common.settings.run import RunSettings
-from common.spikes import Level
-from common.training.timing import RankTimes, slowest
-from launch.report.story import failures
+from common.state.loss_history import Level
+from launch.commands.report.story import failures
 from tests.support.runs import assert_identical, lines_of, saved_steps, tensors_of
 from tests.support.scripts import X, fit, loop, start, tracked
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyrank import Refusal, SampleRequest, StoredModel, seed_for, write_atomically
-from common.data.arrays import save_array
+from common.data.cache.rows import save_array
 from common.pacing import Pace
 from trainers.audio2motion.base import require_same_hearing
 from trainers.audio2motion.curves import draw_curves

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from anyrank import ImportRequest, Layer, Refusal, Tensors
-from common.distributed.weights import load_plain, read_weights
 from common.foreign.pickles import read_torch_pickle
+from common.foreign.weights import load_plain, read_weights
 from common.settings.documents import read_document
 from common.text import some_of
 from trainers.biggan.discriminator import Discriminator

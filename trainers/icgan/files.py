@@ -7,9 +7,9 @@ import numpy as np
 
 from anyrank import Refusal, World
 from anyrank.pictures import PictureSettings
-from common.data import cache
-from common.data.rows import take_rows
-from common.data.shared_rows import shared_rows
+from common.data.cache import cache
+from common.data.cache.rows import take_rows
+from common.data.cache.shared_rows import shared_rows
 from common.foreign.pickles import read_pickled_npy
 from common.pictures.data.sources.stacks import Stack, explaining_damage, first_of, open_stacks
 

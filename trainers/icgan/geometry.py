@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.data.cache.rows import take_rows
 from common.data.order import sample_indices
-from common.data.rows import take_rows
 from common.distributed.signals import stop_request
 from common.pacing import Pace
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from anyrank import Refusal, World
 from anyrank.pictures import Drawing, PictureBatch, Pictures, open_pictures
-from common.data import cache
-from common.data.rows import take_rows
-from common.data.shared_rows import digest_of_rows, rows_in_chunks, shared_rows
+from common.data.cache import cache
+from common.data.cache.rows import take_rows
+from common.data.cache.shared_rows import digest_of_rows, rows_in_chunks, shared_rows
 from common.pictures.data.balance import Frequencies
 from common.pictures.scores.extraction import arithmetic_of, features_of
 from common.pictures.scores.extractors import load_extractor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anyrank import Refusal, Tensors
-from common.data.cache import stamp_of
+from common.data.cache.cache import stamp_of
 from common.foreign.pickled_modules import PickledModule, read_modules
 from common.foreign.pickles import Inert
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyrank.pictures import Pictures, PictureSettings
-from common.data import cache
+from common.data.cache import cache
 from common.pictures.data.inventory import Inventory
 from common.pictures.data.sources.labels import Labels
 from common.pictures.data.survey import Survey

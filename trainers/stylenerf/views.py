@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyrank import SampleRequest
 from anyrank.pictures import Inputs, grid_of, save_animation, save_grid, save_picture
-from common.data.arrays import save_array
+from common.data.cache.rows import save_array
 from trainers.stylenerf.cameras import axes_of, camera_at
 from trainers.stylenerf.flags import ViewFlags
 from trainers.stylenerf.sampling import NeRFSampler, seen_by

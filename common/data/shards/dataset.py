@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.order import SampleOrder
-from common.data.sampling import InOrder
+from common.data.order import InOrder, SampleOrder
 from common.data.shards.index import ShardIndex
 from common.data.shards.reader import ShardReader
 from common.data.shards.samples import collate_with_pictures, from_parquet, from_tar

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from common.credentials import without_credentials
-from common.data import cache
-from common.data.rows import take_rows
+from common.data.cache import cache
+from common.data.cache.rows import take_rows
+from common.data.cache.shared_rows import rows_in_chunks
 from common.data.shards import parquet, tars
 from common.data.shards.listing import list_shards
-from common.data.shared_rows import rows_in_chunks
 from common.distributed.world import World
-from common.errors import Failure, Refusal, Setback
+from common.errors import Failure, Refusal, TransientFailure
 
 # Part of the cache's key. Other blocks would give another order.
 _LAYOUT = 1
@@ -63,7 +63,9 @@ class ShardIndex:
         try:
             raw = self.files.read(shard, start, int(self._stops[block]))
         except OSError as error:
-            raise Setback(f"Cannot read {path}: {error}.", "Restore it, then resume.") from None
+            raise TransientFailure(
+                f"Cannot read {path}: {error}.", "Restore it, then resume."
+            ) from None
         if zlib.crc32(raw) != self._checksums[block]:
             raise Failure(
                 f"{path} has changed since it was indexed, after byte {start:,}.",

@@ -14,9 +14,9 @@ import torch
 
 from common.data.agreement import digest_of_batch
 from common.errors import Failure
-from common.step.progress import StreamMark, StreamPlace
+from common.state.progress import StreamMark, StreamPlace
+from common.state.values import Encoder, decode
 from common.step.seeds import seeded
-from common.step.values import Encoder, decode
 
 _CPU = torch.device("cpu")
 

@@ -19,7 +19,7 @@ from common.distributed.world import World
 from common.errors import Failure, Refusal
 from common.pacing import Pace
 from common.settings.run import RunSettings
-from common.step.progress import StreamMark, StreamPlace
+from common.state.progress import StreamMark, StreamPlace
 from common.walking import reachable
 
 _MICRO_BATCHES_SKIPPED_AT_ONCE = 64

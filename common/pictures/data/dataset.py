@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from common.credentials import without_credentials
-from common.data import cache
+from common.data.cache import cache
+from common.data.cache.rows import is_sound, take_rows
+from common.data.cache.shared_rows import copy_from_main, mapped
+from common.data.cache.staging import stage, staged_path
 from common.data.dataset import Dataset
 from common.data.order import SampleOrder
-from common.data.rows import is_sound, take_rows
 from common.data.shards.reader import ShardReader
-from common.data.shared_rows import copy_from_main, mapped
-from common.data.staging import stage, staged_path
 from common.distributed.world import World
 from common.errors import Refusal
 from common.pictures.data import bundled_pictures

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from common.data import cache
-from common.data.rows import discard, is_sound
-from common.data.shared_rows import fill
+from common.data.cache import cache
+from common.data.cache.rows import discard, is_sound
+from common.data.cache.shared_rows import fill
 from common.errors import Refusal
 from common.pictures.data.decoding import Unreadable, size_of
 from common.pictures.data.settings import PictureSettings

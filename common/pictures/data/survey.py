@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from common.data import cache
-from common.data.rows import is_sound, open_rows, take_rows
-from common.data.shared_rows import fill
-from common.data.workshop import Piece
+from common.data.cache import cache
+from common.data.cache.entry_builder import Piece
+from common.data.cache.rows import is_sound, open_rows, take_rows
+from common.data.cache.shared_rows import fill
 from common.files import remove_atomically
 from common.pictures.data.decoding import Decoded, Stored, Unreadable, decode, is_grey
 from common.pictures.data.sources.base import PictureSource

@@ -12,7 +12,7 @@ from common.files import write_atomically
 from common.pictures.data.conversion import encode_png
 from common.pictures.sampling.animation import save_animation
 from common.pictures.sampling.sampler import Inputs, Sampler, Subject, as_pixels
-from common.training.sample_request import SampleRequest
+from common.training.requests import SampleRequest
 
 _PREVIEW_SIDE = 10
 _MOST_IN_GRID = 400

@@ -14,7 +14,7 @@ from common.errors import Refusal
 from common.runs.stored import GENERATOR
 from common.settings.layers import suggestion
 from common.text import some_of
-from common.training.sample_request import SampleRequest
+from common.training.requests import SampleRequest
 
 # Everything that decides one picture, as floats, so that two of them can be blended.
 Inputs = tuple[Tensor, ...]

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from common.data import cache
-from common.data.shared_rows import rows_in_chunks
+from common.data.cache import cache
+from common.data.cache.shared_rows import rows_in_chunks
 from common.distributed.world import World
 from common.pictures.data.dataset import Pictures
 from common.pictures.scores.extractors import Extractor

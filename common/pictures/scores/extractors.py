@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.data.cache import digest_of
-from common.distributed.weights import read_weights
+from common.data.cache.cache import digest_of
 from common.distributed.world import World
 from common.errors import Refusal
 from common.extras import import_extra
 from common.foreign.pretrained import OFFICIAL_FILES, find_weights, load_pretrained
+from common.foreign.weights import read_weights
 from common.pictures.channels import as_colour
 from common.pictures.scores.settings import resolve_extractor
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common import distances
-from common.data.rows import take_rows
+from common.data.cache.rows import take_rows
 from common.distances import Moments
 from common.errors import Refusal
 from common.foreign.pretrained import OFFICIAL_FILES, official_digest

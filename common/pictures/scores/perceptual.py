@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data.cache import digest_of
-from common.distributed.weights import read_weights
+from common.data.cache.cache import digest_of
 from common.errors import Refusal
+from common.foreign.weights import read_weights
 from common.nn.backbones import find_backbone, load_backbone, make_backbone
 from common.pictures.channels import as_colour
 from common.settings.schema import PATH, PATH_OR_WORD, Section

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.data import cache
+from common.data.cache import cache
+from common.data.cache.rows import take_rows
+from common.data.cache.shared_rows import digest_of_rows, shared_rows
 from common.data.order import sample_indices
-from common.data.rows import take_rows
-from common.data.shared_rows import digest_of_rows, shared_rows
 from common.distances import Moments
 from common.distributed.world import World
 from common.errors import Refusal

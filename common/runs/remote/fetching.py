@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from common.credentials import without_credentials
-from common.data.cache import cache_root, key_of
+from common.data.cache.cache import cache_root, key_of
 from common.errors import Refusal
 from common.runs import manifest
 from common.runs.remote.bucket import Bucket

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from common.credentials import without_credentials
-from common.data.cache import cache_root, key_of
+from common.data.cache.cache import cache_root, key_of
 from common.files import remove_atomically
 from common.runs import frozen, manifest
 from common.runs.folder import RunFolder

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common.errors import ExplainedError, Failure, Setback
+from common.errors import ExplainedError, Failure, TransientFailure
 from common.runs import frozen
 from common.runs.lease import Lease
 from common.runs.manifest import FILE_NAME as MANIFEST
@@ -52,7 +52,7 @@ class Uploader:
             deadline = deadline or time.monotonic() + patience
             if time.monotonic() >= deadline:
                 self._has_given_up = True
-                raise Setback(
+                raise TransientFailure(
                     f"The run is saved in {self.folder.path}, but {self.folder.name} lacks its "
                     f"last {'files' if work else 'steps'}: {trouble}.",
                     "The same command on this node uploads them. What was published is unharmed.",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anyrank import Refusal
-from common.data import cache
+from common.data.cache import cache
 from common.extras import import_extra
 
 RATE = 16_000

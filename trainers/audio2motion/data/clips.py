@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from anyrank import Dataset, Refusal, World
-from common.data import cache
-from common.data.rows import take_rows
-from common.data.shared_rows import shared_rows
+from common.data.cache import cache
+from common.data.cache.rows import take_rows
+from common.data.cache.shared_rows import shared_rows
 from common.text import some_of
 from trainers.audio2motion.data.agreement import columns_named, unnamed
 from trainers.audio2motion.data.features import cached_features

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyrank import Refusal, World
-from common.data import cache
-from common.data.shared_rows import rows_in_chunks
+from common.data.cache import cache
+from common.data.cache.shared_rows import rows_in_chunks
 from common.extras import import_extra
 from common.foreign.pretrained import find_on_hub, load_pretrained
 from trainers.audio2motion.data.audio import RATE, Recording

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from anyrank import Refusal
-from common.data import cache
+from common.data.cache import cache
 from common.extras import import_extra
 from common.text import printable, some_of
 from trainers.audio2motion.data.agreement import Candidate, channel_names, conformed, frame_rate

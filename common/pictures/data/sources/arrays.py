@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data.cache import remembered, stamp_of
-from common.data.rows import take_rows
+from common.data.cache.cache import remembered, stamp_of
+from common.data.cache.rows import take_rows
 from common.errors import Refusal
 from common.pictures.data.decoding import Stored, to_eight_bits
 from common.pictures.data.settings import PictureSettings

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from common.data.cache import key_of, stamp_of
+from common.data.cache.cache import key_of, stamp_of
 from common.errors import Refusal
 from common.files import is_litter
 from common.pictures.data.decoding import Unreadable

@@ -66,8 +66,8 @@ def _open(path: Path, settings: PictureSettings, names: list[str] | None) -> Pic
     if path.suffix.lower() in TABLE_SUFFIXES or path.name == "dataset.json":
         labels = str(path) if settings.labels == "auto" else settings.labels
         # As on Kaggle, where train.csv describes train/ and says nothing of test/.
-        namesakes = (path.with_name(path.stem + ending) for ending in ("", "_images"))
-        folder_of_table = next(filter(Path.is_dir, namesakes), path.parent)
+        clashing_names = (path.with_name(path.stem + ending) for ending in ("", "_images"))
+        folder_of_table = next(filter(Path.is_dir, clashing_names), path.parent)
         return Folder(folder_of_table, settings.model_copy(update={"labels": labels}), names)
     if path.suffix.lower() != ".npz" and zipfile.is_zipfile(path):
         return Archive(path, settings, names)

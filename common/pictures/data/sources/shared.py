@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common.data.workshop import Piece
+from common.data.cache.entry_builder import Piece
 from common.distributed.chunks import for_main
 from common.distributed.cpus import usable_by
 from common.distributed.world import World

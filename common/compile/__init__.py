@@ -1,0 +1,1 @@
+"""The `compile` setting: traced phases, and compiled modules."""

@@ -1,0 +1,1 @@
+"""Prepared data, kept under names that follow from its contents."""

@@ -1,0 +1,1 @@
+"""Hooks that look at a run and change nothing: lint, spot checks, replay, profiles, real.png."""

@@ -1,0 +1,81 @@
+"""Saving where no rank holds the whole state, so that all of them take part."""
+
+from common.distributed.activity import SAVING, long_work
+from common.distributed.slices import is_sharded
+from common.distributed.world import World
+from common.engine.checkpointer import Checkpointer
+from common.engine.run_writer import RunWriter
+from common.engine.session import Session
+from common.errors import Refusal
+from common.sharding.checkpoint_writer import ShardedCheckpointWriter, whole_of
+from common.state.replicas import require_equal_replicas, require_finite
+from common.state.state import Captured
+
+
+class ShardedCheckpointer(Checkpointer):
+    writer: ShardedCheckpointWriter
+
+    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
+        super().__init__(session, world, writer)
+        assert session.sharded
+        self.collectives = session.sharded.collectives
+        disks = writer.copies.disks if writer.copies else [0]
+        _require_a_disk_for_each_group(disks, world)
+        keep, one_disk = self.settings.keep_checkpoints, len(set(disks)) == 1
+        self.writer = ShardedCheckpointWriter(
+            self.folder.checkpoints, keep, writer.check, world, one_disk
+        )
+
+    def require_equal(self, captured: Captured | None = None) -> None:
+        state, captured = self.session.state, captured or self.capture()
+        require_equal_replicas(state, self.world, whole_of(captured))
+        tensors = captured.tensors.items()
+        slices = {part: {k: t for k, t in of.items() if is_sharded(t)} for part, of in tensors}
+        sliced, across = (
+            Captured(slices, {part: {} for part in slices}),
+            self.collectives.peers.across,
+        )
+        self.world.together(lambda: require_equal_replicas(state, across, sliced, "Group"))
+
+    def capture(self) -> Captured:
+        """The digests of frozen weights need the group."""
+        return self.world.retry_on_peer_loss(super().capture)
+
+    def finish_together(self) -> None:
+        def is_unsaved() -> bool:
+            is_under_way = (writer.started_step, writer.takeovers) == (step, self.world.takeovers)
+            if not is_under_way:
+                writer.wait()
+            return not is_under_way and step not in (0, *self.folder.checkpoints.steps())
+
+        writer, step = self.writer, self.session.progress.step
+        writer.catch_up()
+        if self.world.on_main(is_unsaved):
+            self._start(self.capture(), interim=False)
+            writer.catch_up()
+
+    def _can_copy(self) -> bool:
+        return False
+
+    def _require_finite(self, captured: Captured) -> None:
+        self.world.together(lambda: require_finite(captured, self._never_finite))
+
+    def _start(self, captured: Captured, interim: bool) -> None:
+        # The step is over, and the snapshot needs their room.
+        for parameter in filter(is_sharded, self.session.state.names.parameters):
+            parameter.grad = None
+        with long_work(SAVING):
+            self.writer.start_together(captured, self._manifest(interim))
+
+
+def _require_a_disk_for_each_group(disks: list[int], world: World) -> None:
+    for rank, disk in enumerate(disks):
+        if disk != disks[first := rank - rank % world.group_size]:
+            hosts = (world.members[r].process.host for r in (first, rank))
+            refusal = Refusal(
+                "The ranks that share a sharded model save it together, but those on "
+                f"{' and '.join(hosts)} do not see the same run folder.",
+                "Put it on a shared file system, or set shard_group to the ranks of one node.",
+            )
+            refusal.known_to_all = True
+            raise refusal

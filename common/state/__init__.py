@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how that is captured, compared and restored."""

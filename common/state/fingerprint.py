@@ -1,0 +1,135 @@
+"""Fingerprints of a whole state, which are cheap enough to take before every step.
+
+They go by contents, since torch does not count writes through `.data` or NumPy.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common.distributed.slices import local
+from common.state.digests import column_sums, summary_of
+from common.state.parts import has_state_dict
+
+# Tensors are joined up to this size, which spares launches and still fits a CPU's cache.
+_JOINED_BYTES = 1 << 20
+
+
+class Fingerprint(NamedTuple):
+    """Of one part. The summaries stay on their devices, so that no step waits for them."""
+
+    values: object
+    summaries: list[Tensor]
+
+    def equals(self, other: "Fingerprint") -> bool:
+        pairs = zip(self.summaries, other.summaries, strict=True)
+        return (
+            self.values == other.values
+            and len(self.summaries) == len(other.summaries)
+            and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
+        )
+
+
+Fingerprints = dict[str, Fingerprint]
+
+
+def changed_parts(before: Fingerprints, after: Fingerprints) -> set[str]:
+    return {name for name in before.keys() & after.keys() if not before[name].equals(after[name])}
+
+
+class Fingerprinter:
+    """Takes fingerprints, and keeps what does not change between them."""
+
+    def __init__(self) -> None:
+        self._readers: dict[str, _PartReader] = {}
+
+    def of(self, parts: Mapping[str, object]) -> Fingerprints:
+        for name in parts.keys() - self._readers.keys():
+            self._readers[name] = _PartReader(parts[name])
+        return {name: self._readers[name].read(part) for name, part in parts.items()}
+
+
+class _PartReader:
+    def __init__(self, part: object) -> None:
+        modules = list(part.modules()) if isinstance(part, nn.Module) else []
+        self._holders = [held for m in modules for held in (m._parameters, m._buffers) if held]
+        self._with_extra_state = [
+            m for m in modules if type(m).get_extra_state is not nn.Module.get_extra_state
+        ]
+        self._addresses: list[int] = []
+        self._joined: list[list[Tensor]] = []
+        self._apart: list[int] = []
+
+    def read(self, part: Any) -> Fingerprint:
+        found: list[Any] = []
+        if isinstance(part, nn.Module):
+            found = [tensor for held in self._holders for tensor in held.values()]
+            rest: object = [module.get_extra_state() for module in self._with_extra_state]
+        elif isinstance(part, Optimizer):
+            states = (s.values() if isinstance(s, dict) else [s] for s in part.state.values())
+            found = [value for state in states for value in state]
+            rest = [{**group, "params": len(group["params"])} for group in part.param_groups]
+        else:
+            rest = part.state_dict() if has_state_dict(part) else part
+        tensors = [value for value in found if isinstance(value, Tensor)]
+        others = [v for v in found if not isinstance(v, Tensor)] if found[len(tensors) :] else []
+        values = _values_in([others, rest], tensors)
+        return Fingerprint(values, self._summaries([t for t in tensors if not t.is_sparse]))
+
+    def _summaries(self, tensors: list[Tensor]) -> list[Tensor]:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._arrange(tensors)
+        joined = (
+            column_sums(torch.cat(views) if views[1:] else views[0]) for views in self._joined
+        )
+        return [*joined, *(summary_of(tensors[number]) for number in self._apart)]
+
+    def _arrange(self, tensors: list[Tensor]) -> None:
+        """Sorts the tensors into groups of flat views, and those that have no such view."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        self._apart = []
+        for number, tensor in enumerate(tensors):
+            if local(tensor) is tensor and _is_dense(tensor):
+                flat = tensor.detach().as_strided([tensor.numel()], [1])
+                by_device.setdefault(tensor.device, []).append(flat.view(torch.uint8))
+            else:
+                self._apart.append(number)
+        self._joined = [group for views in by_device.values() for group in _in_groups(views)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _in_groups(views: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups: list[list[Tensor]] = []
+    room = 0
+    for view in views:
+        if len(view) >= _JOINED_BYTES:
+            groups.insert(0, [view])
+            continue
+        if len(view) > room or not groups:
+            groups.append([])
+            room = _JOINED_BYTES
+        groups[-1].append(view)
+        room -= len(view)
+    return groups
+
+
+def _values_in(value: object, tensors: list[Tensor]) -> object:
+    """Something that compares equal while `value` stays the same. Its tensors join `tensors`."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return None
+    if isinstance(value, Mapping):
+        return [(key, _values_in(inner, tensors)) for key, inner in value.items()]
+    if isinstance(value, list | tuple):
+        return [_values_in(inner, tensors) for inner in value]
+    return value.tobytes() if hasattr(value, "tobytes") else repr(value)

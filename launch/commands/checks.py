@@ -1,0 +1,203 @@
+"""What `anyrank doctor` looks at."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from common.data.cache.cache import cache_root
+from common.distributed import cards, cpus, network
+from common.distributed.world import World
+from common.files import becomes_visible, building, write_atomically
+
+NETWORK_REMEDY = (
+    "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that joins all nodes."
+)
+
+_LOW_DISK_BYTES = 2 << 30
+_PROBE_ELEMENTS = 8 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    remedy: str | None = None
+
+
+def of_all_ranks(world: World, run_dir: Path, timeout: float) -> list[Finding]:
+    """Complete on rank 0. What several ranks found alike is said once."""
+    placement, member = world.placement, world.members[world.rank]
+    own = [*of_this_node(), _disk("run folder", run_dir), _disk("data cache", cache_root())]
+    own.append(
+        Finding(
+            "devices",
+            f"rank {world.rank} on {member.process.host}: {member.device}, {member.hardware}",
+        )
+    )
+    if world.size > 1:
+        own += [_shared_folder(world, run_dir, timeout), _all_reduce(world)]
+    findings = [_launcher(world), *_agreement(world)]
+    if placement.warning:
+        findings.append(Finding("launch", placement.warning, "Run `srun anyrank doctor`."))
+    findings += dict.fromkeys(f for of_rank in world.gather_objects(own) for f in of_rank)
+    topics = list(dict.fromkeys(finding.topic for finding in findings))
+    return sorted(findings, key=lambda finding: topics.index(finding.topic))
+
+
+def of_this_node() -> Iterator[Finding]:
+    yield Finding("versions", _versions())
+    yield _gpus()
+    yield from _interfaces()
+
+
+def _versions() -> str:
+    own = "from a checkout"
+    with suppress(importlib.metadata.PackageNotFoundError):
+        own = importlib.metadata.version("anyrank")
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU build"
+    return f"anyrank {own}, Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
+
+
+def _gpus() -> Finding:
+    count, host = torch.cuda.device_count(), socket.gethostname()
+    if cards.has_unseen_card():
+        remedy = "Ask Slurm for GPUs, check nvidia-smi, and install a CUDA build of torch."
+        return Finding("devices", f"{host} has an NVIDIA device, but torch sees none", remedy)
+    memory = psutil.virtual_memory().total / 2**30
+    return Finding("devices", f"{host}: {count} GPU(s), {os.cpu_count()} CPU(s), {memory:.0f} GiB")
+
+
+def _interfaces() -> Iterator[Finding]:
+    host, addresses = socket.gethostname(), psutil.net_if_addrs()
+    listed = [
+        f"{name} {a.address}"
+        for name, of in addresses.items()
+        for a in of
+        if a.family == socket.AF_INET
+    ]
+    loopback = (
+        "; its name is loopback there, so give other nodes an address"
+        if network.is_loopback(host)
+        else ""
+    )
+    yield Finding("interfaces", f"{host}: {', '.join(listed)}{loopback}")
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        value = os.environ.get(variable, "")
+        wanted = tuple(value.lstrip("=").split(","))
+        if not value.startswith("^") and not any(name.startswith(wanted) for name in addresses):
+            yield Finding(
+                "interfaces",
+                f"{variable} is {value}, which {host} lacks",
+                "Name one of those above, or unset it.",
+            )
+
+
+def _launcher(world: World) -> Finding:
+    placement = world.placement
+    if world.size > 1:
+        place = f"{placement.master_addr}:{placement.master_port}"
+        return Finding("launch", f"{placement.launcher}: {world.size} ranks met at port {place}")
+    port = os.environ.get("MASTER_PORT", "")
+    if placement.launcher == "none" and port.isdecimal() and not network.port_is_free(int(port)):
+        return Finding(
+            "launch", f"MASTER_PORT {port} is in use", "Unset it, or choose a free port."
+        )
+    return Finding(
+        "launch",
+        f"one process (launcher: {placement.launcher}); port {port or network.free_port()} is free",
+    )
+
+
+def _agreement(world: World) -> Iterator[Finding]:
+    if len(set(world.gather_objects(_versions()))) > 1:
+        yield Finding("versions", "the ranks differ", "Use one Python environment on all nodes.")
+    if short := cpus.shortage([(member.process.host, member.cpus) for member in world.members]):
+        yield Finding("devices", short, cpus.REMEDY)
+    usable = cpus.usable_by([world.members[0].cpus])
+    if world.size == 1 and usable < torch.cuda.device_count():
+        yield Finding("devices", f"only {usable} CPU(s) for a rank on each GPU", cpus.REMEDY)
+    if len({member.hardware for member in world.members}) > 1:
+        yield Finding(
+            "devices", "the ranks have different hardware", "Ask for one kind, with --constraint."
+        )
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def _disk(topic: str, folder: Path) -> Finding:
+    existing, host = _nearest_existing(folder), socket.gethostname()
+    remedy = (
+        "Choose another --run-dir."
+        if topic == "run folder"
+        else "Set ANYRANK_CACHE to another folder."
+    )
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        return Finding(topic, f"{folder} is not writable on {host}", remedy)
+    try:
+        _try_publishing(existing)
+    except OSError as error:
+        text = f"{folder} cannot write and rename a folder on {host}: {error.strerror}"
+        return Finding(topic, text, f"{remedy} For a mounted bucket, give its address instead.")
+    free = shutil.disk_usage(existing).free
+    text = f"{folder} has {free / 2**30:.0f} GiB free on {host}"
+    return Finding(topic, text, f"Free some space. {remedy}" if free < _LOW_DISK_BYTES else None)
+
+
+def _try_publishing(folder: Path) -> None:
+    """As a checkpoint is. Mounted buckets often cannot."""
+    with (
+        tempfile.TemporaryDirectory(prefix=".anyrank-", dir=folder) as scratch,
+        building(Path(scratch, "probe")) as probe,
+    ):
+        write_atomically(probe / "file", "")
+
+
+def _shared_folder(world: World, run_dir: Path, timeout: float) -> Finding:
+    probe = world.on_main(lambda: _nearest_existing(run_dir) / f".anyrank-doctor-{world.token}")
+    if world.is_main:
+        with suppress(OSError):
+            probe.touch()
+    world.barrier()
+    seen = world.gather_objects(becomes_visible(probe, min(timeout, 5)))
+    if world.is_main:
+        with suppress(OSError):
+            probe.unlink()
+    if blind := [str(rank) for rank, saw in enumerate(seen) if not saw]:
+        text = f"rank {', '.join(blind)} cannot see rank 0's {run_dir}, and will keep a copy"
+        return Finding("run folder", text)
+    return Finding("run folder", f"{run_dir} is shared by all ranks")
+
+
+def _all_reduce(world: World) -> Finding:
+    seconds, correct = [], True
+    for _ in range(6):
+        values = torch.full((_PROBE_ELEMENTS,), world.rank + 1.0, device=world.device)
+        world.barrier()
+        began = time.perf_counter()
+        world.sum_(values)[0].item()
+        seconds.append(time.perf_counter() - began)
+        correct &= bool((values == world.size * (world.size + 1) / 2).all())
+    if not correct:
+        return Finding(
+            "all-reduce",
+            f"rank {world.rank} got a wrong sum",
+            "Suspect its GPU or link; try NCCL_P2P_DISABLE=1.",
+        )
+    rate = values.nbytes / statistics.median(seconds[1:]) / 1e6
+    return Finding(
+        "all-reduce", f"rank {world.rank}: {rate:,.0f} MB/s on {values.nbytes >> 20} MiB"
+    )

@@ -1,0 +1,245 @@
+"""anyrank verify"""
+
+import dataclasses
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from common.distributed.environment import read_placement
+from common.errors import ExitStatus, Failure, Refusal
+from common.runs.folder import RunFolder
+from common.settings.documents import read_document
+from common.settings.flags import parse_flags
+from common.settings.run import RunSettings
+from common.text import some_of
+from launch.commands.verify.trials import Trial, Trials
+from launch.flag_words import split_flags, with_flags
+from launch.lookup import require_unhidden, split_trainer, trainer_class
+from launch.sandbox.entering import Unprotected, continue_in_sandbox, forget_changes
+from launch.scripts import RUNNER
+from trainers import TRAINERS
+
+if TYPE_CHECKING:
+    from common.training.trainer import AnyTrainer
+    from launch.commands.verify.audit import Evidence
+    from launch.commands.verify.comparing import Difference
+
+_RANKS = (2, 3)
+_REPLICA_CHECK = "differs from rank 0 in"
+_LOG_LINES = 25
+_AGAIN = "again"
+
+
+def verify(
+    context: typer.Context,
+    trainer: Annotated[str, Argument(help="biggan, or your module or script. Flags follow.")],
+    steps: Annotated[int, Option(min=2, help="Enough for every phase to have acted.")] = 8,
+    unprotected: Unprotected = False,
+) -> None:
+    """Check that a trainer or script gives the same bits on 1, 2 and 3 processes and restarts."""
+    if read_placement(os.environ).world_size > 1:
+        raise Refusal("verify starts its own processes.", "Run it once, without a launcher.")
+    name, _, class_name = trainer.partition(":")
+    module, flags = split_trainer([name, *context.args])
+    require_unhidden("launch", "trainers")
+    if not (unprotected or module.removeprefix("trainers.") in TRAINERS):
+        continue_in_sandbox(context)
+    if module == RUNNER:
+        subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
+    else:
+        target = f"{module}:{class_name}" if class_name else module
+        subject = trainer_class(target)
+        flags = _checked(flags, steps, subject.presets().descriptions)
+        flags = flags if subject.is_traceable() else with_flags(flags, "--set=compile=false")
+        _require_micro_batches(planned := _planned(subject, flags))
+    eager = with_flags(flags, "--set=compile=false")
+    trials = Trials(target, eager, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
+    trials = trials if subject else dataclasses.replace(trials, runner=RUNNER)
+    called = subject.__name__ if subject else target
+    print(f"Training {called} for {steps} steps, with --deterministic.", flush=True)
+    reference = _finished(trials.on(1))
+    print(f"{'1 process':28} the reference", flush=True)
+    # An odd step, so that the restart falls inside any interval of two or four.
+    halfway = (_last_step(reference) - 1) // 2 | 1
+    evidence = _audited(subject, trials, halfway) if subject else _of_script(target, reference)
+    omissions = _omissions(reference)
+    for ranks in (*_RANKS, None):
+        trial = trials.on(ranks) if ranks else trials.restarted(reference, halfway)
+        title = f"{ranks} processes" if ranks else f"A restart after step {halfway}"
+        omissions += _omissions(trial)
+        if not _matches(title, trial, reference, evidence, trials):
+            print(*(f"Also: {line}\n" for line in dict.fromkeys(omissions)), sep="", end="")
+            print(f"The runs and their logs are in {trials.folder}.")
+            raise typer.Exit(ExitStatus.FAILED)
+    if subject and subject.is_traceable() and planned.compile is True:
+        _verify_compiled(
+            dataclasses.replace(trials, flags=flags, folder=trials.folder / "compiled"), halfway
+        )
+    shutil.rmtree(trials.folder, ignore_errors=True)
+    if lost := evidence.lost_at_a_restart:
+        omissions.append(
+            f"After a restart, {some_of(lost)} is not what it would have been, since no checkpoint "
+            "holds it. Keep it in a tensor, or in an object with state_dict and load_state_dict."
+        )
+    if omissions := list(dict.fromkeys([*evidence.unsaved, *omissions])):
+        print("NOT verified: something goes untrained or unsaved.", *omissions, sep="\n  ")
+        raise typer.Exit(ExitStatus.FAILED)
+    print("Verified: the number of processes and a restart change nothing.")
+
+
+def _verify_compiled(trials: Trials, halfway: int) -> None:
+    from common.compile.setup import keep_compiled_code
+    from launch.commands.verify.comparing import first_difference
+
+    keep_compiled_code()
+    trials.folder.mkdir()
+    reference = _finished(trials.on(1))
+    print(f"{'Compiled, 1 process':28} the reference", flush=True)
+    for ranks in (*_RANKS, None):
+        trial = _finished(trials.on(ranks) if ranks else trials.restarted(reference, halfway))
+        title = f"Compiled, {ranks} processes" if ranks else "Compiled, a restart"
+        if difference := first_difference(trial.run, reference.run):
+            raise Failure(
+                f"{title}: DIFFERENT at step {difference.step}. A trace has probably frozen a "
+                "value that changes.",
+                f"Read it through anyrank.untraced(). The runs are in {trials.folder}.",
+            )
+        print(f"{title:28} identical", flush=True)
+
+
+def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evidence":
+    """In this process. Attributes that never reach the loss are compared across a restart too."""
+    from launch.commands.verify.audit import audit
+
+    forget_changes()
+    evidence = audit(trainer, trials.flags_for(_AGAIN))
+    if changing := evidence.values_in_a_step:
+        shutil.copytree(trials.folder / _AGAIN, trials.folder / "again-restarted")
+        restarted = audit(trainer, trials.flags_for("again-restarted", f"--checkpoint={halfway}"))
+        ours, theirs = evidence.last_values, restarted.last_values
+        if differing := [name for name in changing if ours.get(name) != theirs.get(name)]:
+            # What differs between any two runs, such as a timer, is no state.
+            forget_changes()
+            third = audit(trainer, trials.flags_for("once-more")).last_values
+            evidence.lost_at_a_restart = [
+                name for name in differing if ours.get(name) == third.get(name)
+            ]
+    return evidence
+
+
+def _of_script(path: str, reference: Trial) -> "Evidence":
+    from launch.commands.verify.audit import Evidence, lines_about_rank
+
+    config = read_document(reference.run.config)
+    _require_micro_batches(RunSettings(batch=config["batch"], micro_batch=config["micro_batch"]))
+    lines = list(lines_about_rank(path))
+    return Evidence(lines_about_rank=lines, unsaved=_omissions(reference), is_of_script=True)
+
+
+def _omissions(trial: Trial) -> list[str]:
+    statuses = filter(None, (run.read_status() for run in trial.runs))
+    return [omission for status in statuses for omission in status.omissions]
+
+
+def _last_step(reference: Trial) -> int:
+    if (step := min((max([0, *run.checkpoints.steps()]) for run in reference.runs), default=0)) < 2:
+        raise Refusal(
+            f"The run ended at step {step}, so no restart can be tried.", "Let it take two."
+        )
+    return step
+
+
+def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[str]:
+    given = parse_flags(
+        split_flags(flags)[0],
+        "anyrank verify TRAINER",
+        "",
+        presets,
+    )
+    if given.run_dir or given.checkpoint != "latest" or given.dry_run or given.list_settings:
+        raise Refusal("verify makes its own runs.", "Give it only the flags that change settings.")
+    usual = ["--device=cpu", *["--preset=smoke"] * ("smoke" in presets)]
+    needed = [f"--steps={steps}", "--deterministic", "--save-every=1"]
+    for setting in (
+        f"keep_checkpoints={steps}",
+        "log_every=1",
+        "preview_every=2",
+        "cuda.share=true",
+    ):
+        needed.append(f"--set={setting}")
+    return with_flags([*usual, *flags], *needed, "--set=trackers=[]")
+
+
+def _planned(trainer: "type[AnyTrainer]", flags: list[str]) -> RunSettings:
+    from common.engine.plan import Plan
+
+    unused = Path(tempfile.gettempdir(), f"anyrank-verify-{os.getpid()}-plan")
+    return Plan(trainer, parse_flags([*flags, f"--run-dir={unused}"], "", "", {})).settings
+
+
+def _require_micro_batches(settings: RunSettings) -> None:
+    if settings.micro_batches < 2:
+        raise Refusal(
+            "A batch is a single micro-batch, so further processes would have nothing to do.",
+            f"Add --batch {4 * settings.micro_batch}, or lower --micro-batch.",
+        )
+
+
+def _finished(trial: Trial) -> Trial:
+    if trial.outcome.state == "finished":
+        return trial
+    lines = trial.log.read_text(errors="replace").splitlines()
+    own = [n for n, line in enumerate(lines) if line.startswith(("Refused:", "Failed:"))]
+    # What torchrun adds about its failed workers says nothing new.
+    lines = list(itertools.takewhile(lambda line: "distributed/elastic/" not in line, lines))
+    said = lines[own[0] :][:_LOG_LINES] if own and own[0] < len(lines) else lines[-_LOG_LINES:]
+    error = Refusal if trial.outcome.state == "refused" else Failure
+    raise error(
+        "\n  ".join([f"The run {trial.run.path.name} did not finish:", *said]),
+        f"Its whole output is in {trial.log}.",
+    )
+
+
+def _matches(
+    title: str, trial: Trial, reference: Trial, evidence: "Evidence", trials: Trials
+) -> bool:
+    from launch.commands.verify.causes import likely_cause
+    from launch.commands.verify.comparing import first_difference
+
+    pairs = zip(trial.runs, reference.runs, strict=False)
+    difference = next(filter(None, itertools.starmap(first_difference, pairs)), None)
+    reason = trial.outcome.reason or ""
+    if not difference and _REPLICA_CHECK not in reason:
+        _finished(trial)
+        print(f"{title:28} identical", flush=True)
+        return True
+    print(f"{title:28} DIFFERENT at step {difference.step if difference else trial.outcome.step}")
+    lines = _describe(difference, evidence.tensors_in_a_pass) if difference else [reason]
+    again = trials.on(1, _AGAIN).run if evidence.is_of_script else RunFolder(trials.folder / _AGAIN)
+    cause = likely_cause(
+        evidence,
+        repeats_itself=not first_difference(again, reference.run),
+        after_restart=trial.run.path.name == "restarted",
+    )
+    print(*(f"  {line}" for line in lines), f"Likely cause: {cause}", sep="\n")
+    return False
+
+
+def _describe(difference: "Difference", suspects: list[str]) -> list[str]:
+    lines = []
+    if gaps := difference.tensors:
+        first = next((name for name in suspects if name in gaps), next(iter(gaps)))
+        others = f", and so do {len(gaps) - 1} more tensors" if len(gaps) > 1 else ""
+        gap = "in a number or a name" if math.isnan(gaps[first]) else f"by up to {gaps[first]:.3g}"
+        lines.append(f"{first} differs {gap}{others}.")
+    for name, (now, then) in list(difference.metrics.items())[:3]:
+        lines.append(f"{name} is {now}, but {then} in the reference.")
+    return lines

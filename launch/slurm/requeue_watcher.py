@@ -1,0 +1,70 @@
+"""Requeues a job that has lost its batch script's node.
+
+With --no-kill, Slurm lets such a job run on to its time limit, with nothing left to start ranks.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from common.distributed.hostlist import expand_hosts
+from launch.slurm import allocation
+
+_MOST_DEPUTIES = 2
+_POLL_SECONDS = 60
+# They would make srun ask for the ranks' resources.
+_REQUESTS = ("SLURM_GPUS", "SLURM_TRES", "SLURM_NTASKS", "SLURM_CPUS", "SLURM_MEM", "SRUN_")
+
+
+class RequeueWatchers:
+    """On the job's last nodes, for as long as the batch script lives."""
+
+    def __init__(self) -> None:
+        self._nodes: list[str] = []
+        self._srun: subprocess.Popen[bytes] | None = None
+
+    def keep_posted(self, env: Mapping[str, str]) -> None:
+        here = env.get("SLURMD_NODENAME", "")
+        others = [n for n in expand_hosts(env["SLURM_JOB_NODELIST"]) if n != here]
+        nodes = others[-_MOST_DEPUTIES:] if here else []
+        if nodes == self._nodes and self._srun and self._srun.poll() is None:
+            return
+        self.dismiss()
+        options = ["--overlap", "--no-kill", "--kill-on-bad-exit=0", "--mem=0", "--gres=none"]
+        command = [sys.executable, "-m", "launch.slurm.requeue_watcher", here]
+        self._nodes = nodes
+        if nodes:
+            self._srun = subprocess.Popen(
+                ["srun", "--job-name=deputy", *options, *allocation.one_task_on(nodes), *command],
+                env={name: value for name, value in env.items() if not name.startswith(_REQUESTS)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def dismiss(self) -> None:
+        if self._srun:
+            self._srun.terminate()
+            self._srun = None
+
+
+def main(batch_host: str) -> None:
+    for warning in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(warning, signal.SIG_IGN)
+    while (job := allocation.describe_job(os.environ)).get("JobState", "RUNNING") == "RUNNING":
+        if job and batch_host not in expand_hosts(job["NodeList"]):
+            # Survivors that are still saving get TERM first, as at any preemption.
+            requeue = ["scontrol", "requeue", allocation.requeue_target(os.environ)]
+            if subprocess.run(requeue).returncode == 0:
+                return
+        # The input ends when srun dies, but a node that vanishes closes nothing.
+        select.select([sys.stdin], [], [], _POLL_SECONDS)
+        time.sleep(2)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
