@@ -6,7 +6,6 @@ from anyrank import lazy, pictures as pictures
 
 if TYPE_CHECKING:
     from common.compile.modules import Method as Method
-    from common.compile.tracing import is_tracing as is_tracing, untraced as untraced
     from common.data.dataset import Dataset as Dataset
     from common.data.shards.dataset import Shards as Shards
     from common.data.streams.dataset import Stream as Stream
@@ -65,6 +64,7 @@ if TYPE_CHECKING:
         seeded as seeded,
     )
     from common.step.step import Step as Step
+    from common.step.untraced import is_tracing as is_tracing, untraced as untraced
     from common.training.command import main as main
     from common.training.requests import (
         OutputFile as OutputFile,

@@ -44,15 +44,15 @@ def count(case: Case) -> dict[str, dict[str, float]]:
         Launches() as meter,
         pretend_gpu() as gpu,
         counting_fused(meter),
-        live_run(*case, World(device=torch.device("cuda", 0))) as loop,
+        live_run(*case, World(device=torch.device("cuda", 0))) as live,
     ):
         meter.counts = total
-        loop.advance()
+        live.advance()
         total.clear()
         gpu.waits.clear()
         with mock.patch.object(Step, "_run", counted):
-            for _ in range(steps := cycle_of(loop)):
-                loop.advance()
+            for _ in range(steps := cycle_of(live)):
+                live.advance()
         total["host waits"], meter.counts = len(gpu.waits), None
     total["peak"] = max(call["peak"] for calls in phases.values() for call in calls)
     return {STEP: _means([total], steps)} | {n: _means(c, len(c)) for n, c in phases.items()}

@@ -62,13 +62,13 @@ def one_of(ranks: int, rank: int = 0) -> Iterator[World]:
 
 def one_step(ranks: int, deterministic: bool) -> Counter[str]:
     changes = [f"batch={2 * ranks}", "micro_batch=2", f"deterministic={deterministic}"]
-    with one_of(ranks) as world, live_run("biggan", "smoke", changes, world) as loop:
-        loop.advance()
+    with one_of(ranks) as world, live_run("biggan", "smoke", changes, world) as live:
+        live.advance()
         with Meter() as meter:
-            loop.advance()
+            live.advance()
         # The clock adds calls to some steps, for the status file or an interim save.
-        calls = min(_calls_in(loop.advance) for _ in range(4))
-        if loop.progress.skipped_updates:
+        calls = min(_calls_in(live.advance) for _ in range(4))
+        if live.session.progress.skipped_updates:
             raise RuntimeError("An update was skipped, so these are not a whole step's counts")
     return meter.counts + Counter({"Python calls": calls, "peak bytes": meter.peak})
 

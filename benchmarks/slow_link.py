@@ -63,11 +63,11 @@ def _compare(world: World, rounds: int, micro_batches: int, throttle: bool) -> N
 
     size = ["width=1024", "depth=32", f"micro_batch={_ROWS}", f"batch={2 * micro_batches * _ROWS}"]
     with ExitStack() as runs:
-        loops = {
+        lives = {
             name: runs.enter_context(live_run(STACK, None, [*size, *changes], world))
             for name, changes in _OURS.items()
         }
-        steps: dict[str, Callable[[], object]] = {n: loop.advance for n, loop in loops.items()}
+        steps: dict[str, Callable[[], object]] = {n: live.advance for n, live in lives.items()}
         model = cast(Stack, loops["ours"].session.trainer)
         share = list(model.data.rows.split(_ROWS)[:micro_batches])
         first, second, third = (copy.deepcopy(model.network) for _ in range(3))

@@ -18,8 +18,8 @@ _ROWS, _STEPS, _ROUNDS = 16, 100, 30
 
 def compare(micro_batches: int) -> None:
     size = [f"micro_batch={_ROWS}", f"batch={micro_batches * _ROWS}", "data.workers=0"]
-    with live_run(STACK, None, size, World()) as loop:
-        model = cast(Stack, loop.session.trainer)
+    with live_run(STACK, None, size, World()) as live:
+        model = cast(Stack, live.trainer)
         rows = model.data.rows
         loader = DataLoader(TensorDataset(rows), _ROWS, shuffle=True)
         loaded = (batch for _ in itertools.count() for (batch,) in loader)
@@ -29,7 +29,7 @@ def compare(micro_batches: int) -> None:
             ],
             "one with a DataLoader": lambda: list(itertools.islice(loaded, micro_batches)),
         }
-        steps = {"ours": partial(timed, loop.advance, model.device, _STEPS)}
+        steps = {"ours": partial(timed, live.advance, model.device, _STEPS)}
         for name, read in readers.items():
             network = copy.deepcopy(model.network)
             steps[name] = partial(

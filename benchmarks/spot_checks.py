@@ -5,6 +5,7 @@ import time
 
 import anyrank
 from benchmarks.speed.live import cycle_of, live_run
+from common.diagnostics.spot_check import SpotChecks
 from common.settings.run import RunSettings
 
 CASES = ("biggan", "stylegan2", "audio2motion")
@@ -17,12 +18,13 @@ def main() -> None:
         for trainer in CASES:
             # With one micro-batch for each rank, a check costs the most.
             changes = ["deterministic=true", "micro_batch=8", f"batch={8 * world.size}"]
-            with live_run(trainer, "quickstart", changes, world) as loop:
+            with live_run(trainer, "quickstart", changes, world) as live:
                 seconds: list[list[float]] = [[], []]
                 for turn in range(1 + 2 * PAIRS):
-                    loop.spot_checks.every, began = turn % 2, time.perf_counter()
-                    for _ in range(cycle_of(loop)):
-                        loop.advance()
+                    (checks,) = (h for h in live.loop.hooks if isinstance(h, SpotChecks))
+                    checks.every, began = turn % 2, time.perf_counter()
+                    for _ in range(cycle_of(live)):
+                        live.advance()
                     seconds[turn % 2] += [time.perf_counter() - began] * (turn > 0)
             ratio = statistics.median(seconds[1]) / statistics.median(seconds[0])
             if world.is_main:

@@ -10,9 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.speed.live import LiveRun
 from common.engine.attempt import Attempt
-from common.engine.plan import Plan
 from common.settings.flags import Request
+from common.training.launching import BuiltTrainer, plan_for
+from common.training.wiring import mirrors_for
 from trainers.biggan.trainer import BigGAN
 
 PAIRS = 200
@@ -21,14 +23,15 @@ PAIRS = 200
 def main(run: Path) -> None:
     rarely = ["save_share=0", "log_every=0", "preview_every=0"]
     request = Request(assignments=rarely, flags={"steps": 2 * PAIRS + 11}, run_dir=run)
-    attempt = Attempt()
-    loop = attempt.begin(attempt.start(lambda: Plan(BigGAN, request)).build())
+    attempt = Attempt(mirrors_for)
+    built = BuiltTrainer(BigGAN, attempt.start(lambda: plan_for(BigGAN, request)))
+    live = LiveRun(built.trainer, attempt.begin(built.session, built.features))
     world, recover = attempt.world, attempt.world.rounds.recover
 
     def seconds_of_step(votes: bool) -> float:
         world.rounds.recover = recover if votes else None
         began = time.perf_counter()
-        loop.advance()
+        live.advance()
         return time.perf_counter() - began
 
     for _ in range(10):
@@ -47,8 +50,8 @@ def main(run: Path) -> None:
         low, middle, high = statistics.quantiles(ratios)
         print(f"a step: {step_ms:.0f} ms; one vote alone: {vote_ms:.2f} ms")
         print(f"with votes / without: {middle:.4f} (quartiles {low:.3f} and {high:.3f})")
-    loop.advance()
-    attempt.leave_world(attempt.finish(loop.conclude()))
+    live.advance()
+    attempt.leave_world(attempt.finish(live.loop.conclude()))
 
 
 if __name__ == "__main__":

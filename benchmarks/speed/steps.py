@@ -10,13 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.speed.cases import Case
-from benchmarks.speed.live import cycle_of, live_run
+from benchmarks.speed.live import LiveRun, cycle_of, live_run
 from benchmarks.speed.timing import interleave, matrix_rate, spread, timed
 from common.data.loader import Loader
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
-from common.engine.loop import Loop
 from common.step.step import Step
 
 _SHORTEST_TURN = 1.0
@@ -40,20 +39,20 @@ class Arithmetic(TorchDispatchMode):
 def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any]:
     """Call this in a process of its own, whose peak memory is then the case's."""
     world = bootstrap(device)
-    with live_run(case.trainer, case.preset, case.changes, world) as loop:
-        cycle, settings = cycle_of(loop), loop.settings
+    with live_run(case.trainer, case.preset, case.changes, world) as live:
+        cycle, settings = cycle_of(live), live.session.settings
         with Arithmetic() as counted, torch.compiler.set_stance("force_eager"):  # type: ignore[no-untyped-call]
-            timed(loop.advance, world.device, cycle)
+            timed(live.advance, world.device, cycle)
         gigaflop, waits, peaks = counted.flops / cycle / 1e9, [], []
 
         def step() -> float:
             if world.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
-            before, steps, seconds = loop.loader.seconds_waited, 0, 0.0
+            before, steps, seconds = live.session.loader.seconds_waited, 0, 0.0
             while seconds < _SHORTEST_TURN:
-                seconds += cycle * timed(loop.advance, world.device, cycle)
+                seconds += cycle * timed(live.advance, world.device, cycle)
                 steps += cycle
-            waits.append((loop.loader.seconds_waited - before) / seconds)
+            waits.append((live.session.loader.seconds_waited - before) / seconds)
             peaks.append(_peak_memory(world.device))
             return seconds / steps
 
@@ -70,9 +69,9 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
 
         seconds, rates = interleave({"step": step, "rate": rate}, rounds).values()
         possible = [step * rate for step, rate in zip(seconds, rates, strict=True)]
-        phases = _time_phases(loop, cycle * rounds)
+        phases = _time_phases(live, cycle * rounds)
         frames = getattr(settings.data, "window", None)
-        items = loop.session.schedule.samples_per_step * (frames or 1)
+        items = live.session.schedule.samples_per_step * (frames or 1)
         return {
             "seconds_per_step": spread(seconds),
             **{f"seconds_per_phase_{name}": spread(times) for name, times in phases.items()},
@@ -82,14 +81,14 @@ def measure_step(case: Case, device: DeviceChoice, rounds: int) -> dict[str, Any
             "matrix_gflop_per_second": spread(rates),
             "share_of_matrix_rate": spread(gigaflop / most for most in possible),
             "share_waiting_for_data": spread(waits[1:]),
-            "loader_samples_per_second": _loader_rate(loop, world),
+            "loader_samples_per_second": _loader_rate(live, world),
         }
 
 
-def _time_phases(loop: Loop, steps: int) -> dict[str, list[float]]:
+def _time_phases(live: LiveRun, steps: int) -> dict[str, list[float]]:
     """In steps of their own, since waiting for a GPU after each phase would slow a whole step."""
     seconds: dict[str, list[float]] = defaultdict(list)
-    run, device = Step._run, loop.world.device
+    run, device = Step._run, live.session.world.device
 
     def timed_run(step: Step, name: str, *arguments: Any) -> bool:
         committed: list[bool] = []
@@ -97,15 +96,15 @@ def _time_phases(loop: Loop, steps: int) -> dict[str, list[float]]:
         return committed[0]
 
     with mock.patch.object(Step, "_run", timed_run):
-        timed(loop.advance, device, steps)
+        timed(live.advance, device, steps)
     return seconds
 
 
-def _loader_rate(loop: Loop, world: World) -> float:
-    loader = Loader(loop.session.trainer.data, world, loop.settings, 1, 0)
+def _loader_rate(live: LiveRun, world: World) -> float:
+    loader = Loader(live.trainer.data, world, live.session.settings, 1, 0)
     seconds = timed(loader.next_step, world.device, _LOADER_STEPS)
     loader.close()
-    return loop.settings.batch / seconds
+    return live.session.settings.batch / seconds
 
 
 def _peak_memory(device: torch.device) -> float:

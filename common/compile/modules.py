@@ -1,7 +1,6 @@
-"""The `compile` setting. Networks are swapped for their compiled forms only while a phase runs."""
+"""Compiled modules. They take the place of the networks only while a micro-batch runs."""
 
 import logging
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from common.distributed.activity import long_work
+from common.step.batches import copy_of
 from common.step.effects import Effects
+from common.step.micro_batch import MicroBatch
+from common.step.phase import Phase
+from common.step.runner import Runner
+from common.torch_internals import allow_graphs
 
 Method = Callable[..., Any]
 
@@ -36,11 +40,11 @@ def forward_methods(parts: Iterable[object]) -> list[Method]:
     return found
 
 
-class Compiler:
+class ModuleCompiler(Runner):
     """A phase's first micro-batch is eager, and shows what it shares and if it can be compiled."""
 
     def __init__(self, methods: Iterable[Any]) -> None:
-        torch._dynamo.config.cache_size_limit = _MOST_GRAPHS
+        allow_graphs(_MOST_GRAPHS)
         # Our caches hold constant tensors, which are rightly traced instead.
         warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
         self._compiled = [
@@ -51,34 +55,32 @@ class Compiler:
         self._eager: set[str] = set()
         self._turns: Counter[str] = Counter()
 
-    def run(self, phase: str, effects: Effects, micro_batch: Callable[[], None]) -> None:
-        self._turns[phase] += 1
-        if phase in self._eager:
-            micro_batch()
-        elif phase not in self._shared:
-            with _SecondDerivatives() as watch:
-                micro_batch()
-            self._shared[phase] = list(effects.leaves)
-            if watch.seen:
-                self._leave_eager(phase)
+    def tries(self, phase: Phase, micro: MicroBatch) -> Iterator[None]:
+        name = phase.name
+        self._turns[name] += 1
+        if name in self._eager:
+            yield
+            return
+        if name not in self._shared:
+            with _SecondDerivatives(are_possible=True) as watch:
+                yield
+            self._shared[name] = list(phase.effects.leaves)
         else:
-            slow = self._turns[phase] <= _SLOW_TURNS
-            try:
-                with (
-                    long_work("compiling") if slow else nullcontext(),
-                    self._swapped(phase, effects),
-                ):
-                    micro_batch()
-            except RuntimeError as error:
-                # A phase may have a penalty that joins in only now and then.
-                if not re.search("double backward|create_graph", str(error)):
-                    raise
-                self._leave_eager(phase)
-                micro_batch()
-
-    def _leave_eager(self, phase: str) -> None:
-        self._eager.add(phase)
-        log.debug("Phase %s differentiates twice, so it is not compiled.", phase)
+            spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
+            with (
+                long_work("compiling") if is_slow else nullcontext(),
+                self._swapped(name, phase.effects),
+                _SecondDerivatives(are_possible=False) as watch,
+            ):
+                yield
+            # A penalty may join in only now and then.
+            if watch.seen:
+                phase.rewind(micro)
+                micro.data = spare
+                yield
+        if watch.seen:
+            self._eager.add(name)
+            log.debug("Not compiling %s, which differentiates twice.", phase.label)
 
     @contextmanager
     def _swapped(self, name: str, effects: Effects) -> Iterator[None]:
@@ -95,10 +97,24 @@ class Compiler:
 
 
 class _SecondDerivatives(TorchFunctionMode):
-    seen = False
+    """Notices `create_graph=True`, which compiled code cannot do.
+
+    No exception could take a script's loop back to its start. So the pass runs on, with first
+    derivatives in their place, and its result is thrown away.
+    """
+
+    def __init__(self, are_possible: bool) -> None:
+        super().__init__()
+        self.are_possible = are_possible
+        self.seen = False
 
     def __torch_function__(
         self, function: Method, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.seen |= bool(kwargs and kwargs.get("create_graph"))
-        return function(*args, **(kwargs or {}))
+        if not (kwargs and kwargs.get("create_graph")):
+            return function(*args, **(kwargs or {}))
+        self.seen = True
+        if self.are_possible:
+            return function(*args, **kwargs)
+        found = function(*args, **kwargs | {"create_graph": False, "retain_graph": True})
+        return found and tuple(g if g is None else g.detach().requires_grad_() for g in found)

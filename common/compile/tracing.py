@@ -5,11 +5,10 @@ the graph: they are made again before each run, in their first order, and become
 """
 
 import operator
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -17,34 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from common.step.effects import in_backward
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from common.step import untraced
+from common.torch_internals import in_backward
 
 aten = torch.ops.aten
 # The compiler only guesses their results' strides, on which the recorded views rely.
 _CHOOSE_A_LAYOUT = (aten.convolution.default, aten.convolution_backward.default)
-
-
-def untraced(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """`function(*args)`. A traced phase calls it anew for each micro-batch, with these arguments.
-
-    It is for work on the host, such as drawing with NumPy or reading a number that changes. Its
-    tensors must keep their shapes, and whatever else it returns must stay the same.
-    """
-    recorder = _current.recorder
-    if recorder is None or recorder.is_paused:
-        return function(*args, **kwargs)
-    enclosed = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    if _tensors_in((args, kwargs, enclosed)):
-        raise TypeError("untraced() takes no tensors, since it runs before all that is traced")
-    return recorder.draw(Draw(function, args, kwargs))
-
-
-def is_tracing() -> bool:
-    """Whether a phase is being traced, so that no shape may depend on a random value."""
-    return _current.recorder is not None
 
 
 class Draw(NamedTuple):
@@ -104,11 +81,11 @@ class Trace:
 def trace(function: Callable[[], object], given: Sequence[Tensor]) -> Trace:
     """Runs `function`, which reads the `given` tensors; each later run is given its own."""
     with _Recorder(given) as recorder:
-        _current.recorder = recorder
+        untraced.current.record_call = recorder.record_call
         try:
             leaves, structure = tree_flatten(function())
         finally:
-            _current.recorder = None
+            untraced.current.record_call = None
     found = recorder.trace
     found.outputs = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     found.graph.output(tuple(recorder.node_of(leaves[place]) for place in found.outputs))
@@ -158,6 +135,14 @@ class _Recorder(TorchDispatchMode):
         self._bind(result, node, operation in _CHOOSE_A_LAYOUT)
         return result
 
+    def record_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_paused:
+            return function(*args, **kwargs)
+        enclosed = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+        if _tensors_in((args, kwargs, enclosed)):
+            raise TypeError("untraced() takes no tensors, since it runs before all that is traced")
+        return self.draw(Draw(function, args, kwargs))
+
     def draw(self, draw: Draw) -> Any:
         if in_backward():
             raise Untraceable("it draws in a backward pass, as activation checkpointing does")
@@ -195,13 +180,6 @@ class _Recorder(TorchDispatchMode):
         for place, part in enumerate(result) if isinstance(result, tuple | list) else ():
             if part is not None:
                 self._bind(part, call(operator.getitem, (node, place)), pins_layout)
-
-
-class _Current(threading.local):
-    recorder: _Recorder | None = None
-
-
-_current = _Current()
 
 
 def _reads_values(operation: Any, args: Any) -> bool:

@@ -1,4 +1,4 @@
-"""real.png: the first pictures that a run trains on, for the report to show beside its own."""
+"""The pictures in a batch of any shape. The first that a run trains on become its real.png."""
 
 import math
 from contextlib import suppress
@@ -9,14 +9,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from common.engine.hooks import Hook
 from common.files import replacing
 from common.step.batches import map_tensors
+from common.step.context import Share
 
 _MOST_PICTURES, _MOST_NUMBERS = 64, 1 << 24
 _SMALLEST_SIDE, _LARGEST_SIDE = 8, 256
 
 
-class RealPictures:
+class RealPictures(Hook):
     """They stay on their device until there are enough, so that only one step waits for it."""
 
     def __init__(self, path: Path | None) -> None:
@@ -24,8 +26,8 @@ class RealPictures:
         self._batches: list[Tensor] = []
         self._room = _MOST_PICTURES
 
-    def add(self, batch: Any) -> None:
-        if not (self._path and self._room) or batch is None:
+    def on_data(self, share: Share) -> None:
+        if not (self._path and self._room) or (batch := share.get(0)) is None:
             return
         if (found := pictures_in(batch)) is None:
             self._room = 0
@@ -35,11 +37,15 @@ class RealPictures:
         self._batches.append(found[: self._room].clone())
         self._room -= len(self._batches[-1])
 
-    def save_if_complete(self) -> None:
+    def before_report(self, is_last: bool) -> None:
         if not self._room:
-            self.save()
+            self._save()
 
-    def save(self) -> None:
+    def close(self, has_failed: bool) -> None:
+        if not has_failed:
+            self._save()
+
+    def _save(self) -> None:
         (path, self._path), (batches, self._batches) = (self._path, None), (self._batches, [])
         if path and batches:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Each rank also computes a micro-batch of the rank before it, and the results are compared."""
+"""Spot checks: each rank also computes a micro-batch of the one before it, and they compare."""
 
 import hashlib
 import logging
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from common.distributed.world import World
+from common.engine.hooks import Hook
 from common.engine.resume_checks import culprit_of
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
@@ -20,10 +21,12 @@ from common.errors import PeerLost, TransientFailure
 from common.runs.folder import FailedCheck
 from common.state.digests import digest_of, summary_of
 from common.step.batches import map_tensors, to_device
+from common.step.context import Share
 from common.step.effects import Row
 from common.step.gradients import Gradients
 from common.step.inspector import Inspector
 from common.step.micro_batch import MicroBatch
+from common.step.step import Step
 
 # More than once, so that code which is random by itself seldom looks like a faulty card.
 _TIMES_AGAIN = 2
@@ -150,32 +153,30 @@ def _hashed(*values: object) -> str:
     return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
 
 
-class SpotChecks:
-    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
-        self.world = world
+class SpotChecks(Hook):
+    """Chooses the steps to check, and acts when ranks disagree."""
+
+    def __init__(self, session: Session, writer: RunWriter) -> None:
+        self.world = world = session.world
         self.writer = writer
         self.checkpoints = writer.folder.checkpoints
         self.progress = session.progress
         self.first_step = session.progress.step
-        settings = session.engine
+        settings = session.settings
         self.every = settings.spot_check_every if settings.deterministic and world.size > 1 else 0
         self.checked_step, self.doubts, self.faulty = world.on_main(
             lambda: (writer.status.checked_step, writer.status.doubts, writer.status.faulty)
         )
-        self.is_faulty = self._has_passed = False
+        self._has_passed = False
         self._keep(self.checked_step, self.first_step)
 
-    @property
-    def has_found_a_culprit(self) -> bool:
-        return any(doubt.is_pending for doubt in self.doubts)
-
-    def for_phase(self, name: str, share: Mapping[int, Any]) -> SpotCheck | None:
-        step = self.progress.step + 1
-        if not self.every or self.world.takeovers or step % self.every:
+    def inspector(self, step: Step, phase: str, batch: int, share: Share) -> SpotCheck | None:
+        number = step.index + 1
+        if not self.every or self.world.takeovers or number % self.every:
             return None
-        return SpotCheck(self.world, share, step // self.every, partial(self._conclude, name))
+        return SpotCheck(self.world, share, number // self.every, partial(self._conclude, phase))
 
-    def after_step(self) -> bool:
+    def after_step(self, step: Step) -> bool:
         """Returns whether the step has passed a check, and so is one to go back to."""
         has_passed, self._has_passed = self._has_passed and not self.world.takeovers, False
         if has_passed:
@@ -183,10 +184,6 @@ class SpotChecks:
             self._keep(self.checked_step)
             self.writer.update_status(checked_step=self.checked_step)
         return has_passed
-
-    def write_status(self) -> None:
-        """A rank that has taken over may have read an older status from its own disk."""
-        self.writer.update_status(doubts=self.doubts, faulty=self.faulty)
 
     def _conclude(self, phase: str, dispute: Dispute | None) -> None:
         self._has_passed = dispute is None
@@ -198,33 +195,36 @@ class SpotChecks:
         )
         if dispute.faulty is None:
             names = f"Ranks {self._name(dispute.owner)} and {self._name(dispute.checker)}"
-            doubt = self._doubt(f"{names} computed different results for {what}.", False)
+            check = self._record_failure(f"{names} computed different results for {what}.", False)
             self.every = 0
             log.warning(
                 "%s No one rank can be blamed. If the code may be the cause, %s; otherwise suspect "
                 "these cards. %s Training goes on, without spot checks in this attempt.",
-                *(doubt.cause, _VERIFY, doubt.consequence),
+                *(check.cause, _VERIFY, check.consequence),
             )
             return
         cause = (
             f"Rank {self._name(dispute.faulty)} is faulty: it alone has another result for {what}."
         )
         self.faulty = [*self.faulty, culprit_of(self.world.members[dispute.faulty])]
-        doubt, self.is_faulty = self._doubt(cause, True), dispute.faulty == self.world.rank
-        if not self.is_faulty:
+        check, self.can_salvage = (
+            self._record_failure(cause, True),
+            dispute.faulty != self.world.rank,
+        )
+        if self.can_salvage:
             raise PeerLost(cause)
         raise TransientFailure(
             cause,
-            f"{doubt.consequence}\nIf your code may do something else on that rank, {_VERIFY}.",
+            f"{check.consequence}\nIf your code may do something else on that rank, {_VERIFY}.",
         )
 
-    def _doubt(self, cause: str, has_culprit: bool) -> FailedCheck:
+    def _record_failure(self, cause: str, has_culprit: bool) -> FailedCheck:
         def newest_sound() -> int | None:
             steps = self.checkpoints.steps()
             return max((step for step in steps if step <= after), default=None)
 
         after = self.checked_step or 0
-        doubt = FailedCheck(
+        check = FailedCheck(
             cause=cause,
             has_culprit=has_culprit,
             is_pending=has_culprit,
@@ -232,15 +232,18 @@ class SpotChecks:
             kept=self.world.on_main(newest_sound),
             began=next((d.began for d in self.doubts if d.after == after), self.first_step),
         )
-        self.doubts = [*(earlier for earlier in self.doubts if earlier.after != after), doubt]
+        self.doubts = [*(earlier for earlier in self.doubts if earlier.after != after), check]
         self._keep()
-        self.write_status()
-        return doubt
+        self.writer.update_status_on_all(doubts=self.doubts, faulty=self.faulty)
+        return check
 
     def _keep(self, *steps: int | None) -> None:
         """The next check may show that any checkpoint since these is wrong."""
-        doubted = {doubt.back_to for doubt in self.doubts}
-        self.checkpoints.sound_steps = {*doubted, *filter(None, steps if self.every else ())}
+        doubted = {check.back_to for check in self.doubts}
+        self.checkpoints.sound_steps["spot checks"] = {
+            *doubted,
+            *filter(None, steps if self.every else ()),
+        }
 
     def _name(self, rank: int) -> str:
         member = self.world.members[rank]

@@ -4,31 +4,30 @@ import faulthandler
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from common.diagnostics.replay import ReplayLoop
 from common.distributed import activity
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import Placement, read_placement
 from common.distributed.groups import COLLECTIVE_TIMEOUT
 from common.distributed.signals import STOP_COMMAND, stop_request
+from common.distributed.world import World
 from common.engine.banner import introduce
 from common.engine.failure import FailureHandler, with_advice
-from common.engine.loop import Loop
+from common.engine.loop import Features, Loop
 from common.engine.plan import Plan
-from common.engine.resume_checks import FaultyHardware, require_sound, step_to_go_back_to
+from common.engine.resume_checks import FaultyHardware, checkpoint_to_resume, require_sound
 from common.engine.run_writer import RunWriter
-from common.engine.session import Session, Start, prepare
-from common.errors import ExplainedError, Interrupted, PeerLost, Refusal
+from common.engine.session import Session
+from common.engine.start import Start, prepare
+from common.errors import ExplainedError, Interrupted, Refusal
 from common.monitoring.console import Console
 from common.recovery.peer_server import listen
 from common.recovery.takeover import Takeover
 from common.recovery.watchdog import Watchdog
 from common.runs.outcome import Outcome
-from common.runs.replay import REPLAY_VARIABLE
-from common.settings.flags import Request
-from common.training.trainer import AnyTrainer
+from common.runs.remote.mirror import Mirror
 from common.urls import address_of
 
 log = logging.getLogger("anyrank")
@@ -37,10 +36,11 @@ log = logging.getLogger("anyrank")
 class Attempt:
     """`start`, `begin`, the loop, `finish`, `leave_world`; or at any point `end_with` an error.
 
-    A script's `Run` and a trainer's `launch` both go this way.
+    Scripts and trainers both go this way.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mirrors_for: Callable[[Plan, World], Sequence[Mirror]]) -> None:
+        self._mirrors_for = mirrors_for
         self.placement = own_placement()
         if self.placement.local_rank == 0:
             Outcome(state="running").publish()
@@ -67,72 +67,61 @@ class Attempt:
             plan.settings.device,
             rendezvous_timeout=plan.settings.rendezvous_timeout,
             collective_timeout=COLLECTIVE_TIMEOUT.total_seconds(),
-            share_gpus=plan.engine.cuda.share,
+            share_gpus=plan.settings.cuda.share,
             peer_server=peer_server,
         )
-        folder, self.writer = (
-            plan.folder,
-            RunWriter(plan.folder, world, plan.settings.disk_patience),
-        )
+        folder = plan.folder
+        self.writer = RunWriter(folder, world, self._mirrors_for(plan, world))
         if plan.request.checkpoint != "latest":
             self.writer.same_command = "The same command without --checkpoint"
         activity.current = activity.Activity(warming_up=True)
-        self.ending = FailureHandler(self.writer, self.console)
-        self.takeover = Takeover(world, listener, self.ending)
+        self.failure_handler = FailureHandler(self.writer, self.console)
+        self.takeover = Takeover(world, listener, self.failure_handler)
         self._open.callback(self.takeover.close)
         self.watchdog = Watchdog(self.takeover, plan.settings.hang_timeout)
         self._open.callback(self.watchdog.close)
-        restarted = self.writer.take(plan.settings.rendezvous_timeout)
+        restarted = self.writer.take()
         if restarted and world.on_main(folder.stop_file.exists):
             log.info("Not training: `anyrank stop` has ended this job's run.")
             world.on_main(lambda: self.writer.update_status(state="stopped", reason=STOP_COMMAND))
             raise Interrupted(STOP_COMMAND)
         log_path = folder.logs / f"rank-{world.rank}.log"
-        log_file = self.ending.log_file = world.together(lambda: self.console.log_to(log_path))
+        log_file = self.failure_handler.log_file = world.together(
+            lambda: self.console.log_to(log_path)
+        )
         faulthandler.register(signal.SIGUSR2, log_file)
         self._open.callback(faulthandler.unregister, signal.SIGUSR2)
         stop_file = folder.stop_file if self.writer.holds_lease else None
         self._open.enter_context(stop_request.watching(stop_file))
-        assert self.writer.copies
         which = world.on_main(lambda: self._checkpoint_to_resume(restarted))
-        start = prepare(plan, world, which, self.writer.copies.local)
+        start = prepare(plan, world, which, self.writer.fetch)
         self.watchdog.timeout = start.resolved.settings.hang_timeout
         return start
 
     def _checkpoint_to_resume(self, restarted: bool) -> str | None:
         """A restart repeats the command line, but must not act on it again."""
         status, plan = self.writer.status, self.plan
-        require_sound(self.world.members, status, () if restarted else plan.engine.repaired)
+        require_sound(self.world.members, status, () if restarted else plan.settings.repaired)
         which = "latest" if restarted else plan.request.checkpoint
-        if which != "latest" or (step := step_to_go_back_to(status)) is None:
-            return which
-        log.warning("Going back to step %d, since a faulty rank had a part in later ones.", step)
-        earlier = [saved for saved in plan.folder.checkpoints.steps() if saved <= step]
-        if step and not earlier:
-            raise Refusal(
-                f"No checkpoint from step {step} or before is here, and later ones may be wrong.",
-                "Restore one, or take one of the later ones with --checkpoint STEP.",
-            )
-        return str(earlier[-1]) if earlier else None
+        return checkpoint_to_resume(which, status, plan.folder)
 
-    def begin(self, session: Session) -> Loop:
+    def begin(self, session: Session, wire: Callable[[RunWriter], Features]) -> Loop:
+        """`wire` is called once the folder describes this attempt."""
         self.writer.begin(session)
-        kind = ReplayLoop if REPLAY_VARIABLE in os.environ else Loop
-        if kind is Loop:
-            introduce(session, self.world, self.plan.folder.name)
-        loop = self.loop = kind(session, self.world, self.writer, self.console)
-        loop.start()
+        features, settings, name = wire(self.writer), session.settings, self.plan.folder.name
+        for hook in features.hooks:
+            self._open.callback(hook.close, True)
+        if not features.is_rehearsal:
+            introduce(session, name, features.strategy.describe())
+        loop = self.loop = Loop(session, self.writer, self.console, features)
+        loop.checkpointer.require_equal()
         if self.world.is_main:
-            folder = address_of(name := self.plan.folder.name) or os.path.abspath(name)
-            Outcome(state="running", step=loop.first_step, run_dir=folder).publish()
-        self.ending.loop, settings = loop, session.engine
+            folder = address_of(name) or os.path.abspath(name)
+            Outcome(state="running", step=session.first_step, run_dir=folder).publish()
+        self.failure_handler.loop = loop
         # With sync_batch_norm, fewer ranks would compute something else.
-        if (
-            self.takeover
-            and self.world.size > 1
-            and settings.takeover
-            and not settings.sync_batch_norm
-        ):
+        may_shrink = settings.takeover and not settings.sync_batch_norm
+        if self.takeover and self.world.size > 1 and may_shrink:
             self.world.rounds.recover = self.takeover.recover
         return loop
 
@@ -143,28 +132,24 @@ class Attempt:
         if self.world.takeovers and (incident := self.takeover.decision.incident):
             with activity.long_work(activity.SAVING):
                 if self.world.is_main:
-                    self.ending.announce(incident, True, finished=outcome.state == "finished")
+                    self.failure_handler.announce(
+                        incident, True, finished=outcome.state == "finished"
+                    )
                 self.writer.release()
                 self.takeover.leave_together()
             outcome = Outcome(state="failed")
-        elif self.loop and self.writer.copies:
-            self.writer.copies.spread(self._steps_for_copies(self.loop, outcome))
+        elif self.loop:
+            will_restore = self.loop.session.program.restores_later and outcome.state == "finished"
+            for mirror in self.writer.mirrors:
+                mirror.hand_over(will_restore)
         self.writer.release()
         self._open.close()
         return outcome
 
-    def _steps_for_copies(self, loop: Loop, outcome: Outcome) -> Iterator[int]:
-        """So that any node can continue the run, or restore it after a script's loop."""
-        may_restore = loop.session.trainer.is_script and outcome.state == "finished"
-        checkpoints = self.plan.folder.checkpoints
-        if may_restore or not self.writer.bucket:
-            yield from checkpoints.steps()[-1:]
-            yield from checkpoints.best_steps()[-1:]
-
     def leave_world(self, outcome: Outcome) -> int:
         try:
-            if self.writer.bucket:
-                self.writer.bucket.finish()
+            for mirror in self.writer.mirrors:
+                mirror.finish()
         except ExplainedError as error:
             self.console.shout(error.message)
             outcome = Outcome(state="failed", reason=error.cause, retry=outcome.retry)
@@ -215,24 +200,9 @@ class Attempt:
 
     def _with_advice(self, error: BaseException) -> BaseException:
         assert self.takeover
-        if self.loop and self.loop.failed_evaluation and not isinstance(error, PeerLost):
-            return self.loop.failed_evaluation  # What followed came of the missing scores.
-        settings = self.loop.settings if self.loop else self.plan.settings
+        settings = self.loop.session.settings if self.loop else self.plan.settings
         state = self.loop.session.state if self.loop else None
         return with_advice(error, self.takeover.name, self.world, settings, state)
-
-
-def launch(trainer: type[AnyTrainer], request: Request) -> int:
-    attempt = Attempt()
-    try:
-        loop = attempt.begin(attempt.start(lambda: Plan(trainer, request)).build())
-        while step := loop.next_step():
-            loop.session.trainer.step(step)
-            loop.finish_step()
-        outcome = attempt.finish(loop.conclude())
-    except (Exception, SystemExit) as error:
-        return attempt.end_with(error)
-    return attempt.leave_world(outcome)
 
 
 def conclude(outcome: Outcome) -> int:

@@ -18,21 +18,21 @@ _UNSEEN_CARD = "This machine has an NVIDIA GPU that torch does not see. Run `any
 log = logging.getLogger("anyrank")
 
 
-def introduce(session: Session, world: World, folder: str) -> None:
-    settings, progress = session.settings, session.progress
-    backend = backend_for(world.device.type, session.engine.cuda.share)
+def introduce(session: Session, folder: str, of_strategy: dict[str, str]) -> None:
+    settings, progress, world = session.settings, session.progress, session.world
+    backend = backend_for(world.device.type, settings.cuda.share)
     ranks = f"{world.size} ranks over {backend}" if world.size > 1 else "1 rank"
     mode = ", deterministic" if settings.deterministic else ""
     start = f"resuming from step {progress.step}" if progress.step else "new"
     rows = {
-        "Trainer": ", preset ".join(filter(None, [session.trainer.name, session.preset])),
+        "Trainer": ", preset ".join(filter(None, [session.program.name, session.preset])),
         "Launcher": f"{world.placement.launcher}, {ranks}",
         "Devices": f"{_devices(world)}; {torch.get_num_threads()} thread(s) each",
         "Batch": f"{describe_layout(settings, world.size)}; {settings.precision}{mode}",
-        "Data": session.trainer.data.summary,
-        **session.trainer.data.details,
+        "Data": session.program.data.summary,
+        **session.program.data.details,
         "Parameters": _parameter_counts(session),
-        **({"Sharding": _groups(world)} if session.sharded else {}),
+        **of_strategy,
         "Run folder": f"{folder} ({start})",
     }
     for name, text in rows.items():
@@ -48,12 +48,6 @@ def introduce(session: Session, world: World, folder: str) -> None:
     ):
         if warning:
             log.warning("%s", warning)
-
-
-def _groups(world: World) -> str:
-    groups = world.size // world.group_size
-    takeover = "one whole group can take over" if groups > 1 else "no takeover"
-    return f"{groups} group(s) of {world.group_size} ranks; {takeover}"
 
 
 def _devices(world: World) -> str:

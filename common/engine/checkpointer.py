@@ -1,4 +1,4 @@
-"""When a run saves, and what it checks first."""
+"""Decides when a run saves, and checks the state first. A CheckpointWriter does the writing."""
 
 import logging
 import time
@@ -8,7 +8,6 @@ import torch
 
 from common.data.streams.dataset import Stream
 from common.distributed.activity import SAVING, doing, long_work
-from common.distributed.world import World
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
 from common.errors import Failure
@@ -18,7 +17,7 @@ from common.state.digests import digest_of
 from common.state.replicas import STATE_TREES, not_finite_in, require_equal_replicas, require_finite
 from common.state.state import Captured, Tensors
 
-ABANDON_SECONDS = 120.0
+_ABANDON_SECONDS = 120.0
 _LEAST_INTERIM_SECONDS = 5.0
 # Ranks wait for the save of a best step that is larger, rather than each holding a copy.
 _MOST_COPIED_BYTES = 1 << 30
@@ -27,11 +26,11 @@ log = logging.getLogger("anyrank")
 
 
 class Checkpointer:
-    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
+    def __init__(self, session: Session, writer: RunWriter) -> None:
         self.session = session
-        self.world = world
+        self.world = session.world
         self.folder = writer.folder
-        self.settings = session.engine
+        self.settings = session.settings
         self.writer = CheckpointWriter(
             self.folder.checkpoints, self.settings.keep_checkpoints, writer.check
         )
@@ -66,9 +65,7 @@ class Checkpointer:
         progress, (regular, interim, is_best_saved) = self.session.progress, clocks
         if is_best_saved:
             self._best = None
-        self._is_overdue |= (
-            must_save or regular or self.session.schedule.is_due(self.settings.save_every, progress)
-        )
+        self._is_overdue |= must_save or regular or self.session.is_due(self.settings.save_every)
         # While updates are being skipped, new checkpoints would push out the healthy ones.
         is_wanted = (self._is_overdue or interim or wants_interim) and not progress.skips_in_a_row
         return (must_save or is_wanted) and self.last_step != progress.step
@@ -90,28 +87,34 @@ class Checkpointer:
             self.world.retry_on_peer_loss(self._wait_for_the_disk)
 
     def capture(self) -> Captured:
+        self.session.state.follow(self.session.program.state())
         return self.session.state.capture()
 
     def require_equal(self, captured: Captured | None = None) -> None:
         require_equal_replicas(self.session.state, self.world, captured)
 
-    def finish_together(self) -> None:
-        """On every rank, before `finish`."""
-
     def finish(self) -> None:
-        """On rank 0, which may have become so only after the last save."""
-        self._insist_on_this_step()
-        self._insist_on_the_best()
-        self.writer.finish(0)
+        """On every rank, at the end. Rank 0 may have become so only after the last save."""
+
+        def insist() -> None:
+            self._insist_on_this_step()
+            self._insist_on_the_best()
+            self.writer.finish(0)
+
+        self._catch_up()
+        self.world.on_main(insist)
+
+    def abandon(self) -> None:
+        self.writer.abandon(_ABANDON_SECONDS)
 
     def salvage(self, saves_this_step: bool) -> None:
         """After a failure, on the one rank that is left to act."""
-        self.writer.abandon(ABANDON_SECONDS)
+        self.abandon()
         if not self.writer.is_idle:
             return
         self._insist_on_the_best()
         if saves_this_step:
-            captured = self.session.state.capture()
+            captured = self.capture()
             require_finite(captured, self._never_finite)
             self._start(captured, interim=False)
             self.writer.insist(self.settings.disk_patience)
@@ -132,10 +135,13 @@ class Checkpointer:
         if not interim:
             self._last_regular, self._is_overdue = self._last_of_any, False
 
+    def _catch_up(self) -> None:
+        """On every rank, before rank 0 waits for the disk."""
+
     def _check(self, captured: Captured) -> None:
         self.require_equal(captured)
         self._require_finite(captured)
-        if isinstance(data := self.session.trainer.data, Stream) and self.session.progress.stream:
+        if isinstance(data := self.session.program.data, Stream) and self.session.progress.stream:
             data.warn_unless_same_on(self.world, self.session.progress.stream)
 
     def _require_finite(self, captured: Captured) -> None:
@@ -165,7 +171,7 @@ class Checkpointer:
                 self.writer.may_publish()
                 log.warning("The best step so far is lost. %s", failure.cause)
 
-        self.finish_together()
+        self._catch_up()
         self.world.on_main(insist)
 
     def _insist_on_this_step(self) -> None:

@@ -2,7 +2,6 @@
 
 import faulthandler
 import logging
-import os
 from contextlib import suppress
 from typing import TextIO
 
@@ -14,13 +13,12 @@ from common.distributed.rounds import Incident
 from common.distributed.signals import stop_request
 from common.distributed.slices import local
 from common.distributed.world import World
-from common.engine.loop import Loop
+from common.engine.loop import Features, Loop
 from common.engine.run_writer import RunWriter
 from common.errors import ExplainedError, Failure
 from common.identity import ProcessId
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
-from common.runs.replay import REPLAY_VARIABLE
 from common.settings.batch_advice import out_of_memory_advice, sharding_advice
 from common.settings.run import RunSettings
 from common.state.state import State
@@ -35,7 +33,7 @@ log = logging.getLogger("anyrank")
 
 
 class FailureHandler:
-    """The Responder of a Takeover."""
+    """Acts on what a Takeover decides. `loop` is None until training begins."""
 
     def __init__(self, writer: RunWriter, console: Console) -> None:
         self.writer = writer
@@ -51,9 +49,14 @@ class FailureHandler:
                 faulthandler.dump_traceback(self.log_file)
 
     def whole_step(self) -> int | None:
+        if not ((loop := self.loop) and all(hook.can_salvage for hook in loop.hooks)):
+            return None
+        progress = loop.session.progress
+        if progress.step == loop.checkpointer.last_step or progress.skips_in_a_row:
+            return None
         # After a failed kernel, even looking at the state raises.
         with suppress(RuntimeError):
-            return self.loop.unsaved_whole_step() if self.loop else None
+            return progress.step if loop.guard.holds_a_whole_step() else None
         return None
 
     def lead(self, maybe_alive: list[ProcessId]) -> None:
@@ -64,8 +67,12 @@ class FailureHandler:
         loop = self.loop
         if loop and self.writer.succeed(maybe_alive):
             try:
-                loop.salvage(saves=self.whole_step() is not None)
-                self.writer.publish()
+                if is_whole := self.whole_step() is not None:
+                    loop.guard.undo_logging()
+                    if loop.is_unreported:
+                        loop.report()
+                loop.checkpointer.salvage(is_whole)
+                self.writer.flush()
             except (ExplainedError, RuntimeError) as error:
                 log.warning("The last whole step could not be saved: %s", error)
         self.announce(incident)
@@ -73,43 +80,36 @@ class FailureHandler:
     def announce(
         self, incident: Incident, taken_over: bool = False, finished: bool = False
     ) -> None:
-        folder, loop = self.writer.folder, self.loop
-        saved = max(folder.checkpoints.steps(), default=None)
-        # What a sharded model cannot do shows only in its first passes.
+        writer, loop = self.writer, self.loop
+        saved = max(writer.folder.checkpoints.steps(), default=None)
+        step, first_step = (loop.session.progress.step, loop.session.first_step) if loop else (0, 0)
+        features, has_culprit = loop.features if loop else Features(), writer.has_found_a_culprit
         is_refused = (
-            incident.is_refusal
-            and loop
-            and loop.session.sharded
-            and loop.progress.step == loop.first_step
+            incident.is_refusal and features.strategy.refuses_in_first_step and step == first_step
         )
-        lines = [
-            f"{'Refused' if is_refused else 'Failed'}: {incident.headline}",
-            incident.details.rstrip(),
-        ]
-        lines += [f"The other ranks finished step {saved} and saved it."] * taken_over
-        if loop and loop.session.sharded and not taken_over and loop.progress.step != (saved or 0):
+        lines = [f"{'Refused' if is_refused else 'Failed'}: {incident.headline}", incident.details]
+        if taken_over:
+            lines.append(f"The other ranks finished step {saved} and saved it.")
+        elif not features.strategy.can_salvage and step != (saved or 0):
             lines.append(
                 "No whole group of ranks could save the sharded model, "
                 "so the run falls back on its last save."
             )
-        resumes = f"{self.writer.same_command} resumes from step {saved}."
-        has_culprit = bool(loop and loop.spot_checks.has_found_a_culprit)
-        if REPLAY_VARIABLE not in os.environ and not has_culprit:
+        if not (features.is_rehearsal or has_culprit):
+            resumes = f"{writer.same_command} resumes from step {saved}."
             lines.append(resumes if saved else "Nothing was saved.")
-        self.console.shout("\n".join(filter(None, lines)))
-        step = loop.progress.step if loop else None
-        if loop and not self.writer.holds_lease:
-            return  # Whoever does says how the run stands.
+        self.console.shout("\n".join(line.rstrip() for line in lines if line.strip()))
+        if loop and not writer.holds_lease:
+            return  # The rank that holds it says how the run stands.
         if loop:
             is_finished = finished and not has_culprit
             ended = {} if is_finished else {"state": "failed", "reason": incident.headline}
-            with suppress(Failure):  # The bucket has gone to another writer.
-                loop.spot_checks.write_status()
-                self.writer.update_status(
+            with suppress(Failure):  # A mirror has gone to another writer.
+                writer.update_status(
                     step=step, saved_step=saved, last_error=incident.headline, **ended
                 )
         # Without progress, a fault that looks transient could restart a job for ever.
-        advanced = bool(loop and saved and saved > loop.first_step)
+        advanced = bool(loop and saved and saved > first_step)
         # Only torchrun signals the survivors of a death. From Slurm it means that time is up.
         warned = stop_request.is_signalled and self.writer.world.placement.launcher == "srun"
         outcome = Outcome(
@@ -119,8 +119,8 @@ class FailureHandler:
             if warned and incident.transient
             else "failed",
             reason=incident.headline,
-            step=step,
-            run_dir=folder.name,
+            step=step if loop else None,
+            run_dir=writer.folder.name,
             retry=incident.transient and (advanced or warned or has_culprit),
         )
         outcome.publish()
@@ -129,13 +129,15 @@ class FailureHandler:
 
     def leave(self) -> None:
         if self.loop:
-            self.loop.abandon()
+            self.loop.close(has_failed=True)
+            self.loop.checkpointer.abandon()
         self.writer.release()
 
 
 def with_advice(
     error: BaseException, who: str, world: World, settings: RunSettings, state: State | None
 ) -> BaseException:
+    """The error; or a Failure in its place, if its remedy lies in our settings or API."""
     now, text = activity.current, str(error) if isinstance(error, RuntimeError) else ""
     if world.group_size > 1 and "mixed torch.Tensor and DTensor" in text:
         return Failure(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from common.compile.setup import require_repeatable
 from common.credentials import without_credentials
 from common.distributed.environment import read_placement
+from common.engine.program import Definition
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, Checkpoints
 from common.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from common.settings.flags import Request
 from common.settings.layers import Layer, show
 from common.settings.run import RunSettings, clashing_names, steps_in, without_clashing_names
 from common.settings.schema import settings_of
-from common.training.trainer import AnyTrainer
+from common.state.hyperparameters import Changes
 from common.urls import address_of
 
 # These describe where the run is now, not what it is.
@@ -41,27 +41,23 @@ _NEEDED_TO_MEET = (
 
 @dataclass(frozen=True)
 class Resolved:
-    settings: RunSettings
+    """`given` is what the program gets, and a checkpoint keeps. The engine acts on `settings`."""
+
+    given: RunSettings
     preset: str | None
     # Old and new value of each setting that differs from the checkpoint's.
-    changes: dict[str, tuple[object, object]] = field(default_factory=dict)
+    changes: Changes = field(default_factory=dict)
 
     @cached_property
-    def engine(self) -> RunSettings:
-        """What anyrank acts on. `settings` is what the trainer gets and the checkpoint keeps."""
-        return without_clashing_names(self.settings)
+    def settings(self) -> RunSettings:
+        return without_clashing_names(self.given)
 
 
 class Plan:
-    def __init__(self, trainer: type[AnyTrainer], request: Request) -> None:
-        if not (hasattr(trainer, "name") and hasattr(trainer, "schema")):
-            raise Refusal(
-                f"{trainer.__name__} does not say what it is called, or which settings it has.",
-                'Give the class `name = "..."` and `schema = ` a subclass of RunSettings.',
-            )
-        self.trainer = trainer
+    def __init__(self, definition: Definition, request: Request) -> None:
+        self.definition = definition
         self.request = request
-        self.presets = trainer.presets()
+        self.presets = definition.presets
         self.notices: list[str] = []
         self.overrides = self._overrides()
         path = self._run_dir()
@@ -78,17 +74,17 @@ class Plan:
                 raise
             early = {key: self.overrides[key] for key in _NEEDED_TO_MEET if key in self.overrides}
             resolved = Resolved(layers.validate(RunSettings, early), None)
-        self.settings, self.engine = resolved.settings, resolved.engine
+        self.given, self.settings = resolved.given, resolved.settings
 
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
         resolved = self._resolve(checkpoint)
-        require_repeatable(self.trainer, resolved.engine)
+        self.definition.check_settings(resolved.settings)
         return resolved
 
     def _resolve(self, checkpoint: Checkpoint | None) -> Resolved:
-        schema = self.trainer.schema
+        schema = self.definition.schema
         if checkpoint is None:
-            return self._new(self.trainer.complete_settings)
+            return self._new(self.definition.complete_settings)
         manifest = checkpoint.manifest
         self._require_same_program(manifest.trainer)
         stored = layers.as_layer(layers.parse(schema, manifest.config, str(checkpoint.path)))
@@ -110,28 +106,30 @@ class Plan:
         return Resolved(settings, preset, changes)
 
     def _require_same_program(self, name: str) -> None:
-        if name != self.trainer.name:
+        if name != self.definition.name:
             raise Refusal(
-                f"{self.folder.name} is a run of {name}, not of {self.trainer.name}.",
+                f"{self.folder.name} is a run of {name}, not of {self.definition.name}.",
                 "Choose another --run-dir.",
             )
 
     def _new(self, complete: Callable[[Layer], Layer]) -> Resolved:
         preset = self.request.preset or self.presets.default
         layer = complete(self.presets.layer(preset) | self.overrides) | self.overrides
-        return Resolved(layers.validate(self.trainer.schema, layer), preset)
+        return Resolved(layers.validate(self.definition.schema, layer), preset)
 
     def _overrides(self) -> Layer:
-        schema, request = self.trainer.schema, self.request
+        schema, request = self.definition.schema, self.request
         overrides: Layer = {}
         if request.config:
-            values, self.notices = self.trainer.translate_config(read_document(request.config))
+            values, self.notices = self.definition.translate_config(read_document(request.config))
             overrides = layers.flatten(schema, values, str(request.config))
         changes = layers.changes_from(schema, request.assignments, request.flags)
         return layers.with_absolute_paths(schema, overrides) | changes
 
     def _switched_to(self, preset: str | None, stored: Layer) -> Layer:
-        defaults = layers.as_layer(layers.validate(self.trainer.schema, self.presets.layer(preset)))
+        defaults = layers.as_layer(
+            layers.validate(self.definition.schema, self.presets.layer(preset))
+        )
         return defaults | {key: stored[key] for key in ("seed", "init_from", "data.path")}
 
     def _run_dir(self) -> Path:
@@ -139,13 +137,13 @@ class Plan:
 
     def _default_run_dir(self) -> Path:
         preset = self.request.preset or self.presets.default
-        return folder_for([self.trainer.name, preset], self._identity())
+        return folder_for([self.definition.name, preset], self._identity())
 
     def _identity(self) -> Layer:
         """Only departures from the preset are hashed, so new settings do not rename old runs."""
         resolved = self._new(lambda layer: layer)
-        plain = layers.validate(self.trainer.schema, self.presets.layer(resolved.preset))
-        usual, actual = layers.as_layer(plain), layers.as_layer(resolved.settings)
+        plain = layers.validate(self.definition.schema, self.presets.layer(resolved.preset))
+        usual, actual = layers.as_layer(plain), layers.as_layer(resolved.given)
         identity = {key: actual[key] for key in self._fixed_keys() if actual[key] != usual[key]}
         if data := resolved.settings.data.path:
             inside = Path(data).is_relative_to(Path.cwd())
@@ -183,9 +181,9 @@ class Plan:
             return checkpoints.choose("latest", verify_files=False)
 
     def _fixed_keys(self) -> list[str]:
-        return [setting.key for setting in settings_of(self.trainer.schema) if setting.fixed]
+        return [setting.key for setting in settings_of(self.definition.schema) if setting.fixed]
 
-    def _refuse_fixed(self, changes: dict[str, tuple[object, object]]) -> None:
+    def _refuse_fixed(self, changes: Changes) -> None:
         conflicts = [
             f"  {key}: {show(changes[key][0])} in the checkpoint, {show(changes[key][1])} now"
             for key in self._fixed_keys()

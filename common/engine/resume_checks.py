@@ -1,4 +1,4 @@
-"""A start on a run that has nothing left to do."""
+"""What an attempt checks against the run's records before it trains."""
 
 import logging
 from collections.abc import Iterator
@@ -10,11 +10,9 @@ from common.errors import Refusal
 from common.runs.folder import RunFolder, Status
 from common.runs.outcome import Culprit
 from common.settings.layers import as_layer, show
-from common.settings.run import OF_THE_SAME_RUN, ScoreSettings
-from common.training.arguments import digest_of_arguments
+from common.settings.run import OF_THE_SAME_RUN
 
 LEFT_THE_LOOP = "the script left its loop"
-_RULES = {f"scores.{name}" for name in ScoreSettings.model_fields}
 log = logging.getLogger("anyrank")
 
 
@@ -40,18 +38,17 @@ def require_same_data(session: Session, folder: RunFolder, status: Status) -> No
     log.warning("The data's items are not those that the last attempt had. Training goes on.")
 
 
-def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:
+def has_nothing_to_do(session: Session, folder: RunFolder, status: Status) -> bool:
     """Whether it must leave the run's records alone. A refusal, if it would ignore its settings."""
     progress, rules = session.progress, session.settings.scores
     is_last = progress.step == max(folder.checkpoints.steps(), default=None)
-    scores_now = progress.step > 0 and session.schedule.is_due(rules.every, progress)
+    scores_now = progress.step > 0 and session.is_due(rules.every)
     rescores = scores_now and (
-        not folder.scores.at(progress.step)
-        or any(key.startswith("scores.") for key in session.changes.keys() - _RULES)
+        not folder.scores.at(progress.step) or session.has_other_scoring_method
     )
     is_ruled_out = (
         is_last
-        and (scores_now or session.trainer.is_script)
+        and (scores_now or not rules.every)
         and not rescores
         and folder.scores.reason_to_stop(rules.patience, rules.stop_on_divergence)
     )
@@ -65,7 +62,7 @@ def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:
         if not key.startswith((*OF_THE_SAME_RUN, "data.path"))
     ]
     *_, last_start = [{}, *folder.attempts.read()]
-    then, now = last_start.get("arguments"), digest_of_arguments()
+    then, now = last_start.get("arguments"), session.program.arguments
     if then and now and then != now:
         ignored.append("  the script's arguments, which are not those that it trained with")
     if ignored:
@@ -81,7 +78,8 @@ def is_idle(session: Session, folder: RunFolder, status: Status) -> bool:
 
 
 def dropped_changes(folder: RunFolder, session: Session) -> Iterator[str]:
-    now, changed = as_layer(session.settings), dict[str, object]()
+    """Warnings of changed settings that are lost, because the checkpoint is older than they."""
+    now, changed = as_layer(session.program.settings), dict[str, object]()
     for attempt in folder.attempts:
         # An attempt that began here or earlier has undone what came after.
         changed = changed if attempt["step"] > session.progress.step else {}
@@ -102,6 +100,20 @@ class FaultyHardware(Refusal):
     culprits: list[Culprit]
 
 
+def checkpoint_to_resume(which: str, status: Status, folder: RunFolder) -> str | None:
+    """`which`, unless a faulty rank had a part in the latest steps. None begins again at step 0."""
+    if which != "latest" or (step := _step_to_go_back_to(status)) is None:
+        return which
+    log.warning("Going back to step %d, since a faulty rank had a part in later ones.", step)
+    earlier = [saved for saved in folder.checkpoints.steps() if saved <= step]
+    if step and not earlier:
+        raise Refusal(
+            f"No checkpoint from step {step} or before is here, and later ones may be wrong.",
+            "Restore one, or take one of the later ones with --checkpoint STEP.",
+        )
+    return str(earlier[-1]) if earlier else None
+
+
 def culprit_of(member: Member) -> Culprit:
     return Culprit(host=member.process.host, gpu_uuid=member.gpu_uuid, device=member.device)
 
@@ -114,7 +126,7 @@ def require_sound(members: list[Member], status: Status, repaired: tuple[str, ..
         return
     hosts = ",".join(dict.fromkeys(culprit.host for culprit in found))
     cards = "leave that card out of CUDA_VISIBLE_DEVICES, or " if found[0].gpu_uuid else ""
-    step = step_to_go_back_to(status)
+    step = _step_to_go_back_to(status)
     refusal = FaultyHardware(
         f"A spot check found {' and '.join(map(str, found))} faulty, and a rank is on it.",
         f"To go on{'' if step is None else f' from step {step}'}, {cards}run the same command on "
@@ -125,5 +137,5 @@ def require_sound(members: list[Member], status: Status, repaired: tuple[str, ..
     raise refusal
 
 
-def step_to_go_back_to(status: Status) -> int | None:
+def _step_to_go_back_to(status: Status) -> int | None:
     return min((doubt.back_to for doubt in status.doubts if doubt.is_pending), default=None)

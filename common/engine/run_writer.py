@@ -5,7 +5,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any
@@ -16,42 +16,34 @@ from common.credentials import without_credentials
 from common.distributed.activity import SAVING, long_work
 from common.distributed.world import World
 from common.engine import resume_checks
-from common.engine.resume_checks import dropped_changes
 from common.engine.session import Session
 from common.errors import Interrupted, Refusal
 from common.files import remove_partials, write_atomically
 from common.identity import ProcessId
 from common.runs import frozen
+from common.runs.checkpoints import Checkpoint
 from common.runs.claims import FolderClaims
 from common.runs.folder import RunFolder, Status
 from common.runs.lease import Lease, succeed_to
 from common.runs.lines import JsonLines
-from common.runs.remote.bucket_mirror import BucketMirror
-from common.runs.remote.folder import RemoteFolder
-from common.runs.remote.node_mirror import NodeMirror
+from common.runs.remote.mirror import Mirror
 from common.settings.documents import dump_document
-from common.training.arguments import digest_of_arguments
-
-# How long NFS may go on denying that a new file exists.
-_VISIBILITY_SECONDS = 60.0
 
 log = logging.getLogger("anyrank")
 
 
 class RunWriter:
-    def __init__(self, folder: RunFolder, world: World, patience: float = 60) -> None:
-        """`patience` is how long a bucket may be away, at the start and at the end."""
+    def __init__(self, folder: RunFolder, world: World, mirrors: Sequence[Mirror] = ()) -> None:
         self.folder = folder
         self.world = world
+        self.mirrors = mirrors
         # What continues this attempt, in advice.
         self.same_command = "The same command"
         self._processes = [member.process for member in world.members]
         self._job = world.job
         self.status = Status()
-        self.copies: NodeMirror | None = None
-        self.bucket = (
-            BucketMirror(folder, self._job, patience) if isinstance(folder, RemoteFolder) else None
-        )
+        # Of the status, what every rank knows. A successor may have read an older one.
+        self._known_to_all: dict[str, Any] = {}
         self._lease: Lease | None = None
         self._leads = world.is_main
         self._created = False
@@ -62,18 +54,25 @@ class RunWriter:
         self._started = time.time()
         self._writing = threading.Lock()
 
-    def take(self, timeout: float) -> bool:
+    def take(self) -> bool:
         """Returns whether the launcher, not the user, began this attempt after an earlier one."""
         world, self._created = self.world, not self.folder.path.exists()
         world.on_main(self._take_lease)
-        self.copies = copies = NodeMirror(self.folder, world, min(timeout, _VISIBILITY_SECONDS))
-        if len(copies.keepers) > 1:
-            world.together(lambda: self._take_lease() if copies.keeps_a_copy else None)
-            copies.bring_in_the_newest(only_same_run=bool(self.bucket))
+        for mirror in self.mirrors:
+            mirror.take(self._take_lease)
         restarted = world.on_main(self._open)
-        if copies.keeps_a_copy:
+        if self._lease and not world.is_main:
             self.folder.stop_file.unlink(missing_ok=True)
         return restarted
+
+    def fetch(self, checkpoint: Checkpoint) -> Checkpoint:
+        for mirror in self.mirrors:
+            checkpoint = mirror.fetch(checkpoint)
+        return checkpoint
+
+    @property
+    def has_found_a_culprit(self) -> bool:
+        return any(check.is_pending for check in self._known_to_all.get("doubts", ()))
 
     @property
     def holds_lease(self) -> bool:
@@ -92,33 +91,31 @@ class RunWriter:
                 self._leads, self.status = True, folder.read_status() or Status()
                 for lines in folder.by_step:
                     lines.catch_up()
-                if self.bucket:
-                    self.bucket.succeed(self._processes, maybe_alive)
+                for mirror in self.mirrors:
+                    mirror.succeed(self._processes, maybe_alive)
         return self.holds_lease
 
     def begin(self, session: Session) -> None:
         """Call this on every rank. Unless it refuses, the folder then describes this attempt."""
         self._first_step = session.progress.step
         self.is_idle = self.world.on_main(lambda: self._begin(session))
-        if self.copies and not self.is_idle:
-            self.copies.spread()
-            if self.copies.keeps_a_copy:
-                with suppress(OSError):
-                    self.folder.checkpoints.set_aside_after(self._first_step)
-                    self.folder.checkpoints.prune(session.engine.keep_checkpoints)
+        for mirror in self.mirrors:
+            mirror.begin(
+                None if self.is_idle else self._first_step, session.settings.keep_checkpoints
+            )
 
     def record_settings(self, session: Session) -> None:
         """Once a step has used them."""
         if self._lease:
             with suppress(OSError):
-                settings = session.settings.model_dump(mode="json")
+                settings = session.program.settings.model_dump(mode="json")
                 write_atomically(self.folder.config, dump_document(without_credentials(settings)))
 
     def check(self) -> None:
         if self._lease:
             self._lease.check()
-        if self.bucket:
-            self.bucket.check()
+        for mirror in self.mirrors:
+            mirror.check()
 
     def add_line(self, lines: JsonLines, record: dict[str, Any]) -> None:
         """Call this on every rank."""
@@ -134,19 +131,24 @@ class RunWriter:
         with self._writing:
             if self._lease and not self.is_idle:
                 self.check()
-                self.status = self.status.model_copy(update=changes)
+                self.status = self.status.model_copy(update=self._known_to_all | changes)
                 self.folder.write_status(self.status)
 
-    def publish(self) -> None:
-        """Wait until a bucket has all that has been saved."""
-        if self.bucket:
-            with long_work(SAVING):
-                self.bucket.flush()
+    def update_status_on_all(self, **changes: Any) -> None:
+        """Call this on every rank, for what must not be lost with rank 0."""
+        self._known_to_all |= changes
+        self.update_status()
+
+    def flush(self) -> None:
+        """Waits until the mirrors have all that has been saved."""
+        with long_work(SAVING):
+            for mirror in self.mirrors:
+                mirror.flush()
 
     def release(self) -> None:
-        if self.bucket:
-            with long_work(SAVING):
-                self.bucket.release()
+        with long_work(SAVING):
+            for mirror in self.mirrors:
+                mirror.release()
         if self._lease:
             self._lease.release()
 
@@ -161,8 +163,6 @@ class RunWriter:
         with self._refusing_if_unwritable(), long_work("waiting for the run folder"):
             folder.lease.mkdir(parents=True, exist_ok=True)
             self._lease = Lease(folder.lease, self._job, once_free=self._tidy)
-            if self.bucket and self.world.is_main:
-                self.bucket.take()
             if not self.world.is_main:
                 self._make_folders()
 
@@ -185,15 +185,13 @@ class RunWriter:
     def _begin(self, session: Session) -> bool:
         resume_checks.require_same_data(session, self.folder, self.status)
         self.was_left_here = resume_checks.was_left_here(session, self.status)
-        if not (is_idle := resume_checks.is_idle(session, self.folder, self.status)):
+        if not (is_idle := resume_checks.has_nothing_to_do(session, self.folder, self.status)):
             with self._refusing_if_unwritable():
                 ending = self._last_ending()
                 self._rewind(session.progress.step)
-                for warning in dropped_changes(self.folder, session):
+                for warning in resume_checks.dropped_changes(self.folder, session):
                     log.warning("%s", warning)
                 self._record(session, ending)
-        if self.bucket:
-            self.bucket.begin()
         return is_idle
 
     def _tidy(self) -> None:
@@ -235,7 +233,7 @@ class RunWriter:
         return ending | {"step": max([status.step, *logged])} if status.attempt else None
 
     def _record(self, session: Session, last_ending: dict[str, Any] | None) -> None:
-        earlier, step = self.status, session.progress.step
+        earlier, step, program = self.status, session.progress.step, session.program
         attempt = max(len(self.folder.attempts.read()), earlier.attempt) + 1
         if step == 0 or not self.folder.config.exists():
             self.record_settings(session)
@@ -252,7 +250,7 @@ class RunWriter:
                 "world_size": self.world.size,
                 "torch": str(torch.__version__),
                 "changes": without_credentials(session.changes),
-                **({"arguments": digest_of_arguments()} if session.trainer.is_script else {}),
+                **({"arguments": program.arguments} if program.arguments else {}),
                 **({"weights_from": str(session.weights_from)} if session.weights_from else {}),
                 **({"data": session.probe.model_dump()} if session.probe else {}),
                 "job": self.world.job.model_dump(),
@@ -264,7 +262,7 @@ class RunWriter:
         total = session.schedule.total_steps(session.progress)
         self.status = Status(
             attempt=attempt,
-            trainer=session.trainer.name,
+            trainer=program.name,
             world_size=self.world.size,
             total_steps=total,
             checked_step=earlier.checked_step and min(earlier.checked_step, step),

@@ -1,81 +1,156 @@
 """Scoring during training. Rank 0 keeps the history, and all ranks act on what it says."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 
 from common.distributed.activity import watched_work
-from common.distributed.world import World
-from common.engine.run_writer import RunWriter
-from common.engine.session import Session
-from common.errors import Failure
+from common.engine.checkpointer import Checkpointer
+from common.engine.reporter import Reporter
+from common.engine.salvage import ChangeGuard
+from common.errors import Failure, Interrupted
 from common.runs.scores import Evaluation, Goal
-from common.settings.run import ScoreSettings
+from common.state.fingerprint import Fingerprints, changed_parts
 from common.step.seeds import seeded
+from common.step.step import Step
+from common.step.stock_layers import StockLayers
 
 _NOT_FINITE = "A score is not finite. It counts neither for the best checkpoint nor for stopping."
+_SWAPPED = (
+    "The weights changed after run.evaluate(best=...), and checkpoints hold those of the step's "
+    "end. After run.restore(), repeat any swap such as optimizer.eval()."
+)
 
 log = logging.getLogger("anyrank")
 
 
 class Scoring:
-    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
-        self.session = session
-        self.world = world
-        self.writer = writer
-        self.history = writer.folder.scores
+    """`score` is called between steps. A program without one may `note` scores within a step."""
+
+    def __init__(
+        self,
+        score: Callable[[], Evaluation] | None,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        guard: ChangeGuard,
+    ) -> None:
+        self.score = score
+        self.checkpointer = checkpointer
+        self.reporter = reporter
+        self.guard = guard
+        self.session, self.world = reporter.session, reporter.session.world
+        self.history = reporter.folder.scores
         self.reason_to_stop: str | None = None
-        rules = {f"scores.{name}" for name in ScoreSettings.model_fields}
-        self._method_changed = any(
-            key.startswith("scores.") for key in session.changes.keys() - rules
-        )
+        self._goal: Goal | None = None
+        self._best_step: int | None = None
         self._warned: set[str] = set()
-        self._ranking: Goal | None = None
-        self.best_step: int | None = None
+        # Of the current step: its scores, and its phases, updates and weights when it was ranked.
+        self._noted: dict[str, float] = {}
+        self._ranked_after: tuple[int, int] | None = None
+        self._ranked_weights: Fingerprints = {}
+        if not score:
+            self._apply_rules()
+
+    @property
+    def has_ranked(self) -> bool:
+        return self._ranked_after is not None
 
     def is_due(self) -> bool:
-        progress, every = self.session.progress, self.session.settings.scores.every
-        return progress.step > 0 and self.session.schedule.is_due(every, progress)
+        session = self.session
+        return session.progress.step > 0 and session.is_due(session.settings.scores.every)
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self) -> bool:
+        """False if a request to stop, or a failure, came in between."""
+        with self.reporter.off_the_clock():
+            if not (evaluation := self.world.retry_on_peer_loss(self._evaluation)):
+                return False
+        self.secure_if_best()
+        self.reporter.log_scores(evaluation.scores)
+        if self.world.is_main:
+            self.checkpointer.writer.copy_scores()
+        return True
+
+    def note(self, step: Step, scores: dict[str, float], goal: Goal | None) -> None:
+        """Takes the scores of an evaluation within a step. With a `goal`, they rank that step."""
+        if goal:
+            if self.has_ranked:
+                raise Failure("Two evaluations of one step were given best=.", "Give it to one.")
+            self._require_one_goal(goal)
+            self._ranked_after = step.phases_begun, self.guard.updates_in_step
+            self._ranked_weights = {} if _SWAPPED in self._warned else self.guard.weights()
+        self._noted |= scores
+
+    def require_ranked_last(self, step: Step) -> None:
+        if self._ranked_after not in (None, (step.phases_begun, self.guard.updates_in_step)):
+            raise Failure(
+                "run.evaluate(best=...) was followed by an update in the same step, so its score "
+                "is not that of the step's checkpoint.",
+                "Call it at the end of the step.",
+            )
+        scored, self._ranked_weights = self._ranked_weights, {}
+        if scored and changed_parts(scored, self.guard.weights()):
+            self._warn_once(_SWAPPED)
+
+    def end_step(self, is_taken: bool) -> dict[str, float]:
+        """Records the scores that were noted in it, and returns them."""
+        scores, has_ranked = self._noted, self.has_ranked
+        self._noted, self._ranked_after = {}, None
+        if has_ranked and is_taken and self._goal:
+            self._record(Evaluation(scores=scores, ranking=self._goal, health=self._goal))
+            self._apply_rules()
+        return scores
+
+    def secure_if_best(self) -> None:
+        if self._best_step == self.session.progress.step:
+            self.checkpointer.secure_best()
+
+    def _evaluation(self) -> Evaluation | None:
         """A step that an earlier attempt has scored is scored again only by another method."""
-        step = self.session.progress.step
-        recorded = (
-            None if self._method_changed else self.world.on_main(lambda: self.history.at(step))
-        )
-        evaluation = recorded or self._measure()
-        self.apply_rules()
+        session, world, evaluation = self.session, self.world, None
+        if world.takeovers:
+            return None
+        with suppress(Interrupted), StockLayers(session.state.names.modules.values()).unchanged():
+            if not session.has_other_scoring_method:
+                evaluation = world.on_main(lambda: self.history.at(session.progress.step))
+            evaluation = evaluation or self._measure()
+            self._apply_rules()
         return evaluation
 
     def _measure(self) -> Evaluation:
-        assert self.session.score
+        assert self.score
         with watched_work("evaluating"), seeded(self.world.device, "evaluation"):
-            return self.record(self.session.score())
+            return self._record(self.score())
 
-    def apply_rules(self) -> None:
+    def _apply_rules(self) -> None:
         def judge() -> tuple[str | None, int | None]:
             best = next((evaluation.step for evaluation in self.history.ranked()), None)
             return self.history.reason_to_stop(rules.patience, rules.stop_on_divergence), best
 
-        rules = self.session.settings.scores
-        self.reason_to_stop, self.best_step = self.world.retry_on_peer_loss(
-            lambda: self.world.on_main(judge)
+        rules, world = self.session.settings.scores, self.world
+        self.reason_to_stop, self._best_step = world.retry_on_peer_loss(
+            lambda: world.on_main(judge)
         )
 
-    def require_one_ranking(self, ranking: Goal) -> None:
-        earlier = self._ranking = self._ranking or ranking
-        if ranking != earlier:
+    def _require_one_goal(self, goal: Goal) -> None:
+        earlier = self._goal = self._goal or goal
+        if goal != earlier:
             raise Failure(
-                f"The best checkpoint is chosen by {earlier}, and now also by {ranking}.",
+                f"The best checkpoint is chosen by {earlier}, and now also by {goal}.",
                 "A run has one best checkpoint. Rank by one score; the others are still logged.",
             )
 
-    def record(self, evaluation: Evaluation) -> Evaluation:
-        self.require_one_ranking(evaluation.ranking)
-        step = self.session.progress.step
-        evaluation = evaluation.model_copy(update={"step": step})
-        self.writer.add_line(self.history, evaluation.model_dump(mode="json"))
-        log.info("Scores at step %d: %s", step, evaluation.describe())
-        for warning in (*evaluation.warnings, *[_NOT_FINITE] * (not evaluation.steers)):
-            if warning not in self._warned:
-                log.warning("%s", warning)
-                self._warned.add(warning)
+    def _record(self, evaluation: Evaluation) -> Evaluation:
+        self._require_one_goal(evaluation.ranking)
+        evaluation = evaluation.model_copy(update={"step": self.session.progress.step})
+        self.reporter.writer.add_line(self.history, evaluation.model_dump(mode="json"))
+        log.info("Scores at step %d: %s", evaluation.step, evaluation.describe())
+        for warning in evaluation.warnings:
+            self._warn_once(warning)
+        if not evaluation.steers:
+            self._warn_once(_NOT_FINITE)
         return evaluation
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            log.warning("%s", warning)
+            self._warned.add(warning)

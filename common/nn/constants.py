@@ -5,7 +5,8 @@ from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._guards import active_fake_mode
+
+from common.torch_internals import makes_fake_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +24,6 @@ def constant(make: F) -> F:
 
     @wraps(make)
     def get(*arguments: Any, **keywords: Any) -> Any:
-        is_traced = torch.compiler.is_compiling() or active_fake_mode() is not None
-        return (make if is_traced else kept)(*arguments, **keywords)
+        return (make if makes_fake_tensors() else kept)(*arguments, **keywords)
 
     return cast(F, get)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from common.torch_internals import backward_will_run
+
 aten = torch.ops.aten
 
 _OPTIONS: dict[Callable[..., Tensor], tuple[str, ...]] = {
@@ -94,7 +96,7 @@ def _transposed(
 def _is_wanted(node: Any) -> bool:
     """`needs_input_grad` would ask for the weight's gradient even if only the input's is taken."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and backward_will_run(node)
     except RuntimeError:
         return True  # It declines to answer for a leaf that autograd.grad was asked about.
 

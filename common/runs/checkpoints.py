@@ -30,8 +30,8 @@ class Checkpoints:
         self.history = history or ScoreHistory(folder.parent)
         # Gets a checkpoint's missing files from elsewhere; with True, all of them again.
         self.fetch: Callable[[Path, bool], None] | None = None
-        # For each of these, the newest checkpoint from no later is kept.
-        self.sound_steps: set[int] = set()
+        # By what has vouched for them. For each, the newest checkpoint from no later is kept.
+        self.sound_steps: dict[str, set[int]] = {}
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -104,7 +104,8 @@ class Checkpoints:
         steps = self.steps()
         limits = (step - back for step in healthy_steps for back in (0, 1))
         before = ([step for step in steps if step <= limit][-1:] or steps[:1] for limit in limits)
-        sound = ([step for step in steps if step <= limit][-1:] for limit in self.sound_steps)
+        vouched = itertools.chain(*self.sound_steps.values())
+        sound = ([step for step in steps if step <= limit][-1:] for limit in vouched)
         return {*self.best_steps(), *itertools.chain(*before, *sound)}
 
     def _best(self, verify_files: bool) -> Checkpoint:

@@ -1,7 +1,7 @@
 """One module under FSDP2. This file alone reaches into FSDP2's private parts."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,21 +9,27 @@ from torch import Tensor, nn
 from common.errors import Failure, Refusal
 from common.sharding.casts import Casts
 from common.step.batches import map_tensors
-from common.step.effects import in_backward
+from common.torch_internals import in_backward
 from common.walking import reachable
-
-if TYPE_CHECKING:
-    pass
 
 
 def tensors_in(held: object) -> list[Tensor]:
     return [found for _, found in reachable({"": held}, 4) if isinstance(found, Tensor)]
 
 
+class Group(Protocol):
+    """What a block needs of the ranks that hold its other slices."""
+
+    def add(self, block: "Block") -> int: ...
+    def wanted_of(self, block: "Block", gradients: Mapping[int, Tensor]) -> list[int]: ...
+    def gather(self, block: "Block", own: Tensor, whole: Tensor) -> None: ...
+    def scatter(self, block: "Block", places: list[int], rows: Tensor) -> None: ...
+
+
 class Block:
     """The parameters that are gathered, and whose gradients are scattered, together."""
 
-    def __init__(self, module: Any, name: str, collectives: "GroupCollectives") -> None:
+    def __init__(self, module: Any, name: str, collectives: Group) -> None:
         self.module = module
         self.name = name
         self.collectives = collectives

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.step.effects import in_backward
+from common.torch_internals import in_backward
 
 
 class Casts:

@@ -68,6 +68,8 @@ class GroupCollectives:
         self.world = world
         self.blocks: list[Block] = []
         self.receiver: Receiver | None = None
+        # Whether a phase has ended, so that others may need serving before the weights change.
+        self.awaits_update = False
         self._peers = Peers(world)
 
     @property

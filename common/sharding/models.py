@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from common.sharding.alignment import Aligned, needs_alignment
 from common.sharding.blocks import Block, tensors_in
 from common.sharding.collectives import GroupCollectives
 from common.sharding.guards import Guards
-from common.sharding.phase import ShardedPhase
 from common.sharding.subworlds import divide
 from common.state.digests import digest_of_summary, summary_of_slice
 
@@ -33,10 +31,6 @@ class ShardedModels:
         self.mesh = DeviceMesh.from_group(divide(world, group_size), world.device.type)
         self.collectives = GroupCollectives(world)
         self.guards = Guards(self.collectives)
-        self.make_phase = partial(ShardedPhase, self)
-        # The phases that keep a micro-batch's slices apart until it has ended.
-        self.holding: set[str] = set()
-        self.awaits_update = False
         world.before_collective = self.collectives.serve_until_idle
         self._aligns = deterministic and world.device.type == "cpu"
         self._updating = ExitStack()
@@ -104,8 +98,8 @@ class ShardedModels:
             self.collectives.serve_until_idle()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if self.awaits_update:
-            self.awaits_update = False
+        if self.collectives.awaits_update:
+            self.collectives.awaits_update = False
             with suppress(PeerLost):  # The next collective takes that up.
                 self.collectives.serve_until_idle()
         if self._aligns and needs_alignment(optimizer):

@@ -6,7 +6,7 @@ turns. The sum across the groups is then that of unsharded ranks, on slices.
 
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from common.distributed.slices import is_sharded, local, sharded_like
 from common.errors import Failure, Refusal
 from common.settings.run import is_among
 from common.sharding.blocks import Block
-from common.sharding.collectives import Sent
+from common.sharding.collectives import GroupCollectives, Sent
 from common.sharding.norms import sharded_norms
 from common.sharding.sums import SliceSum
 from common.step.gradients import Gradients, LeafGradients, norms_of, total_of
@@ -25,22 +25,21 @@ from common.step.phase import Phase
 from common.step.report_pool import Pooled
 from common.step.sums import FlatLayout
 
-if TYPE_CHECKING:
-    from common.sharding.models import ShardedModels
-
 
 class ShardedPhase(Phase):
-    def __init__(self, models: "ShardedModels", *arguments: Any) -> None:
+    """`holding` names the phases that keep a micro-batch's slices apart until it has ended."""
+
+    def __init__(self, collectives: GroupCollectives, holding: set[str], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.models = models
-        self.collectives = models.collectives
-        self.peers = peers = models.collectives.peers
+        self.collectives = collectives
+        self.holding = holding
+        self.peers = peers = collectives.peers
         self.sharded = {name: p for name, p in self.parameters.items() if is_sharded(p)}
         whole = {name: p for name, p in self.parameters.items() if name not in self.sharded}
         count, least, make_sum = self.sum.count, self.gradients.least_dtype, type(self.sum)
         self.gradients = LeafGradients(whole, self.effects.leaves, least, self.scaled)
         self.sum = make_sum(peers.across, count)
-        names, holds = {p: name for name, p in self.sharded.items()}, self.name in models.holding
+        names, holds = {p: name for name, p in self.sharded.items()}, self.name in holding
         self._sums = {
             block: SliceSum(block, found, make_sum(peers.across, count), least, holds)
             for block in self.collectives.blocks
@@ -84,7 +83,7 @@ class ShardedPhase(Phase):
             parameter.grad = None
 
     def hand_out(self) -> bool:
-        self.models.awaits_update = True
+        self.collectives.awaits_update = True
         return super().hand_out()
 
     def gradient_norm(self) -> Tensor:
@@ -101,7 +100,7 @@ class ShardedPhase(Phase):
         whole = iter(norms_of([g for g in found if not is_sharded(g)], exact))
         return total_of([next(sharded if is_sharded(g) else whole) for g in found], self.device)
 
-    def _share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
+    def share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
         settings, size = self.context.settings, self.peers.within.size
         is_left_out = is_among(self.context.progress.step + 1, settings.skip_steps)
         share = range(0) if is_left_out else self.peers.across.share(settings.micro_batches)
@@ -110,19 +109,19 @@ class ShardedPhase(Phase):
                 of_block.begin_turn(turn)
             gradients, weight = Gradients(), 0.0
             for index in (index for index in turn if index in self.data):
-                self._summed = micro = self._micro_batch(index, self.data[index])
+                self._summed = micro = self.begin_micro_batch(index, self.data[index])
                 with self._computing(micro):
                     yield micro
                 gradients, weight, self._summed = self._weighted(micro), self.weight, None
             self._end_turn(turn, gradients, weight)
         self._end_of_share()
 
-    def _micro_batch(self, index: int, data: Any) -> MicroBatch:
+    def begin_micro_batch(self, index: int, data: Any) -> MicroBatch:
         for block in self.collectives.blocks:
             block.begin_micro_batch()
-        return super()._micro_batch(index, data)
+        return super().begin_micro_batch(index, data)
 
-    def _take(self, micro: MicroBatch) -> Gradients:
+    def take_gradients(self, micro: MicroBatch) -> Gradients:
         for block in self._sums:
             block.send_late_gradients()
         if stray := next((name for name, p in self.sharded.items() if p.grad is not None), None):
@@ -130,7 +129,7 @@ class ShardedPhase(Phase):
                 f"The loss uses {stray} outside its model's forward pass, where it is sharded.",
                 "Compute that term in forward(), or use the optimiser's weight_decay.",
             )
-        return super()._take(micro)
+        return super().take_gradients(micro)
 
     def _end_turn(self, turn: range, whole: Gradients, weight: float) -> None:
         weights = self.collectives.serve_until_idle(weight)
@@ -153,7 +152,7 @@ class ShardedPhase(Phase):
         for index, gradients in zip(turn, by_rank, strict=True):
             self.sum.add(index, gradients)
 
-    def _pool(self) -> Pooled:
+    def pool_reports(self) -> Pooled:
         self.collectives.serve_until_idle()
         rows: dict[str, list[Tensor]] = {}
         for key, part in (item for turn in self._turns for item in turn.rows.items()):
@@ -172,10 +171,10 @@ class ShardedPhase(Phase):
                 )
         return pooled
 
-    def _assign_means(self, factor: float | Tensor) -> Tensor:
+    def assign_means(self, factor: float | Tensor) -> Tensor:
         touched = set(self._pooled.touched)
         self._pooled = replace(self._pooled, touched=sorted(touched - self.sharded.keys()))
-        extremes = [super()._assign_means(factor)]
+        extremes = [super().assign_means(factor)]
         while self._sums:
             block, of_block = self._sums.popitem()
             slices = block.slices
@@ -192,7 +191,7 @@ class ShardedPhase(Phase):
                 parameter.grad = sharded_like(parameter, rows)
         return self.peers.within.gather(torch.stack(extremes).amax()[None]).amax()
 
-    def _learn(self, has_changed: bool) -> bool:
+    def learn(self, has_changed: bool) -> bool:
         if has_changed:
-            self.models.holding.add(self.name)
+            self.holding.add(self.name)
         return not has_changed

@@ -1,4 +1,8 @@
-"""Saving where no rank holds the whole state, so that all of them take part."""
+"""The strategy under which no rank holds the whole state, so that all take part in a save."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 from common.distributed.activity import SAVING, long_work
 from common.distributed.slices import is_sharded
@@ -6,20 +10,51 @@ from common.distributed.world import World
 from common.engine.checkpointer import Checkpointer
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
+from common.engine.strategy import Strategy
 from common.errors import Refusal
 from common.sharding.checkpoint_writer import ShardedCheckpointWriter, whole_of
+from common.sharding.collectives import GroupCollectives
+from common.sharding.models import ShardedModels
+from common.sharding.phase import ShardedPhase
 from common.state.replicas import require_equal_replicas, require_finite
 from common.state.state import Captured
+
+
+class Sharded(Strategy):
+    allows_overlap = can_salvage = False
+    refuses_in_first_step = True
+
+    def __init__(self, session: Session, models: ShardedModels) -> None:
+        self.session = session
+        self.models = models
+        self.new_phase = partial(ShardedPhase, models.collectives, set[str]())
+
+    def checkpointer(self, session: Session, writer: RunWriter) -> Checkpointer:
+        return ShardedCheckpointer(session, writer, self.models.collectives)
+
+    def previewing(self) -> AbstractContextManager[object]:
+        return self.models.previewing()
+
+    def describe(self) -> dict[str, str]:
+        size, groups = (world := self.session.world).group_size, world.size // world.group_size
+        takeover = "one whole group can take over" if groups > 1 else "no takeover"
+        return {"Sharding": f"{groups} group(s) of {size} ranks; {takeover}"}
+
+    def before_report(self, is_last: bool) -> None:
+        if self.models.guards.has_summed and self.session.settings.deterministic:
+            self.session.note_omissions(
+                "Something sums over sharded tensors, so its last bits depend on the number of "
+                "processes. For the gradient's norm, use step.clip_grad_norm()."
+            )
 
 
 class ShardedCheckpointer(Checkpointer):
     writer: ShardedCheckpointWriter
 
-    def __init__(self, session: Session, world: World, writer: RunWriter) -> None:
-        super().__init__(session, world, writer)
-        assert session.sharded
-        self.collectives = session.sharded.collectives
-        disks = writer.copies.disks if writer.copies else [0]
+    def __init__(self, session: Session, writer: RunWriter, collectives: GroupCollectives) -> None:
+        super().__init__(session, writer)
+        self.collectives, world = collectives, session.world
+        disks = [disk for mirror in writer.mirrors for disk in mirror.disks] or [0]
         _require_a_disk_for_each_group(disks, world)
         keep, one_disk = self.settings.keep_checkpoints, len(set(disks)) == 1
         self.writer = ShardedCheckpointWriter(
@@ -41,7 +76,7 @@ class ShardedCheckpointer(Checkpointer):
         """The digests of frozen weights need the group."""
         return self.world.retry_on_peer_loss(super().capture)
 
-    def finish_together(self) -> None:
+    def _catch_up(self) -> None:
         def is_unsaved() -> bool:
             is_under_way = (writer.started_step, writer.takeovers) == (step, self.world.takeovers)
             if not is_under_way:
@@ -68,7 +103,7 @@ class ShardedCheckpointer(Checkpointer):
             self.writer.start_together(captured, self._manifest(interim))
 
 
-def _require_a_disk_for_each_group(disks: list[int], world: World) -> None:
+def _require_a_disk_for_each_group(disks: Sequence[int], world: World) -> None:
     for rank, disk in enumerate(disks):
         if disk != disks[first := rank - rank % world.group_size]:
             hosts = (world.members[r].process.host for r in (first, rank))

@@ -2,14 +2,14 @@
 
 import json
 import math
-from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+from torch.optim.lr_scheduler import LRScheduler
 
 from common.state.values import Tree, alike
+from common.torch_internals import closed_form_rates
 
 # Each changed path, with its old and its new value.
 Changes = dict[str, tuple[object, object]]
@@ -82,7 +82,7 @@ def rescale_rates(
 def change_schedule(scheduler: LRScheduler, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Many compute each rate from the last, so one that had come to 0 would stay there."""
     scheduler.load_state_dict(old)
-    formula, last = _closed_form(scheduler), scheduler.get_last_lr()
+    formula, last = closed_form_rates(scheduler), scheduler.get_last_lr()
     # Otherwise something else has had a say in the rate.
     is_alone = formula and all(
         math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-12) for a, b in zip(formula, last, strict=True)
@@ -90,14 +90,6 @@ def change_schedule(scheduler: LRScheduler, old: dict[str, Any], new: dict[str, 
     scheduler.load_state_dict(new)
     if is_alone:
         for group, rate in zip(
-            scheduler.optimizer.param_groups, _closed_form(scheduler), strict=False
+            scheduler.optimizer.param_groups, closed_form_rates(scheduler), strict=False
         ):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-
-
-def _closed_form(scheduler: Any) -> list[Any]:
-    """Empty for those that have none, most of which compute each rate afresh."""
-    if isinstance(scheduler, SequentialLR):
-        chain: Any = scheduler
-        return _closed_form(chain._schedulers[bisect_right(chain._milestones, chain.last_epoch)])
-    return getattr(scheduler, "_get_closed_form_lr", list)()

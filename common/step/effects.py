@@ -13,6 +13,7 @@ from torch import Tensor
 
 from common.distributed.world import World
 from common.state.names import StateNames
+from common.torch_internals import has_saved_tensor_hooks, in_backward
 
 TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
 # A key, its rows, and whether they were reported in a backward pass.
@@ -153,10 +154,6 @@ _current = _Current()
 _latest: Effects | None = None
 
 
-def in_backward() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
 def _active() -> Effects | None:
     """On a GPU, a backward pass runs on a thread of autograd's."""
     return _current.effects or (_latest if in_backward() else None)
@@ -164,8 +161,6 @@ def _active() -> Effects | None:
 
 def _outside_any_checkpoint() -> AbstractContextManager[object]:
     """A shared tensor is derived once, so a checkpoint must not expect to recompute it."""
-    if torch.compiler.is_compiling() or not torch._C._autograd._top_saved_tensors_default_hooks(
-        False
-    ):
+    if torch.compiler.is_compiling() or not has_saved_tensor_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -4,14 +4,12 @@ import inspect
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from common.compile.tracing import is_tracing, untraced
 from common.distributed.activity import doing, waiting_for_peers
 from common.distributed.slices import local
 from common.errors import Refusal
@@ -26,6 +24,9 @@ from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
 from common.step.sums import AllReduceSum, FlatLayout, TreeSum
+from common.step.untraced import is_tracing, untraced
+
+Work = Callable[[MicroBatch], Loss | None]
 
 _TOTAL = "(total)"
 _GRADIENT, _NORM = "the gradient", "its norm"
@@ -40,6 +41,9 @@ class Phase:
 
     Without `parameters`, those of the optimisers get gradients. A phase without a name logs its
     terms under their own.
+
+    A subclass that places parameters otherwise overrides `share`, `begin_micro_batch`,
+    `take_gradients`, `pool_reports`, `assign_means` and `learn`.
     """
 
     def __init__(
@@ -96,18 +100,10 @@ class Phase:
         # Waits until the GPU has computed this rank's share.
         self._own_work: Callable[[], object] | None = None
 
-    def compute(self, work: Callable[[MicroBatch], Loss | None], weight: float = 1.0) -> None:
-        compiler, tracer = self.context.compiler, self.context.tracer
+    def compute(self, run: Callable[[MicroBatch], None], weight: float = 1.0) -> None:
         with closing(self.micro_batches(may_be_edited=False)) as micro_batches:
             for micro in micro_batches:
-                if tracer and self.optimizers:
-                    tracer.run(self, work, micro)
-                elif compiler:
-                    compiler.run(
-                        self.name, self.effects, partial(self._compute_afresh, work, micro)
-                    )
-                else:
-                    self.differentiate(work, micro)
+                run(micro)
         self.sum_up(weight)
 
     def update(self, before_update: Callable[[], object] | None = None) -> bool:
@@ -133,10 +129,10 @@ class Phase:
             self.clear()
             if inspector:
                 yield from self._besides_the_sum(inspector.before_share())
-            yield from self._share(may_be_edited)
+            yield from self.share(may_be_edited)
             if inspector:
                 yield from self._besides_the_sum(inspector.after_share())
-            self._pooled = self._pool()
+            self._pooled = self.pool_reports()
             # A rank whose micro-batches did not need a shared tensor still needs its update.
             for address in self._pooled.derived:
                 self.effects.leaf(address)
@@ -153,7 +149,7 @@ class Phase:
                 self._with_loss_scale(total).backward(retain_graph=retain_graph)
         self.gradients.after_backward()
 
-    def differentiate(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
+    def differentiate(self, work: Work, micro: MicroBatch) -> None:
         with torch.set_grad_enabled(bool(self.optimizers)):
             loss = work(micro)
             if self.optimizers:
@@ -175,12 +171,12 @@ class Phase:
         context, pooled = self.context, self._pooled
         count, weights = context.settings.micro_batches, pooled.rows.pop(WEIGHT, None)
         total = count if weights is None else count - len(weights) + weights.sum()
-        largest = self._assign_means(weight / (self.scale * total))
+        largest = self.assign_means(weight / (self.scale * total))
         self._summaries = self._summarize(pooled, largest, self.gradient_norm())
         self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
         self._norm = self._summaries.pop(_NORM)
         pooled.rows.pop(CHANGED, None)
-        self.must_repeat = not self._learn(bool(self._summaries.pop(CHANGED, 0)))
+        self.must_repeat = not self.learn(bool(self._summaries.pop(CHANGED, 0)))
         context.world.require_intact()
 
     def hand_out(self) -> bool:
@@ -233,15 +229,11 @@ class Phase:
         if self.parameters:
             self.health.note_update(self.loss, self._norm, self._summaries[_GRADIENT])
 
-    def _compute_afresh(self, work: Callable[[MicroBatch], Loss | None], micro: MicroBatch) -> None:
-        """The compiler may give up in the middle of a micro-batch, and run it again eagerly."""
-        self.rewind(micro)
-        self.differentiate(work, micro)
-
-    def _share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
+    def share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
+        """Yields this rank's micro-batches, and adds the gradients of each to the sum."""
         with self.overlap:
             for count, (index, data) in enumerate(self.data.items(), 1):
-                micro, is_last = self._micro_batch(index, data), count == len(self.data)
+                micro, is_last = self.begin_micro_batch(index, data), count == len(self.data)
                 with (
                     self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
                     self._computing(micro),
@@ -256,12 +248,12 @@ class Phase:
 
     def _besides_the_sum(self, extras: Extras) -> Iterator[MicroBatch]:
         for index, data in extras:
-            with self._computing(micro := self._micro_batch(index, data)):
+            with self._computing(micro := self.begin_micro_batch(index, data)):
                 yield micro
-            self._take(micro)
+            self.take_gradients(micro)
             self.effects.take_unfiled()
 
-    def _micro_batch(self, index: int, data: Any) -> MicroBatch:
+    def begin_micro_batch(self, index: int, data: Any) -> MicroBatch:
         self.context.world.require_intact()
         doing(f"computing {self.label}, micro-batch {index}")
         return MicroBatch(index, self.context.settings.micro_batch, data, self.effects)
@@ -274,7 +266,8 @@ class Phase:
                 self.inspector.begin(micro)
             yield
 
-    def _take(self, micro: MicroBatch) -> Gradients:
+    def take_gradients(self, micro: MicroBatch) -> Gradients:
+        """Removes from `.grad` those of a micro-batch that has been computed."""
         gradients = self.gradients.take()
         if self.inspector:
             self.inspector.see(gradients)
@@ -283,7 +276,7 @@ class Phase:
 
     def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients:
         """Files its rows, and gives its gradients, weighted unless the sum has them already."""
-        gradients, weight = self._take(micro), micro._file(_TOTAL)
+        gradients, weight = self.take_gradients(micro), micro._file(_TOTAL)
         self.effects.file_rows()
         gradients = gradients if weight else {}
         self.touched.update(gradients)
@@ -296,12 +289,13 @@ class Phase:
         if self.device.type == "cuda" and self.context.world.size > 1:
             self._own_work = torch.cuda.current_stream(self.device).record_event().synchronize
 
-    def _pool(self) -> Pooled:
+    def pool_reports(self) -> Pooled:
+        """Gives every rank what all micro-batches have reported."""
         rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
         return self.context.reports.pool(rows, leaves, self.touched, self.name)
 
-    def _assign_means(self, factor: float | Tensor) -> Tensor:
-        """Returns the largest element, which is finite only if all are and cannot overflow."""
+    def assign_means(self, factor: float | Tensor) -> Tensor:
+        """Puts the sum times `factor` in `.grad`. Returns its largest element, or NaN."""
         names, leaves = (
             self.context.names.last_first(self._pooled.touched),
             self.gradients.leaves,
@@ -319,8 +313,8 @@ class Phase:
             self._assign(layout.views(flat))
         return torch.maximum(-low, high)
 
-    def _learn(self, has_changed: bool) -> bool:
-        """False if the phase must be computed again."""
+    def learn(self, has_changed: bool) -> bool:
+        """Learns from how the sum went. Returns False if the phase must be computed again."""
         return self.overlap.learn(self._layout, has_changed)
 
     def _with_loss_scale(self, loss: Tensor) -> Tensor:

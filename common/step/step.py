@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
@@ -13,11 +13,24 @@ from torch.profiler import record_function
 from common.distributed.rounds import Round
 from common.errors import Failure
 from common.step.batches import copy_of
-from common.step.context import StepContext
+from common.step.context import Share, StepContext
+from common.step.inspector import Inspector
 from common.step.micro_batch import Loss, MicroBatch
-from common.step.phase import Phase
+from common.step.phase import Phase, Work
+from common.step.runner import Runner
 from common.step.schedule import Schedule
 from common.step.seeds import reseed
+from common.torch_internals import is_profiling
+
+
+class StepHost(Protocol):
+    """What a step asks of the loop that it belongs to."""
+
+    def inspector(self, step: "Step", phase: str, batch: int, share: Share) -> Inspector | None:
+        """What is to look at each micro-batch of a phase, if anything."""
+
+    def reread(self, used: dict[int, Share], wanted: Sequence[int]) -> Sequence[Share]:
+        """This rank's shares of the `wanted` batches, for a phase that is done again."""
 
 
 class Step:
@@ -26,12 +39,20 @@ class Step:
     `index` counts from 0, and `samples_seen` is the number of samples used before this step.
     """
 
-    def __init__(self, context: StepContext, batches: Sequence[Mapping[int, Any]]) -> None:
+    def __init__(
+        self,
+        context: StepContext,
+        batches: Sequence[Share],
+        host: StepHost | None = None,
+        new_phase: Callable[..., Phase] = Phase,
+        runner: Runner | None = None,
+    ) -> None:
         self.index = context.progress.step
         self.samples_seen = context.progress.samples
         # Whether the last phase was not finite or left out, and so changed nothing.
         self.skipped = False
-        self._context = context
+        self._context, self._host = context, host
+        self._new_phase, self._runner = new_phase, runner or Runner()
         self._open: Phase | None = None
         self._last: Phase | None = None
         self._micro: MicroBatch | None = None
@@ -97,7 +118,8 @@ class Step:
             for phase, joint_work in tries:
                 with joint_work, closing(phase.micro_batches()) as share:
                     for self._micro in share:
-                        yield self._micro.data
+                        for _ in self._runner.tries(phase, self._micro):
+                            yield self._micro.data
                     self._micro = None
                     phase.sum_up()
             self.skipped = not phase.hand_out()
@@ -198,14 +220,14 @@ class Step:
         name: str,
         batch: int,
         optimizers: Sequence[Optimizer],
-        work: Callable[[MicroBatch], Loss | None],
+        work: Work,
         weight: float = 1.0,
         before_update: Callable[[], object] | None = None,
     ) -> bool:
         with self._phase(name, batch, optimizers) as tries:
             for phase, joint_work in tries:
                 with joint_work:
-                    phase.compute(work, weight)
+                    phase.compute(partial(self._runner.run, phase, work), weight)
             self.skipped = not phase.update(before_update)
         return not self.skipped
 
@@ -225,16 +247,15 @@ class Step:
         self.require_whole()
         self._phases[name] += 1
         self._last = None
-        context, repeat = self._context, self._phases[name]
-        make_phase: Callable[..., Phase] = context.make_phase or Phase
+        context, host, repeat = self._context, self._host, self._phases[name]
 
         def tries() -> Iterator[tuple[Phase, Round]]:
             spare = None
             while True:
                 self._refresh(batch, self._open is not None, spare)
                 data, self._micro = self._batches[batch], None
-                inspector = context.inspector_for(name, batch, data)
-                self._open = make_phase(
+                inspector = host.inspector(self, name, batch, data) if host else None
+                self._open = self._new_phase(
                     context, name, repeat, data, optimizers, parameters, inspector
                 )
                 # Reading it again would undo what earlier phases have done to it.
@@ -246,19 +267,19 @@ class Step:
                     return
 
         label = f"phase {name}" if name else "the step"
-        with record_function(label) if torch.autograd._profiler_enabled() else nullcontext():
+        with record_function(label) if is_profiling() else nullcontext():
             yield tries()
         assert self._open
         self._loss, self._last, self._open = self._open.loss, self._open, None
 
-    def _refresh(self, batch: int, is_retry: bool, spare: Mapping[int, Any] | None) -> None:
+    def _refresh(self, batch: int, is_retry: bool, spare: Share | None) -> None:
         """Gets the data ready for a try. The one before may have changed it in place."""
-        context = self._context
+        world, host = self._context.world, self._host
         if spare is not None:
             self._batches[batch] = spare
-        if self._takeovers != context.world.takeovers and context.reread:
+        if self._takeovers != world.takeovers and host:
             used = {number: self._batches[number] for number in self.batches_summed}
-            shares = context.reread(used, range(len(self._batches)))
-            self._batches, self._takeovers = list(shares), context.world.takeovers
-        elif is_retry and spare is None and context.reread:
-            (self._batches[batch],) = context.reread({}, [batch])
+            shares = host.reread(used, range(len(self._batches)))
+            self._batches, self._takeovers = list(shares), world.takeovers
+        elif is_retry and spare is None and host:
+            (self._batches[batch],) = host.reread({}, [batch])

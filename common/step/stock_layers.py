@@ -9,16 +9,14 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
-from common.step.effects import in_backward, on_commit, report
+from common.step.effects import on_commit, report
+from common.torch_internals import buffers_written_by, in_backward
 
 
 class StockLayers:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._places = [(module, name) for module in modules for name in written_by(module)]
+        self._places = [(module, name) for module in modules for name in buffers_written_by(module)]
         # The buffers as the current micro-batch found them.
         self._at_start: list[Tensor] = []
 
@@ -90,14 +88,6 @@ class StockLayers:
 
     def _buffers(self) -> list[Tensor]:
         return [module.get_buffer(name) for module, name in self._places]
-
-
-def written_by(module: nn.Module) -> list[str]:
-    names = {name for name, _ in module.named_buffers(recurse=False)}
-    if isinstance(module, _NormBase | _SpectralNorm):
-        return sorted(names)
-    hooks = module._forward_pre_hooks.values()
-    return [f"{hook.name}_{v}" for hook in hooks if isinstance(hook, SpectralNorm) for v in "uv"]
 
 
 def _write(buffers: list[Tensor], values: list[Tensor]) -> None:

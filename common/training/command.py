@@ -30,7 +30,7 @@ def main(trainer: "type[AnyTrainer] | str", arguments: Sequence[str] | None = No
 
     if earlier := final_outcome_of_this_launch():
         sys.exit(earlier.exit_status)
-    import_quickly("common.engine.attempt")
+    import_quickly("common.training.launching")
     trainer_class = pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer
     status = run(trainer_class, sys.argv[1:] if arguments is None else arguments)
     if status:
@@ -48,31 +48,31 @@ def exit_at_once(status: int) -> NoReturn:
 
 def run(trainer: "type[AnyTrainer]", arguments: Sequence[str]) -> int:
     """Like `main`, but returns the exit status and leaves signals alone."""
-    from common.engine import attempt
-    from common.training import dry_run
+    from common.training import dry_run, launching
 
-    request = read_flags(trainer, arguments, f"python -m {discovery.module_of(trainer)}")
+    about = (trainer.__doc__ or "").strip().partition("\n")[0]
+    program, presets = f"python -m {discovery.module_of(trainer)}", trainer.presets().descriptions
+    request = read_flags(arguments, program, about, presets)
     if isinstance(request, int):
         return request
     if request.dry_run or request.list_settings:
-        return dry_run.describe(trainer, request)
-    return attempt.launch(trainer, request)
+        return dry_run.describe(lambda: launching.plan_for(trainer, request))
+    return launching.launch(trainer, request)
 
 
 def read_flags(
-    trainer: "type[AnyTrainer]", arguments: Sequence[str], program: str
+    arguments: Sequence[str], program: str, about: str, presets: dict[str, str]
 ) -> "Request | int":
     """An exit status, after --help or a usage error."""
     from common.engine import attempt
     from common.runs.outcome import Outcome
     from common.settings.flags import parse_flags
 
-    about = (trainer.__doc__ or "").strip().partition("\n")[0]
     # Every rank gets the same flags, so rank 0 can speak for all.
     quiet = contextlib.redirect_stderr(io.StringIO())
     try:
         with contextlib.nullcontext() if attempt.own_placement().rank == 0 else quiet:
-            return parse_flags(arguments, program, about, trainer.presets().descriptions)
+            return parse_flags(arguments, program, about, presets)
     except SystemExit as ending:
         refused = Outcome(state="refused", reason="The flags cannot be parsed.")
         return attempt.conclude(refused) if ending.code else 0

@@ -17,20 +17,14 @@ from common.distributed.world import World
 from common.engine.plan import Plan
 from common.errors import ExitStatus, Refusal
 from common.settings.batch_advice import idle_warning, require_usable_layout
-from common.settings.flags import Request
 from common.settings.listing import list_settings
-from common.training.trainer import AnyTrainer
 from common.urls import address_of
 
 
-def describe(trainer: type[AnyTrainer], request: Request) -> int:
-    return describe_plan(lambda: Plan(trainer, request))
-
-
-def describe_plan(make_plan: Callable[[], Plan]) -> int:
+def describe(make_plan: Callable[[], Plan]) -> int:
     try:
         plan = make_plan()
-        text = list_settings(plan.settings) if plan.request.list_settings else _plan_as_json(plan)
+        text = list_settings(plan.given) if plan.request.list_settings else _plan_as_json(plan)
     except Refusal as refusal:
         print(refusal.message, file=sys.stderr)
         return ExitStatus.REFUSED
@@ -49,7 +43,7 @@ def _plan_as_json(plan: Plan) -> str:
         if path and not (Path(path).expanduser().exists() or address_of(path) or is_pattern(path)):
             raise Refusal(f"{path} does not exist.", "Check the path.")
     require_usable_layout(settings, placement.world_size)
-    share = plan.engine.cuda.share
+    share = settings.cuda.share
     device = choose_device(placement, settings.device, torch.cuda.device_count(), share)
     facts = dataclasses.asdict(placement)
     warnings = [facts.pop("warning"), idle_warning(settings, placement.world_size)]
@@ -58,10 +52,10 @@ def _plan_as_json(plan: Plan) -> str:
         "device": device,
         "device_mapping": describe_device(device, os.environ),
         "micro_batches": list(World(placement).share(settings.micro_batches)),
-        "trainer": plan.trainer.name,
+        "trainer": plan.definition.name,
         "run_dir": plan.folder.name,
         "saved_steps": saved,
         "warnings": [warning for warning in warnings if warning],
-        "config": settings.model_dump(mode="json"),
+        "config": plan.given.model_dump(mode="json"),
     }
     return json.dumps(without_credentials(facts))

@@ -5,31 +5,51 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from common.distributed import activity
+from common.engine.hooks import Hook
+from common.engine.session import Session
 from common.errors import ExplainedError, Failure, is_transient
 from common.recovery.diagnosis import explain_error
-from common.state.progress import Progress
-from common.step.schedule import Schedule
 from common.step.step import Step
 
 
-class EvaluationForecast:
-    """Tells whether the next step may evaluate, so that the step before it can be saved."""
+class Evaluations(Hook):
+    """Has the step before an evaluation saved, where it can foresee one.
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+    After any other evaluation that fails, it has that step end, be saved and be the last.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.error: ExplainedError | None = None
+        self.has_evaluated = False
         # The intervals that the script asks about, and those that came without an evaluation.
         self._asked: set[int | str | None] = set()
         self._harmless: set[int | str | None] = set()
         self._last_step, self._next_step = 0, 0
 
-    def after_step(self, step: Step, progress: Progress, has_evaluated: bool) -> bool:
+    def note_failure(self, error: ExplainedError) -> None:
+        self.error, self.reason_to_stop = self.error or error, "an evaluation failed"
+
+    def raise_any_failure(self) -> None:
+        """Call this once the step has ended."""
+        error, self.error = self.error, None
+        if error:
+            step = self.session.progress.step
+            raise Failure(error.cause, f"{error.remedy}\nStep {step} ended without scores.")
+
+    def after_step(self, step: Step) -> bool:
+        progress, has_evaluated, self.has_evaluated = (
+            self.session.progress,
+            self.has_evaluated,
+            False,
+        )
         self._asked |= step.asked.keys()
         if has_evaluated:
             self._last_step, self._next_step = progress.step, 2 * progress.step - self._last_step
         else:
             self._harmless |= {interval for interval, is_due in step.asked.items() if is_due}
         return self._next_step == progress.step + 1 or any(
-            self.schedule.is_due_next(interval, progress.step, progress.samples)
+            self.session.schedule.is_due_next(interval, progress.step, progress.samples)
             for interval in self._asked - self._harmless
         )
 

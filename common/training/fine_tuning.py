@@ -1,14 +1,17 @@
 """--init-from: take the weights that fit from another run, and list the rest."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from common.distributed.activity import long_work
 from common.distributed.slices import fitted
 from common.distributed.world import World
+from common.engine.start import Start
 from common.errors import Refusal
 from common.runs.checkpoints import Checkpoint, find_checkpoint
 from common.runs.manifest import Damaged, Manifest
@@ -16,8 +19,10 @@ from common.runs.remote.fetching import fetch_model
 from common.runs.stored import EXPORT_FILE, GENERATOR, StoredModel, find_model
 from common.runs.tensor_files import read_parts
 from common.state.state import State, Tensors
-from common.training.trainer import AnyTrainer
 from common.urls import address_of
+
+# Gives the weights in another project's file, or None if it is not of that project.
+Reader = Callable[[Path], Tensors | None]
 
 _MOST_LISTED = 12
 _LEAST_SHARE = 0.5
@@ -51,12 +56,20 @@ class Source(NamedTuple):
         return self.tensors | {part: generator for part, fit in fits.items() if fit == best > 0}
 
 
-def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -> Source:
+def source_for(start: Start, read_original: Reader = lambda path: None) -> Source | None:
+    """What `init_from` names, unless the run has a checkpoint of its own."""
+    if start.checkpoint or not (path := start.resolved.settings.init_from):
+        return None
+    with long_work("verifying the weights to start from"):
+        return weights_to_start_from(read_original, Path(path).expanduser(), start.world)
+
+
+def weights_to_start_from(read_original: Reader, path: Path, world: World) -> Source:
     """Of a run, a checkpoint, an export or an original's file. Call this on every rank."""
     path = world.on_main(lambda: fetch_model(path).absolute() if address_of(path) else path)
     if world.any([not path.exists()])[0]:
-        return world.on_main(lambda: _weights_at(trainer, path))
-    if (original := world.together(lambda: trainer.original_weights(path))) is not None:
+        return world.on_main(lambda: _weights_at(read_original, path))
+    if (original := world.together(lambda: read_original(path))) is not None:
         return Source(original, path)
     if world.on_main(lambda: _is_export(path)):
         model = world.on_main(lambda: find_model(path))
@@ -70,8 +83,8 @@ def weights_to_start_from(trainer: type[AnyTrainer], path: Path, world: World) -
     return Source(world.together(lambda: _read(checkpoint, lazily=True)), checkpoint.path)
 
 
-def _weights_at(trainer: type[AnyTrainer], path: Path) -> Source:
-    if (original := trainer.original_weights(path)) is not None:
+def _weights_at(read_original: Reader, path: Path) -> Source:
+    if (original := read_original(path)) is not None:
         return Source(original, path)
     if _is_export(path):
         return _exported(find_model(path), path)

@@ -1,6 +1,5 @@
 """`anyrank.Run`: the promise, in a user's own loop."""
 
-import logging
 import os
 import shlex
 import sys
@@ -10,37 +9,44 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
-import torch
 from torch import nn
 
-from common.compile import modules
+from common.compile.modules import forward_methods
 from common.credentials import without_credentials
 from common.data.data_loaders import training_data
+from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
-from common.distributed.activity import watched_work
 from common.engine.attempt import Attempt
-from common.engine.loop import Loop
+from common.engine.loop import Features, Loop
+from common.engine.previews import aside
+from common.engine.program import Program
+from common.engine.run_writer import RunWriter
+from common.engine.session import Session
+from common.engine.start import load_checkpoint
 from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal, is_transient
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
-from common.sharding.sharding import Blocks
+from common.sharding.sharding import Blocks, Sharding
 from common.state.parts import Stateful
-from common.step.seeds import reseed, seeded
+from common.state.state import State
+from common.step.kernels import configure_kernels
+from common.step.seeds import reseed
 from common.step.step import Step
-from common.step.stock_layers import StockLayers
-from common.training import command, dry_run
+from common.training import command, dry_run, wiring
+from common.training.arguments import digest_of_arguments
 from common.training.epochs import Epoch, epochs_of
-from common.training.evaluation import MissingScores, explained_to_all
+from common.training.evaluation import Evaluations, MissingScores, explained_to_all
+from common.training.fine_tuning import source_for, take_from
 from common.training.held_loop import HeldLoop, left_by_an_exception
 from common.training.loop_exit import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
 from common.training.process import ProcessHooks
-from common.training.script import Script, ScriptPlan, require_name
+from common.training.script import ScriptPlan, require_name
 from common.training.validation import Measure, means_over
 
 M = TypeVar("M", bound=nn.Module)
 
-log = logging.getLogger("anyrank")
+_UNSURE = "the script left its loop without calling run.finish()"
 
 
 class Run:
@@ -57,34 +63,37 @@ class Run:
             Run._current.close()
         if earlier := final_outcome_of_this_launch():
             sys.exit(earlier.exit_status)
-        request = command.read_flags(
-            Script, shlex.split(os.environ.get(FLAGS_VARIABLE, "")), "anyrank run SCRIPT"
-        )
+        flags = shlex.split(os.environ.get(FLAGS_VARIABLE, ""))
+        request = command.read_flags(flags, "anyrank run SCRIPT", "Train with a script's loop.", {})
         if isinstance(request, int):
             sys.exit(request)
         own_folder = None if run_dir is None else Path(run_dir).expanduser()
         make_plan = partial(ScriptPlan, settings, request, own_folder)
         if request.dry_run or request.list_settings:
-            sys.exit(dry_run.describe_plan(make_plan))
+            sys.exit(dry_run.describe(make_plan))
 
         self._loop: Loop | None = None
         self._outcome: Outcome | None = None
         self._held: HeldLoop | None = None
+        self._evaluations: Evaluations | None = None
         self._has_raised = False
         self._handling = sys.exc_info()[1]
-        self._attempt = Attempt()
+        self._attempt = Attempt(wiring.mirrors_for)
         Run._current, self._hooks = self, ProcessHooks(self._on_uncaught, self.close)
         with self._ending_on_errors():
-            self._start = self._attempt.start(make_plan)
+            self._start = start = self._attempt.start(make_plan)
+            self._source = source_for(start)
+            with activity.long_work("choosing kernels"):
+                configure_kernels(start.resolved.settings, start.world)
         # torch has wrapped ours in a hook that holds back stderr, which an exit would then lose.
         self._hooks.take_exceptions()
-        self.world = self._attempt.world
-        self.settings = self._start.resolved.settings
+        self.world, self.settings = start.world, start.resolved.settings
         self.device = self.world.device
         self.is_main = self.world.is_main
-        self.folder = self._attempt.plan.folder.path
-        self._script: Script = self._attempt.plan.trainer(self.settings, None, self.device)  # type: ignore[assignment]
-        self._state = self._start.state_of(self._script)
+        self.folder = start.plan.folder.path
+        self._sharding = Sharding(self.world, self.settings)
+        digest = self._sharding.digest_of
+        self._state = State(None, {}, self.device, self.settings.save_frozen, digest)
         # Loading models and data may take long.
         activity.doing("setting up in the script")
         activity.current.long = activity.current.watched = True
@@ -102,7 +111,7 @@ class Run:
                 isinstance(model, nn.Module) and any(p in known for p in model.parameters())
             ):
                 raise Refusal("run.shard() was called after run.track().", "Shard first.")
-            return self.world.together(lambda: self._start.sharding.shard(model, blocks))
+            return self.world.together(lambda: self._sharding.shard(model, blocks))
 
     def track(self, **objects: Stateful) -> None:
         """Have these saved in every checkpoint. On a resume they are restored here."""
@@ -114,10 +123,18 @@ class Run:
         with self._ending_on_errors():
             if self._loop:
                 raise _second_loop()
-            self._script.data = self.world.together(
-                lambda: training_data(data, self.settings, self.world)
+            self.world.together(self._require_tracked)
+            program = Program(
+                self._start.plan.definition.name,
+                self.settings,
+                self.world.together(lambda: training_data(data, self.settings, self.world)),
+                lambda: self._state.parts,
+                arguments=digest_of_arguments(),
+                restores_later=True,
             )
-            self._loop = self._attempt.begin(self._start.session(self._script, self._state))
+            origin = self._source.origin.absolute() if self._source else None
+            session = self._start.session(program, self._state, origin)
+            self._loop = self._attempt.begin(session, partial(self._features, session))
         return Steps(self, self._loop)
 
     def epochs(self, data: object, start: int = 0) -> Iterator[Epoch]:
@@ -138,13 +155,14 @@ class Run:
         In a step they are logged as NAME/KEY. The key `best` then chooses the best checkpoint.
         """
         modules = [part for part in self._state.parts.values() if isinstance(part, nn.Module)]
-        loop = self._loop if self._loop and self._loop.step else None
-        timed = loop.timing.spent_on("other") if loop else nullcontext()
-        with self._ending_on_errors(), self._aside(0), timed:
-            if loop and loop.step:
-                loop.step.require_whole()
+        loop, evaluations = self._loop, self._evaluations
+        step = loop.step if loop else None
+        timed = loop.reporter.timing.spent_on("other") if loop and step else nullcontext()
+        with self._ending_on_errors(), aside(self._state, self.settings.seed, "preview", 0), timed:
+            if step:
+                step.require_whole()
             # Unless the step before is saved, this one must end for anything to be kept.
-            must_go_on = loop is not None and loop.would_lose_steps
+            must_go_on = bool(loop and step) and self._would_lose_steps()
             try:
                 around = explained_to_all if must_go_on else nullcontext
                 means = means_over(data, measure, self.world, self.settings, modules, False, around)
@@ -152,14 +170,15 @@ class Run:
                     raise Refusal(
                         f"best is '{best}', but measure gives {', '.join(means)}.", "Name one."
                     )
-                if loop:
+                if loop and step and evaluations:
                     goal = Goal(score=f"{name}/{best}", higher_is_better=higher_is_better)
                     scores = {f"{name}/{key}": mean for key, mean in means.items()}
-                    loop.note_scores(scores, goal if best else None)
+                    loop.scoring.note(step, scores, goal if best else None)
+                    evaluations.has_evaluated = True
             except ExplainedError as error:
-                if not (loop and must_go_on) or is_transient(error):
+                if not (evaluations and must_go_on) or is_transient(error):
                     raise
-                loop.failed_evaluation = loop.failed_evaluation or error
+                evaluations.note_failure(error)
                 return cast(dict[str, float], MissingScores())
         return means
 
@@ -171,7 +190,8 @@ class Run:
         in it is only a warning.
         """
         loop = self._loop if self._loop and self._loop.step else None
-        with loop.previewing() if loop else nullcontext(), self._aside(seed):
+        guarded = loop.previews.outliving_errors() if loop else nullcontext()
+        with guarded, aside(self._state, self.settings.seed, "preview", seed):
             yield
 
     def finish(self) -> None:
@@ -190,7 +210,7 @@ class Run:
                 self._has_raised = True
                 if is_handling:
                     return  # The exception itself says best what went wrong.
-                raise left_by_an_exception(loop.progress.step + 1)
+                raise left_by_an_exception(loop.session.progress.step + 1)
             self._leave(loop)
 
     def restore(self, which: str | int = "best") -> None:
@@ -202,7 +222,7 @@ class Run:
                 "run.restore() belongs after the loop.",
                 "To end the loop, call run.finish() first. To resume, use --checkpoint.",
             )
-        self._start.load(self._state, self._attempt.plan.folder.checkpoints.choose(str(which)))
+        load_checkpoint(self._state, self._start.plan.folder.checkpoints.choose(str(which)), None)
 
     def close(self) -> None:
         """Leave the folder and the other ranks. The end of the program does this too."""
@@ -215,7 +235,7 @@ class Run:
             self._attempt.withdraw()
             return
         is_finished = self._outcome.state == "finished"
-        if (sharded := self._start.sharding.models) and is_finished:
+        if (sharded := self._sharding.models) and is_finished:
             sharded.close()
         if (status := self._attempt.leave_world(self._outcome)) and is_finished:
             self._exit(status)
@@ -229,15 +249,25 @@ class Run:
         self._has_raised |= error is not None
         self.close()
 
-    @contextmanager
-    def _aside(self, seed: int) -> Iterator[None]:
-        with (
-            watched_work("making a preview or evaluating"),
-            torch.no_grad(),
-            seeded(self.device, self.settings.seed, "preview", seed),
-            StockLayers(self._state.names.modules.values()).unchanged(),
-        ):
-            yield
+    def _require_tracked(self) -> None:
+        if not self._state.parts:
+            raise Refusal("Nothing is tracked.", "Call run.track(model=..., optimizer=...) first.")
+
+    def _features(self, session: Session, writer: RunWriter) -> Features:
+        parts, evaluations = self._state.parts.values(), Evaluations(session)
+        runner = wiring.runner_for(session, writer, lambda: forward_methods(parts))
+        features = wiring.features_for(
+            session, writer, self._sharding, runner, lambda: [ScriptLint(session), evaluations]
+        )
+        self._evaluations = None if features.is_rehearsal else evaluations
+        return features
+
+    def _would_lose_steps(self) -> bool:
+        """Whether a failure now would cost more than this step. Ranks that shard cannot go on."""
+        loop = self._loop
+        assert loop
+        is_saved = loop.checkpointer.last_step == loop.session.progress.step
+        return not is_saved and loop.features.strategy.can_salvage
 
     def _track(self, objects: dict[str, Stateful]) -> None:
         if self._loop:
@@ -251,11 +281,10 @@ class Run:
                     f"'{name}' is tracked already.", "Give each object a name of its own."
                 )
         self._state.add(parts)
-        self._script.tracked |= parts
-        self._start.fill(self._state, list(parts))
-        for part in parts.values() if self.settings.compile else ():
-            for method in modules.forward_methods([part]):
-                method.__self__.compile(backend=modules.BACKEND)  # type: ignore[attr-defined]
+        self._sharding.require_usable(self._state.names)
+        self._start.restore(self._state, list(parts))
+        if self._source and parts.keys() & self._state.weights().keys():
+            take_from(self._state, self._source.tensors, self._source.origin, list(parts))
 
     def _steps(self, loop: Loop, is_begun_by_a_for: bool) -> Generator[Step, None, None]:
         activity.current.long = activity.current.watched = False
@@ -277,7 +306,7 @@ class Run:
                     return  # The script has called finish().
                 if self._has_raised:
                     raise left_by_an_exception(step.index + 1)
-                loop.finish_step()
+                self._finish_step(loop)
             self._conclude(loop)
 
     def _watch_if_held(self, loop: Loop, consumer: Consumer, is_begun_by_a_for: bool) -> None:
@@ -303,20 +332,24 @@ class Run:
         assert loop
         with self._ending_on_errors():
             if self._has_raised or not (self._held and loop.step):
-                raise left_by_an_exception(loop.progress.step + 1)
-            if not self._held.require_whole(loop.step.index + 1, loop.step.phases_begun > 0):
-                loop.reason_to_stop = "the script left its loop without calling run.finish()"
-            self._leave(loop)
+                raise left_by_an_exception(loop.session.progress.step + 1)
+            is_sure = self._held.require_whole(loop.step.index + 1, loop.step.phases_begun > 0)
+            self._leave(loop, None if is_sure else _UNSURE)
 
-    def _leave(self, loop: Loop, in_finalizer: bool = False) -> None:
+    def _finish_step(self, loop: Loop, has_left: bool = False, reason: str | None = None) -> None:
+        loop.finish_step(has_left, reason)
+        if self._evaluations:
+            self._evaluations.raise_any_failure()
+
+    def _leave(self, loop: Loop, reason: str | None = None, in_finalizer: bool = False) -> None:
         if not loop.step:
             raise Refusal("run.finish() was called before the first step.", "Call it after one.")
-        loop.finish_step(left=True)
+        self._finish_step(loop, True, reason)
         self._conclude(loop, in_finalizer)
 
     def _conclude(self, loop: Loop, in_finalizer: bool = False) -> None:
         outcome = self._attempt.finish(loop.conclude())
-        if loop.reason_to_stop and outcome.reason == loop.reason_to_stop:
+        if outcome.reason == _UNSURE:
             # The run can go on later, but the script is past its loop and ends by itself.
             outcome = outcome.model_copy(update={"state": "finished"})
         if outcome.state != "finished":
@@ -342,6 +375,8 @@ class Run:
             raise
 
     def _end(self, error: BaseException, at_once: bool = False) -> NoReturn:
+        if self._evaluations and self._evaluations.error and not isinstance(error, PeerLost):
+            error = self._evaluations.error  # What followed came of the missing scores.
         self._hand_back_the_process()
         self._exit(self._attempt.end_with(error), at_once)
 
@@ -389,7 +424,7 @@ class Steps:
         return self._run._steps(self._loop, is_begun_by_a_for())
 
     def __len__(self) -> int:
-        progress = self._loop.progress
+        progress = self._loop.session.progress
         return max(0, self._loop.session.schedule.total_steps(progress) - progress.step)
 
 

@@ -1,28 +1,27 @@
-"""A user's script as the loop sees it, and the settings and folder that it gets."""
+"""The settings and the folder that a user's script gets."""
 
 import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, model_validator
 from typing_extensions import Self
 
-from common.data.dataset import Dataset
-from common.distributed.world import World
+from common.compile.setup import require_repeatable
 from common.engine.plan import Plan, folder_for
+from common.engine.program import Definition
 from common.errors import Refusal
 from common.runs.folder import numbered
 from common.settings import layers
 from common.settings.flags import Request
 from common.settings.layers import Layer
+from common.settings.presets import Presets
 from common.settings.run import OF_THE_SAME_RUN, RunSettings, ScoreSettings
-from common.state.parts import Stateful
-from common.step.step import Step
 from common.training.arguments import own_arguments
-from common.training.trainer import Trainer
 
 
 class ScriptScores(ScoreSettings):
@@ -35,27 +34,6 @@ class ScriptScores(ScoreSettings):
 
 class ScriptSettings(RunSettings):
     scores: ScriptScores = ScriptScores()
-
-
-class Script(Trainer[RunSettings, Dataset]):
-    """Its state is what was tracked. The script itself opens the data and takes the steps."""
-
-    schema = ScriptSettings
-    is_script = True
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.tracked: dict[str, Stateful] = {}
-
-    def state(self) -> dict[str, Stateful]:
-        return self.tracked
-
-    @classmethod
-    def open_data(cls, settings: RunSettings, world: World) -> Dataset:
-        raise TypeError("A script gives its data to run.steps()")
-
-    def step(self, step: Step) -> None:
-        raise TypeError("A script takes its steps in its own loop")
 
 
 class ScriptPlan(Plan):
@@ -74,7 +52,9 @@ class ScriptPlan(Plan):
         plain = {key: _plain(value) for key, value in keywords.items()}
         self.keywords = layers.flatten(ScriptSettings, plain, "anyrank.Run()")
         # With its ending, it is the name of no bundled trainer.
-        super().__init__(type("Script", (Script,), {"name": f"{self.stem}.py"}), request)
+        name, no_presets = f"{self.stem}.py", Presets(Path(__file__, "presets"), ScriptSettings)
+        check = partial(require_repeatable, False)
+        super().__init__(Definition(name, ScriptSettings, no_presets, check), request)
 
     def note_finished(self) -> None:
         """The script's next run, such as that of another fold, then gets a folder of its own."""
@@ -95,8 +75,8 @@ class ScriptPlan(Plan):
         """A script may be renamed. What it tracks must still fit."""
         if not name.endswith(".py"):
             super()._require_same_program(name)
-        elif name != self.trainer.name:
-            self.notices = [f"Changed     the script: {name} -> {self.trainer.name}"]
+        elif name != self.definition.name:
+            self.notices = [f"Changed     the script: {name} -> {self.definition.name}"]
 
     def _default_run_dir(self) -> Path:
         keywords = {k: v for k, v in self.keywords.items() if not k.startswith(OF_THE_SAME_RUN)}

@@ -36,7 +36,6 @@ class Trainer(Configured, Scored[S], Sampled[S], Importing, ABC, Generic[S, D]):
     shows_kimg: ClassVar[bool] = False
     # Lets `compile` trace whole phases.
     traceable: ClassVar[bool] = False
-    is_script: ClassVar[bool] = False
 
     def __init__(self, settings: S, data: D, device: torch.device) -> None:
         self.settings = settings

@@ -33,7 +33,7 @@ def assert_no_trace(launch, run_dir, tmp_path):
     def check(*program):
         calm = tmp_path / "calm"
         launch(1, *program, f"--steps={saved_steps(run_dir)[-1]}", folder=calm, status=0)
-        assert_identical(run_dir, calm)
+        assert_identical(run_dir, calm, but=["config.fault", "config.fault_rank"])
         assert losses_of(run_dir) == losses_of(calm)
         assert lines_of(run_dir, "scores.jsonl") == lines_of(calm, "scores.jsonl")
         assert Ledger(f"{run_dir}.ledger").steps_computed_again() == 0

@@ -244,7 +244,7 @@ from benchmarks.speed.stack import STACK
 with bootstrap() as world, live_run(STACK, None, ["width=512"], world) as loop:
     for _ in range(4):
         loop.advance()
-    print([forecast.hits for forecast in loop.context.forecasts.values()])
+    print([forecast.hits for forecast in loop.loop.context.forecasts.values()])
 """)
     assert processes.torchrun(2, "timed").finish(0, 60).count("[3]") == 2
 

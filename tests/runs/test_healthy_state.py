@@ -377,7 +377,7 @@ def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_d
     with start(run_dir, save_share=0.01) as run:
         run.track(model=network())
         steps = run.steps(X)
-        policy = run._loop.saving
+        policy = run._loop.checkpointer
         policy.writer.cost, policy._last_of_any = cost, checkpointer.time.monotonic() - waited
         assert policy.clocks() == [False, due, False]
         for _ in steps:

@@ -14,6 +14,7 @@ from common.data.loader import Loader
 from common.distributed.bootstrap import refuse_together
 from common.distributed.world import Member, World
 from common.engine.loop import Loop
+from common.engine.scoring import Scoring
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.step.phase import Phase
@@ -49,7 +50,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
 ):
     trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
     train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
-    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Loop._evaluate
+    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Scoring.evaluate
 
     def counted_step(loop):
         steps[-1]["waits"] += len(gpu.waits)
@@ -68,7 +69,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     with monkeypatch.context() as patch, pretend_gpu() as gpu:
         patch.setattr(Loop, "finish_step", counted_step)
         patch.setattr(Phase, "compute", counted_phase)
-        patch.setattr(Loop, "_evaluate", between_steps)
+        patch.setattr(Scoring, "evaluate", between_steps)
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)
         assert "cuda:1" in train("--steps", 5, trainer=trainer)

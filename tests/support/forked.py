@@ -25,7 +25,7 @@ _SERVER.set_forkserver_preload(
         "torch.distributed.run",
         "torch._dynamo",
         "torch._inductor.config",
-        "common.engine.attempt",
+        "common.training.launching",
         "common.sharding.strategy",
         "common.sharding.models",
     ]

@@ -65,10 +65,10 @@ def keep_ledger(ledger, rank):
         init(loop, *arguments)
         loops.append(loop)
         if rank == 0:
-            ledger.write("begins", loop.first_step, os.getpid())
+            ledger.write("begins", loop.session.first_step, os.getpid())
 
     def at_the_end_of_a_step(world, flags):
-        ledger.write("finished", loops[0].progress.step, os.getpid())
+        ledger.write("finished", loops[0].session.progress.step, os.getpid())
         return vote(world, flags)
 
     Loop.__init__, World.vote = begin, at_the_end_of_a_step

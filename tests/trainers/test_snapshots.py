@@ -172,7 +172,9 @@ def test_a_snapshot_that_only_rank_0_sees_reaches_the_others(tmp_path):
     )
 
     def start(world):
-        source = weights_to_start_from(trainer, path.with_stem(str(world.rank)), world)
+        source = weights_to_start_from(
+            trainer.original_weights, path.with_stem(str(world.rank)), world
+        )
         torch.testing.assert_close(source.tensors, trainer.original_weights(path), rtol=0, atol=0)
 
     on_ranks(2, start)

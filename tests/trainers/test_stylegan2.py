@@ -240,7 +240,10 @@ def test_truncation_mixing_and_interpolation(smoke, run_dir, tmp_path):
 def test_fine_tuning_takes_weights_but_not_what_follows_from_the_data(smoke, run_dir):
     smoke(1)
     trainer = StyleGAN2(settings_of("smoke"), load(None), CPU)
-    take_from(State(trainer, trainer.state()), *weights_to_start_from(StyleGAN2, run_dir, World()))
+    take_from(
+        State(trainer, trainer.state()),
+        *weights_to_start_from(StyleGAN2.original_weights, run_dir, World()),
+    )
     assert torch.equal(trainer.D.b4.out.weight, tensors_of(run_dir)["D.b4.out.weight"])
     assert trainer.path_length.mean == 0
 

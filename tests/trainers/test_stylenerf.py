@@ -10,7 +10,7 @@ from PIL import Image
 
 from common.distributed.world import World
 from common.engine import attempt
-from common.engine.reporter import Reporter
+from common.engine.previews import Previews
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import assert_identical, lines_of, tensors_of
@@ -63,7 +63,7 @@ def test_a_summary_or_preview_changes_no_value_stride_or_random_draw(
         return show_and_compare
 
     smoke(4, "--set=preview_every=0", run_dir=tmp_path / "unseen")
-    monkeypatch.setattr(Reporter, "preview", watched(Reporter.preview, lambda r: r.session))
+    monkeypatch.setattr(Previews, "make_if_due", watched(Previews.make_if_due, lambda p: p.session))
     monkeypatch.setattr(attempt, "introduce", watched(attempt.introduce, lambda session: session))
     smoke(4, "--set=preview_every=1")
     assert compared == [True] * 5

@@ -1,50 +1,43 @@
-"""An attempt's hold on a bucket. Until `take` or `succeed`, it does nothing."""
+"""A run in a bucket. Only the rank that holds its lease does anything here."""
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
+from common.distributed.activity import long_work
 from common.distributed.signals import stop_request
+from common.distributed.world import World
 from common.errors import Refusal
-from common.identity import JobId, ProcessId
+from common.identity import ProcessId
 from common.runs.lease import Lease, succeed_to
 from common.runs.remote import claims
 from common.runs.remote.folder import RemoteFolder, checkpoint_of
+from common.runs.remote.mirror import Mirror
 from common.runs.remote.uploader import Uploader
 
 log = logging.getLogger("anyrank")
 
 
-class BucketMirror:
-    def __init__(self, folder: RemoteFolder, job: JobId, patience: float) -> None:
+class BucketMirror(Mirror):
+    """`patience` is how long the bucket may be away, at the start and at the end."""
+
+    def __init__(self, folder: RemoteFolder, world: World, patience: float) -> None:
         self.folder = folder
-        self.job = job
+        self.world = world
+        self.job = world.job
         self.patience = patience
         self._claims = claims.claims_in(folder.bucket, on_beat=folder.look_for_stop)
         self._lease: Lease | None = None
         self._uploader: Uploader | None = None
 
-    def take(self) -> None:
-        """The lease, and the run's state. A server that is away gets some time to come back."""
-        deadline, has_warned = time.monotonic() + self.patience, False
-        with self.folder.bucket.refusing("use"):
-            while True:
-                try:
-                    return self._take()
-                except (PermissionError, FileNotFoundError):
-                    raise
-                except OSError as error:
-                    if time.monotonic() >= deadline:
-                        raise
-                    if not has_warned:
-                        log.warning("Cannot reach %s: %s. Trying on.", self.folder.name, error)
-                has_warned = True
-                stop_request.raise_if_requested()
-                time.sleep(1)
+    def take(self, lease_own_folder: Callable[[], None]) -> None:
+        self.world.on_main(self._take_patiently)
 
-    def begin(self) -> None:
-        self._uploader = Uploader(self.folder, lambda: self._lease)
-        self._uploader.start()
+    def begin(self, step: int | None, keep: int) -> None:
+        if self.world.is_main:
+            self._uploader = Uploader(self.folder, lambda: self._lease)
+            self._uploader.start()
 
     def succeed(self, peers: list[ProcessId], maybe_alive: list[ProcessId]) -> None:
         """In the background, so that the step is saved locally even while the bucket is away."""
@@ -77,9 +70,26 @@ class BucketMirror:
                     self._claims.remove(1)
 
     def finish(self) -> None:
-        """Raises unless the bucket then equals the folder."""
         if self._uploader:
             self._uploader.finish(self.patience)
+
+    def _take_patiently(self) -> None:
+        """The lease, and the run's state. A server that is away gets some time to come back."""
+        deadline, has_warned = time.monotonic() + self.patience, False
+        with self.folder.bucket.refusing("use"), long_work("waiting for the run folder"):
+            while True:
+                try:
+                    return self._take()
+                except (PermissionError, FileNotFoundError):
+                    raise
+                except OSError as error:
+                    if time.monotonic() >= deadline:
+                        raise
+                    if not has_warned:
+                        log.warning("Cannot reach %s: %s. Trying on.", self.folder.name, error)
+                has_warned = True
+                stop_request.raise_if_requested()
+                time.sleep(1)
 
     def _take(self) -> None:
         if not self._lease:

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,8 +19,11 @@ from common.runs.checkpoints import Checkpoint
 from common.runs.folder import RunFolder
 from common.runs.frozen import frozen_files_of
 from common.runs.manifest import FILE_NAME, Damaged, Manifest
+from common.runs.remote.mirror import Mirror
 
 _PIECE_BYTES = 32 << 20
+# How long NFS may go on denying that a new file exists.
+_VISIBILITY_SECONDS = 60.0
 _REMEDY = "Free some space or fix the permissions there, or choose another --run-dir."
 
 log = logging.getLogger("anyrank")
@@ -34,30 +37,58 @@ class Standing(NamedTuple):
     identity: str
 
 
-class NodeMirror:
-    """Call each method on every rank. The first rank on each file system is its keeper."""
+class NodeMirror(Mirror):
+    """The first rank on each file system keeps its copy. With a bucket, each `is_cache` of that."""
 
-    def __init__(self, folder: RunFolder, world: World, patience: float) -> None:
+    def __init__(self, folder: RunFolder, world: World, patience: float, is_cache: bool) -> None:
         self.folder = folder
         self.world = world
-        self.patience = patience
-        # For each rank, a number that is equal where they see the same folder.
-        self.disks = self._find_disks() if world.size > 1 else [0]
-        self.keepers = sorted({self.disks.index(disk) for disk in self.disks})
-        self.keeps_a_copy = world.rank in self.keepers[1:]
+        self.patience = min(patience, _VISIBILITY_SECONDS)
+        self.is_cache = is_cache
+        self.keepers = [0]
 
-    def bring_in_the_newest(self, only_same_run: bool) -> None:
-        """A takeover may have saved on another node, or rank 0 may be on another now."""
-        if len(self.keepers) == 1:
+    def take(self, lease_own_folder: Callable[[], None]) -> None:
+        world = self.world
+        self.disks = tuple(self._find_disks())
+        self.keepers = sorted({self.disks.index(disk) for disk in self.disks})
+        if len(self.keepers) > 1:
+            world.together(lambda: lease_own_folder() if world.rank in self.keepers[1:] else None)
+            self._bring_in_the_newest()
+
+    def fetch(self, checkpoint: Checkpoint) -> Checkpoint:
+        self._spread([checkpoint.manifest.step])
+        path = self.folder.checkpoints.folder / checkpoint.path.name
+        for name in checkpoint.manifest.checksums:
+            becomes_visible(path / name, self.patience)
+        return Checkpoint(path, checkpoint.manifest, checkpoint.warnings)
+
+    def begin(self, step: int | None, keep: int) -> None:
+        if step is None:
             return
+        self._spread([])
+        if self.world.rank in self.keepers[1:]:
+            with suppress(OSError):
+                self.folder.checkpoints.set_aside_after(step)
+                self.folder.checkpoints.prune(keep)
+
+    def hand_over(self, will_restore: bool) -> None:
+        """Afterwards any node can continue the run, or restore from it."""
+        checkpoints = self.folder.checkpoints
+        if len(self.keepers) > 1 and self.world.is_main and (will_restore or not self.is_cache):
+            self._spread([*checkpoints.steps()[-1:], *checkpoints.best_steps()[-1:]])
+        else:
+            self._spread([])
+
+    def _bring_in_the_newest(self) -> None:
+        """A takeover may have saved on another node, or rank 0 may be on another now."""
         world, folder = self.world, self.folder
         steps = folder.checkpoints.steps()
         own = Standing(len(folder.attempts.read()), max(steps, default=0), folder.identity())
         everyone = world.gather_objects(own)
         copies = {rank: everyone[rank] for rank in self.keepers if everyone[rank].step}
-        chief = everyone[0] if only_same_run or 0 in copies else max(copies.values(), default=own)
+        chief = everyone[0] if self.is_cache or 0 in copies else max(copies.values(), default=own)
         if foreign := [rank for rank, copy in copies.items() if copy.identity != chief.identity]:
-            world.together(lambda: self._meet_another_run(foreign, is_cache=only_same_run))
+            world.together(lambda: self._meet_another_run(foreign))
         rivals = [rank for rank in copies if rank not in foreign]
         newest = max(rivals, key=lambda rank: copies[rank], default=0)
         if newest == 0 or (0 in copies and copies[newest] <= copies[0]):
@@ -68,18 +99,10 @@ class NodeMirror:
         whole = filter(self._is_whole, steps) if world.rank == newest else ()
         self._send(newest, [0], world.gather_objects(list(whole))[newest])
 
-    def spread(self, steps: Iterable[int] = ()) -> None:
-        """Rank 0's records, and its checkpoints of these steps."""
+    def _spread(self, steps: list[int]) -> None:
+        """Sends rank 0's records, and its checkpoints of these steps."""
         if len(self.keepers) > 1:
-            self._send(0, self.keepers[1:], self.world.on_main(lambda: list(steps)))
-
-    def local(self, checkpoint: Checkpoint) -> Checkpoint:
-        """What rank 0 has chosen, as this rank finds it."""
-        self.spread([checkpoint.manifest.step])
-        path = self.folder.checkpoints.folder / checkpoint.path.name
-        for name in checkpoint.manifest.checksums:
-            becomes_visible(path / name, self.patience)
-        return Checkpoint(path, checkpoint.manifest, checkpoint.warnings)
+            self._send(0, self.keepers[1:], self.world.on_main(lambda: steps))
 
     def _find_disks(self) -> list[int]:
         """By creating one file, which NFS decides at the server. Looking for it would be cached."""
@@ -105,8 +128,8 @@ class NodeMirror:
     def _host(self) -> str:
         return self.world.members[self.world.rank].process.host
 
-    def _meet_another_run(self, ranks: list[int], is_cache: bool) -> None:
-        if self.world.rank in ranks and is_cache:
+    def _meet_another_run(self, ranks: list[int]) -> None:
+        if self.world.rank in ranks and self.is_cache:
             for step in self.folder.checkpoints.steps():
                 remove_atomically(self.folder.checkpoints.path(step))
         elif self.world.rank in ranks:
@@ -187,7 +210,7 @@ class NodeMirror:
             try:
                 if error:
                     raise error
-                # Or lines of another history would stay where the sender has none.
+                # Without this, lines of another history would stay where the sender has none.
                 for record in folder.records:
                     if not (staging / record.name).exists():
                         record.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from common.state.names import StateNames
 from common.state.state import State
 from common.step.micro_batch import MicroBatch
 from common.step.step import Step
-from common.step.stock_layers import written_by
+from common.torch_internals import buffers_written_by
 from common.training import command
 from common.training.trainer import AnyTrainer
 from launch.commands.verify.comparing import same_bits
@@ -119,7 +119,7 @@ def _noting_values(trainer: AnyTrainer, found: list[str]) -> Iterator[None]:
 def _tensors(trainer: AnyTrainer) -> dict[str, Tensor]:
     state = State(trainer, trainer.state())
     modules = state.names.modules.items()
-    handled = {f"{path}.{name}" for path, module in modules for name in written_by(module)}
+    handled = {f"{path}.{name}" for path, module in modules for name in buffers_written_by(module)}
     named = {f"{part}.{k}": t for part, of in state.weights().items() for k, t in of.items()}
     return {name: tensor for name, tensor in named.items() if name not in handled}
 

@@ -179,10 +179,10 @@ def _checked(flags: list[str], steps: int, presets: Mapping[str, str]) -> list[s
 
 
 def _planned(trainer: "type[AnyTrainer]", flags: list[str]) -> RunSettings:
-    from common.engine.plan import Plan
+    from common.training.launching import plan_for
 
     unused = Path(tempfile.gettempdir(), f"anyrank-verify-{os.getpid()}-plan")
-    return Plan(trainer, parse_flags([*flags, f"--run-dir={unused}"], "", "", {})).settings
+    return plan_for(trainer, parse_flags([*flags, f"--run-dir={unused}"], "", "", {})).settings
 
 
 def _require_micro_batches(settings: RunSettings) -> None:

@@ -1,0 +1,68 @@
+"""What we need of torch that has no public name. A test of each says when a release changes it.
+
+Sharding and tracing have private parts of their own, in `sharding/` and `compile/`.
+"""
+
+from bisect import bisect_right
+from typing import Any
+
+import torch
+from torch import nn
+from torch._guards import active_fake_mode
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.lr_scheduler import SequentialLR
+
+
+def in_backward() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def backward_will_run(node: Any) -> bool:
+    """Whether the backward pass that is under way needs this node of the graph."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True under activation checkpointing that is not reentrant."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def makes_fake_tensors() -> bool:
+    """True under a compiler or an export, whose tensors have no numbers."""
+    return torch.compiler.is_compiling() or active_fake_mode() is not None
+
+
+def buffers_written_by(module: nn.Module) -> list[str]:
+    """The buffers that a forward pass changes, if it is torch's own batch or spectral norm."""
+    if isinstance(module, _NormBase | _SpectralNorm):
+        return sorted(name for name, _ in module.named_buffers(recurse=False))
+    hooks = module._forward_pre_hooks.values()
+    return [f"{hook.name}_{v}" for hook in hooks if isinstance(hook, SpectralNorm) for v in "uv"]
+
+
+def closed_form_rates(scheduler: Any) -> list[Any]:
+    """Empty for schedulers that have no formula, most of which compute each rate afresh."""
+    if isinstance(scheduler, SequentialLR):
+        chain: Any = scheduler
+        return closed_form_rates(
+            chain._schedulers[bisect_right(chain._milestones, chain.last_epoch)]
+        )
+    return getattr(scheduler, "_get_closed_form_lr", list)()
+
+
+def allow_graphs(most: int) -> None:
+    """Lets one compiled function have that many graphs, and be differentiated repeatedly."""
+    torch._dynamo.config.cache_size_limit = most
+    torch._functorch.config.donated_buffer = False
+
+
+def has_default_compile_cache() -> bool:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    return cache_dir() == default_cache_dir()
