@@ -68,7 +68,7 @@ def _compare(world: World, rounds: int, micro_batches: int, throttle: bool) -> N
             for name, changes in _OURS.items()
         }
         steps: dict[str, Callable[[], object]] = {n: live.advance for n, live in lives.items()}
-        model = cast(Stack, loops["ours"].session.trainer)
+        model = cast(Stack, lives["ours"].trainer)
         share = list(model.data.rows.split(_ROWS)[:micro_batches])
         first, second, third = (copy.deepcopy(model.network) for _ in range(3))
         steps["DDP"] = plain_step(DistributedDataParallel(first), adam(first), lambda: share)

@@ -14,6 +14,17 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.lr_scheduler import SequentialLR
 
+from common.errors import Refusal
+
+
+def require_parts(library: str, owner: object, *names: str) -> None:
+    """Refuses a torch whose `owner` lacks one of the private attributes that we build on."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise Refusal(
+            f"{library} of torch {torch.__version__} has no {type(owner).__name__}.{missing[0]}.",
+            "anyrank builds on that. Use a release of torch that docs/installing.md names.",
+        )
+
 
 def in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

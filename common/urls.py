@@ -21,7 +21,7 @@ def address_of(path: str | os.PathLike[str]) -> str | None:
 
 
 def require_local(path: str | os.PathLike[str], name: str) -> None:
-    """Or it would be taken for a local folder called s3:."""
+    """Refuses an address, which would be taken for a local folder called s3:."""
     if (address := address_of(path)) and not os.path.exists(path):
         raise Refusal(
             f"{name} is {address}, but only a run, or data in shards, can be at an address.",

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 
@@ -11,11 +12,13 @@ ROWS = [
     ["common"],
     ["common.foreign"],
     ["common.distributed"],
-    ["common.settings"],
-    ["common.step", "common.monitoring"],
+    ["common.recovery", "common.settings"],
+    ["common.state", "common.monitoring"],
+    ["common.step"],
     ["common.nn", "common.data"],
     ["common.runs"],
-    ["common.sharding"],
+    ["common.engine"],
+    ["common.compile", "common.sharding", "common.diagnostics"],
     ["common.training"],
     ["common.pictures"],
     ["anyrank"],
@@ -35,7 +38,7 @@ BORROWED = {
         "common.data.cache.shared_rows",
     ),
     *("common.distances", "common.extras", "common.files", "common.pacing", "common.text"),
-    *("common.distributed.signals", "common.foreign.weights"),
+    *("common.distributed.signals"),
     *("common.settings.documents", "common.settings.layers", "common.settings.schema"),
 }
 
@@ -73,6 +76,28 @@ def test_imports_run_downward():
         ("anyrank.__init__", "trainers.load_generator"),
         ("anyrank.__main__", "launch.app"),
     }
+
+
+def test_no_modules_import_each_other_even_for_types():
+    def module_of(name):
+        is_module = (REPOSITORY / f"{name.replace('.', '/')}.py").exists()
+        return name if is_module else name.rpartition(".")[0]
+
+    order = graphlib.TopologicalSorter()
+    for package in ("common", "trainers", "launch"):
+        for module, name in imports_of(package):
+            order.add(module, module_of(name))
+    assert "common.engine.loop" in order.static_order()
+
+
+def test_the_core_stays_small():
+    def lines_in(pattern):
+        return sum(file.read_text().count("\n") for file in REPOSITORY.glob(f"common/{pattern}"))
+
+    assert 0 < lines_in("step/*.py") + lines_in("engine/*.py") <= 5000
+    assert 0 < lines_in("engine/loop.py") < 200
+    folders = (file.parent for file in REPOSITORY.glob("common/**/__init__.py"))
+    assert not [folder for folder in folders if len(list(folder.glob("[!_]*.py"))) > 20]
 
 
 def test_trainers_take_from_the_public_api_whatever_it_names():

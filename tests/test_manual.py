@@ -151,7 +151,9 @@ class Reader:
             script = anyrank(name, *with_flags(words, "--dry-run")).output
             self.follow(["python", "-m", *shlex.split(script.splitlines()[-1])[4:]])
         elif name == "verify":
-            self.train(words[0], words[1:])
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("launch.commands.verify.command._RANKS", ())
+                assert "Verified" in anyrank(name, *words, "--steps=2", "--unprotected").output
         elif name == "report" and not self.last_run:
             self.train("biggan", [])
             anyrank(name, *words)

@@ -47,11 +47,11 @@ def compare(world: World, rounds: int) -> dict[str, Any]:
             runs.enter_context(live_run("biggan", "bench", [batch], World(device=world.device)))
             for batch in ("batch=32", "batch=16")
         )
-        model, usual = cast(BigGAN[Any], ours.session.trainer), ours.settings
+        model, usual = cast(BigGAN[Any], ours.trainer), ours.session.settings
         contestants = {
             "one process": contestant(alone.advance if world.is_main else lambda: None, usual),
             "halves apart": contestant(half.advance, usual),
-            "deterministic": contestant(exact.advance, exact.settings),
+            "deterministic": contestant(exact.advance, exact.session.settings),
             "ours": contestant(ours.advance, usual),
             "ddp": contestant(plain_step(copy.deepcopy(model), world), usual),
         }

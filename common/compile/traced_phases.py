@@ -152,7 +152,7 @@ def _traced(phase: Phase, work: Work, original: MicroBatch, shared: list[str]) -
         gradients = dict(sorted(phase.gradients.take().items()))
         return gradients, rows, micro._losses, micro._logged, micro.weight
 
-    # Or weights that autocast has converted before would be constants of the graph.
+    # Weights that autocast has converted before would be constants of the graph.
     torch.clear_autocast_cache()
     found = trace(compute, _given(phase, micro, shared))
     phase.rewind(original)

@@ -171,15 +171,17 @@ class _Recorder(TorchDispatchMode):
         call = self.trace.graph.call_function
         if isinstance(result, Tensor):
             self._nodes[result] = node
-            for layout in (torch.contiguous_format, torch.channels_last) if pins_layout else ():
-                if result.is_contiguous(memory_format=layout):
-                    self._nodes[result] = call(
-                        aten.contiguous.default, (node,), {"memory_format": layout}
-                    )
-                    break
-        for place, part in enumerate(result) if isinstance(result, tuple | list) else ():
-            if part is not None:
-                self._bind(part, call(operator.getitem, (node, place)), pins_layout)
+            if pins_layout:
+                for layout in (torch.contiguous_format, torch.channels_last):
+                    if result.is_contiguous(memory_format=layout):
+                        self._nodes[result] = call(
+                            aten.contiguous.default, (node,), {"memory_format": layout}
+                        )
+                        break
+        if isinstance(result, tuple | list):
+            for place, part in enumerate(result):
+                if part is not None:
+                    self._bind(part, call(operator.getitem, (node, place)), pins_layout)
 
 
 def _reads_values(operation: Any, args: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Which sample stands at each position of an endless stream of shuffled epochs."""
+"""Which sample stands at each position of an endless stream, as a function of that position."""
 
 from functools import lru_cache
 from typing import Any

@@ -1,6 +1,7 @@
 """A digest of data that has no fingerprint, by which a later start can tell other data."""
 
 import hashlib
+import itertools
 import time
 from typing import Any
 
@@ -14,15 +15,17 @@ from common.data.dataset import Dataset
 
 _SECONDS = 0.3
 _MOST_BYTES = 1 << 30
+_MOST_ROWS = 100_000
 _ORDER_POSITIONS = 4096
 
 
 class Probe(BaseModel):
-    """The digest of `chunks` random chunks of `size` items, and of what lies in memory."""
+    """Digests of `chunks` random chunks of `size` items, and of the arrays that lie in memory."""
 
     size: int
     chunks: int
     digest: str
+    arrays: str
     # Transforms may round otherwise on another processor or torch release.
     platform: str
 
@@ -30,6 +33,7 @@ class Probe(BaseModel):
 def probe(data: Dataset, size: int, workers: int, like: Probe | None = None) -> Probe:
     """Reads as much as `like` did, or else as much as a moment allows."""
     size, deadline = like.size if like else size, time.monotonic() + _SECONDS
+    arrays = _short(_in_memory(getattr(data, "dataset", None)))
     starts, digests = range(0, len(data), size), []
     with reading_digests(data, size, workers, may_fail=True) as digest_at:
         for start in starts[: like.chunks] if like else starts:
@@ -37,13 +41,17 @@ def probe(data: Dataset, size: int, workers: int, like: Probe | None = None) -> 
             if not like and time.monotonic() > deadline:
                 break
     order = data.sample_order.indices(0, len(data), range(size * (_ORDER_POSITIONS // size)), size)
-    whole = digest_of_batch([digests, order, _in_memory(getattr(data, "dataset", None))])
     return Probe(
         size=size,
         chunks=len(digests),
-        digest=hashlib.sha256(whole.encode()).hexdigest()[:16],
+        digest=_short([digests, order]),
+        arrays=arrays,
         platform=f"{torch.backends.cpu.get_cpu_capability()} {torch.__version__}",
     )
+
+
+def _short(value: object) -> str:
+    return hashlib.sha256(digest_of_batch(value).encode()).hexdigest()[:16]
 
 
 def _in_memory(dataset: Any) -> list[Any]:
@@ -52,7 +60,13 @@ def _in_memory(dataset: Any) -> list[Any]:
         return [np.asarray(dataset.indices), _in_memory(dataset.dataset)]
     if isinstance(dataset, torch_data.ConcatDataset):
         return list(map(_in_memory, dataset.datasets))
-    if isinstance(dataset, torch_data.TensorDataset):
-        return list(map(_in_memory, dataset.tensors))
-    is_array = type(dataset) in (torch.Tensor, np.ndarray)
-    return [dataset] if is_array and dataset.nbytes <= _MOST_BYTES else []
+    return list(map(_arrays_in, (dataset, *getattr(dataset, "__dict__", {}).values())))
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    rows = value[:_MOST_ROWS] if type(value) in (list, tuple) else [value]
+    is_plain = (
+        type(r) is torch.Tensor or (type(r) is np.ndarray and r.dtype != object) for r in rows
+    )
+    arrays = list(itertools.compress(rows, is_plain))
+    return arrays if sum(array.nbytes for array in arrays) <= _MOST_BYTES else []

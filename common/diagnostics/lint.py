@@ -76,12 +76,13 @@ class TrainingLint(Hook):
                 "detach(), no_grad or a reentrant checkpoint whose inputs need no gradient cuts "
                 "them off. If that is meant, list them in the setting unused_parameters."
             )
-        for key, optimizer in self._idle.items() if self.first_step == 0 else ():
-            if any(
-                counts(name) and name not in waiting for name in state_names.names_in(optimizer)
-            ):
-                name = state_names.part_names[key]
-                yield f"{name}.step() was never called, so it trains nothing."
+        if self.first_step == 0:
+            for key, optimizer in self._idle.items():
+                if any(
+                    counts(name) and name not in waiting for name in state_names.names_in(optimizer)
+                ):
+                    name = state_names.part_names[key]
+                    yield f"{name}.step() was never called, so it trains nothing."
 
     def _averages_in_half_precision(self) -> Iterator[str]:
         for name, part in self.state.parts.items():

@@ -190,9 +190,7 @@ class SpotChecks(Hook):
         if dispute is None:
             return
         step = self.progress.step + 1
-        what = (
-            f"micro-batch {dispute.micro_batch}{f' of phase {phase}' * bool(phase)} at step {step}"
-        )
+        what = f"micro-batch {dispute.micro_batch}{phase and f' of phase {phase}'} at step {step}"
         if dispute.faulty is None:
             names = f"Ranks {self._name(dispute.owner)} and {self._name(dispute.checker)}"
             check = self._record_failure(f"{names} computed different results for {what}.", False)

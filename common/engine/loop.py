@@ -121,7 +121,7 @@ class Loop:
     def report(self) -> bool:
         """Writes the metrics and scores of the step that has ended. Returns if it was the last."""
         is_taken, self.is_unreported = self.is_unreported, False
-        scores = self.scoring.end_step(is_taken)
+        scores = self.scoring.end_step()
         is_last = self._is_finished()
         for hook in self.hooks:
             hook.before_report(is_last)

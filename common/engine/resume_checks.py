@@ -28,12 +28,16 @@ def was_left_here(session: Session, status: Status) -> bool:
 
 def require_same_data(session: Session, folder: RunFolder, status: Status) -> None:
     """A finished run never hands its weights to other data, such as that of the next fold."""
+    is_finished = status.state == "finished" or session.schedule.is_finished(session.progress)
+    if is_finished and session.has_other_data is None:
+        log.warning("The data's items are random, so they may not be those of %s.", folder.name)
     if not session.has_other_data:
         return
-    if status.state == "finished" or session.schedule.is_finished(session.progress):
+    if is_finished:
         raise Refusal(
             f"{folder.name} has finished, and was trained on other data than this start has.",
-            "Give each dataset a run_dir of its own; --init-from carries the weights over.",
+            "Give each dataset a run_dir of its own, also in a script that skips the runs that are "
+            "done; --init-from carries the weights over.",
         )
     log.warning("The data's items are not those that the last attempt had. Training goes on.")
 

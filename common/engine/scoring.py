@@ -42,7 +42,7 @@ class Scoring:
         self.history = reporter.folder.scores
         self.reason_to_stop: str | None = None
         self._goal: Goal | None = None
-        self._best_step: int | None = None
+        self._best: Evaluation | None = None
         self._warned: set[str] = set()
         # Of the current step: its scores, and its phases, updates and weights when it was ranked.
         self._noted: dict[str, float] = {}
@@ -75,6 +75,10 @@ class Scoring:
         if goal:
             if self.has_ranked:
                 raise Failure("Two evaluations of one step were given best=.", "Give it to one.")
+            if not self._goal and (earlier := self._best) and earlier.ranking != goal:
+                log.warning(
+                    "The best checkpoint was that with %s, and is now %s.", earlier.ranking, goal
+                )
             self._require_one_goal(goal)
             self._ranked_after = step.phases_begun, self.guard.updates_in_step
             self._ranked_weights = {} if _SWAPPED in self._warned else self.guard.weights()
@@ -91,17 +95,17 @@ class Scoring:
         if scored and changed_parts(scored, self.guard.weights()):
             self._warn_once(_SWAPPED)
 
-    def end_step(self, is_taken: bool) -> dict[str, float]:
+    def end_step(self) -> dict[str, float]:
         """Records the scores that were noted in it, and returns them."""
         scores, has_ranked = self._noted, self.has_ranked
         self._noted, self._ranked_after = {}, None
-        if has_ranked and is_taken and self._goal:
+        if has_ranked and self.session.progress.step and self._goal:
             self._record(Evaluation(scores=scores, ranking=self._goal, health=self._goal))
             self._apply_rules()
         return scores
 
     def secure_if_best(self) -> None:
-        if self._best_step == self.session.progress.step:
+        if self._best and self._best.step == self.session.progress.step:
             self.checkpointer.secure_best()
 
     def _evaluation(self) -> Evaluation | None:
@@ -122,14 +126,12 @@ class Scoring:
             return self._record(self.score())
 
     def _apply_rules(self) -> None:
-        def judge() -> tuple[str | None, int | None]:
-            best = next((evaluation.step for evaluation in self.history.ranked()), None)
+        def judge() -> tuple[str | None, Evaluation | None]:
+            best = next(iter(self.history.ranked()), None)
             return self.history.reason_to_stop(rules.patience, rules.stop_on_divergence), best
 
         rules, world = self.session.settings.scores, self.world
-        self.reason_to_stop, self._best_step = world.retry_on_peer_loss(
-            lambda: world.on_main(judge)
-        )
+        self.reason_to_stop, self._best = world.retry_on_peer_loss(lambda: world.on_main(judge))
 
     def _require_one_goal(self, goal: Goal) -> None:
         earlier = self._goal = self._goal or goal

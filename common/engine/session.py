@@ -36,7 +36,8 @@ class Session:
     weights_from: Path | None = None
     # On rank 0: what tells this data from other, and whether the last attempt had other data.
     probe: Probe | None = None
-    has_other_data: bool = False
+    # That is None where it cannot be told.
+    has_other_data: bool | None = False
     # What goes untrained or unsaved. `anyrank verify` fails on these.
     omissions: list[str] = field(default_factory=list)
     # Spikes and skipped updates that have not been written down yet.

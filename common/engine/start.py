@@ -1,4 +1,4 @@
-"""Everything between holding the folder and the first step. All ranks refuse together."""
+"""From the checkpoint to a Session. If one rank refuses, all do."""
 
 import importlib.util
 import json
@@ -101,7 +101,8 @@ class Start:
         session.probe = now = read(earlier)
         if earlier and earlier.platform == now.platform and earlier != now:
             # Items that are random in a way that cannot be seeded prove nothing.
-            session.has_other_data = read(earlier) == now
+            is_proven = earlier.arrays != now.arrays or read(earlier) == now
+            session.has_other_data = True if is_proven else None
 
     def _begin_stream(self, stream: Stream, session: Session) -> None:
         def begin() -> None:

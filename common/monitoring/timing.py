@@ -50,7 +50,8 @@ class Timing:
     def after_step(self) -> None:
         self._turn_to(self._part)
         busy = self._seconds["data"] + self._seconds["computing"]
-        self._busy += [busy - self._busy_before] * self._is_warm
+        if self._is_warm:
+            self._busy.append(busy - self._busy_before)
         self._steps, self._busy_before, self._is_warm = self._steps + 1, busy, True
 
     def is_due(self, has_metrics: bool) -> bool:

@@ -18,7 +18,7 @@ def constant(make: F) -> F:
 
     @lru_cache(_MOST_KEPT)
     def kept(*arguments: Any, **keywords: Any) -> Any:
-        # Or it could never be used for training.
+        # An inference tensor could never be used for training.
         with torch.inference_mode(False):
             return make(*arguments, **keywords)
 

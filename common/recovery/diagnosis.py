@@ -80,7 +80,9 @@ def _table(heard: Heard, hosts: Sequence[str]) -> str:
     for rank, note in sorted(heard.items()):
         state = "no answer"
         if isinstance(note, RankStatus):
-            state = f"step {note.step}, {note.doing}" + ", waiting for other ranks" * note.waiting
+            state = f"step {note.step}, {note.doing}"
+            if note.waiting:
+                state += ", waiting for other ranks"
         groups.setdefault((hosts[rank], state), []).append(str(rank))
     return "\n".join(
         f"  rank {', '.join(numbers)} on {host}: {state}"

@@ -116,7 +116,7 @@ class Takeover:
         self._end_frozen()
 
     def _let_all_learn_the_decision(self, peer_server: PeerServer) -> None:
-        """Or they would take this rank for dead, and decide again."""
+        """Waits for the others, which would take this rank for dead and decide again."""
         deadline, decision = time.monotonic() + ANSWER_SECONDS, self.decision
         leads = decision.number and self.rank == decision.store[0]
         behind = set(range(len(self.members))) - {self.rank, *decision.silent} if leads else set()

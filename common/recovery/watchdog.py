@@ -101,9 +101,10 @@ class Watchdog:
         others = [rank for rank in self.takeover.decision.ranks if rank != own]
         # Most often it is the first, and then a large job need not ask all.
         for ranks in (others[:1], others[1:]):
-            for note in peer_server.ask(ranks).values() if peer_server else ():
-                if isinstance(note, RankStatus) and (
-                    not note.waiting if even_if_idle else note.progressing
-                ):
-                    return True
+            if peer_server:
+                for note in peer_server.ask(ranks).values():
+                    if isinstance(note, RankStatus) and (
+                        not note.waiting if even_if_idle else note.progressing
+                    ):
+                        return True
         return False

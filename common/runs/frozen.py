@@ -22,10 +22,11 @@ def is_frozen_file(name: str) -> bool:
 
 def find_frozen(checkpoint: Path, checksum: str) -> Path | None:
     """None if it is missing or damaged. A checkpoint that was set aside lies one level deeper."""
-    for folder in checkpoint.resolve().parents[:3] if re.fullmatch("[0-9a-f]+", checksum) else ():
-        with suppress(OSError):
-            if sha256_of(path := folder / FOLDER / f"{checksum}.safetensors") == checksum:
-                return path
+    if re.fullmatch("[0-9a-f]+", checksum):
+        for folder in checkpoint.resolve().parents[:3]:
+            with suppress(OSError):
+                if sha256_of(path := folder / FOLDER / f"{checksum}.safetensors") == checksum:
+                    return path
     return None
 
 

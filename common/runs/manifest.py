@@ -53,9 +53,10 @@ class Manifest(BaseModel):
     def read(cls, folder: Path, *, verify_files: bool) -> "Manifest":
         try:
             manifest = cls._parse((folder / FILE_NAME).read_bytes(), folder)
-            for name, checksum in manifest.checksums.items() if verify_files else ():
-                if sha256_of(folder / name) != checksum:
-                    raise Damaged(f"{name} does not match its checksum")
+            if verify_files:
+                for name, checksum in manifest.checksums.items():
+                    if sha256_of(folder / name) != checksum:
+                        raise Damaged(f"{name} does not match its checksum")
         except FileNotFoundError as error:
             raise Damaged(f"{Path(error.filename).name} is missing") from None
         except OSError as error:

@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from common.errors import Failure, Refusal
 from common.sharding.casts import Casts
 from common.step.batches import map_tensors
-from common.torch_internals import in_backward
+from common.torch_internals import in_backward, require_parts
 from common.walking import reachable
+
+# The methods of FSDP2's parameter group that a Block stands in for.
+_REPLACED = (
+    *("pre_backward", "post_backward", "_register_post_backward_hook"),
+    *("_to_sharded", "_to_unsharded", "wait_for_unshard"),
+)
 
 
 def tensors_in(held: object) -> list[Tensor]:
@@ -35,6 +41,8 @@ class Block:
         self.collectives = collectives
         self.number = collectives.add(self)
         self._group = group = module._get_fsdp_state()._fsdp_param_group
+        require_parts("FSDP2", group, *_REPLACED, "fsdp_params", "finalize_backward", "is_sharded")
+        require_parts("FSDP2", module._get_fsdp_state(), "_state_ctx", "_pre_backward")
         self._sending: list[int] = []
         self._is_watched = False
         self._versions = _writes_to(self.parameters)
@@ -45,16 +53,14 @@ class Block:
         module.set_custom_reduce_scatter(_Scattering(self))
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        self._own: dict[str, Any] = {}
-        for hook in (
-            *(self.pre_backward, self.post_backward, self._register_post_backward_hook),
-            *(self._to_sharded, self._to_unsharded, self.wait_for_unshard),
-        ):
-            self._own[hook.__name__] = getattr(group, hook.__name__)
-            setattr(group, hook.__name__, hook)
+        self._own = {name: getattr(group, name) for name in _REPLACED}
+        for name in _REPLACED:
+            setattr(group, name, getattr(self, name))
 
     @staticmethod
     def has_parameters(module: Any) -> bool:
+        require_parts("FSDP2", module, "_get_fsdp_state", "set_custom_all_gather")
+        require_parts("FSDP2", module._get_fsdp_state(), "_fsdp_param_group")
         return module._get_fsdp_state()._fsdp_param_group is not None
 
     @property

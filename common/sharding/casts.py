@@ -22,12 +22,15 @@ class Casts:
         self._has_paused_cache = False
 
     def free(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights if torch.is_autocast_cache_enabled() else ():
-            is_cached = weight.ndim > 1 and weight.requires_grad and weight.dtype == torch.float32
-            if is_cached and torch.is_autocast_enabled(weight.device.type):
-                cast = _cast_of(weight)
-                if cast.dtype != weight.dtype:
-                    self._sources[cast.untyped_storage()] = weight, cast.dtype
+        if torch.is_autocast_cache_enabled():
+            for weight in weights:
+                is_cached = (
+                    weight.ndim > 1 and weight.requires_grad and weight.dtype == torch.float32
+                )
+                if is_cached and torch.is_autocast_enabled(weight.device.type):
+                    cast = _cast_of(weight)
+                    if cast.dtype != weight.dtype:
+                        self._sources[cast.untyped_storage()] = weight, cast.dtype
         for storage in list(self._sources):
             storage.resize_(0)
         if self._has_paused_cache:

@@ -102,8 +102,9 @@ class GroupCollectives:
     def serve_until_idle(self, weight: float = 0) -> list[float]:
         """Serve until no rank of the group needs anything. Returns the weight that each gave."""
         requests = self._meet(CollectiveRequest(Need.NOTHING, weight=weight), [])
-        for block in () if self.receiver else self.blocks:
-            block.note_agreement()
+        if not self.receiver:
+            for block in self.blocks:
+                block.note_agreement()
         return [request.weight for request in requests]
 
     def require_all(self) -> None:
@@ -146,17 +147,12 @@ class GroupCollectives:
                     rank for rank, request in enumerate(requests) if request[:2] == (need, number)
                 ]
                 is_own = peers.within.rank in askers
+                sent, given = (places, tensors) if is_own else ([], ())
                 with torch.no_grad(), self._in_order(len(askers) < len(requests)):
                     if need == Need.WEIGHTS:
-                        self._gather(self._block(number), askers, *tensors * is_own)
+                        self._gather(self._block(number), askers, *given)
                     else:
-                        self._scatter(
-                            self._block(number),
-                            askers,
-                            requests,
-                            places * is_own,
-                            *tensors * is_own,
-                        )
+                        self._scatter(self._block(number), askers, requests, sent, *given)
                 if is_own:
                     return requests
         except PeerLost as lost:

@@ -74,6 +74,6 @@ def _new_file(size: int) -> mmap.mmap:
     action = f"build the model in {tempfile.gettempdir()}"
     remedy = "Set TMPDIR to a disk with room for one copy of it for each rank of the node."
     with refusing_os_errors(action, remedy), tempfile.TemporaryFile() as file:
-        # Or a full disk would kill the process, when it writes to a page.
+        # Without this, a full disk would kill the process when it writes to a page.
         os.posix_fallocate(file.fileno(), 0, size)
         return mmap.mmap(file.fileno(), size)

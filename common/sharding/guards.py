@@ -6,8 +6,9 @@ drops some writes, and waits for ever for ranks that do not take part.
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from common.distributed.slices import is_sharded, local, rows_of, sharded_like
 from common.errors import Failure, PeerLost
 from common.sharding.collectives import GroupCollectives
+from common.torch_internals import require_parts
 
 aten = torch.ops.aten
 _DRAWS = (
@@ -46,16 +48,25 @@ class Guards:
         # In an order that depends on the number of ranks.
         self.has_summed = False
         dispatcher: Any = DTensor._op_dispatcher
-        dispatcher._custom_op_handlers |= dict.fromkeys(_DRAWS, _draw)
-        dispatcher._custom_op_handlers[aten._local_scalar_dense.default] = self._read_number
-        dispatcher._custom_op_handlers |= dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
-        dispatcher._custom_op_handlers[aten.mean.default] = _mean
-        dispatcher.redistribute_local_args = self._before_operation
+        require_parts("DTensor", dispatcher, "_custom_op_handlers", "redistribute_local_args")
+        handlers = dict.fromkeys(_DRAWS, _draw) | dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
+        handlers |= {aten._local_scalar_dense.default: self._read_number, aten.mean.default: _mean}
+        self._patches = ExitStack()
+        for patch in (
+            mock.patch.dict(dispatcher._custom_op_handlers, handlers),
+            mock.patch.object(dispatcher, "redistribute_local_args", self._before_operation),
+            mock.patch.object(DTensor, "redistribute", lambda *a, **k: self._redistribute(*a, **k)),
+        ):
+            self._patches.enter_context(patch)
+        # These two stay, since the script may still hold sharded tensors when the run is closed.
         kind: Any = DTensor
-        kind.redistribute = lambda *given, **named: self._redistribute(*given, **named)
         # Unlike .data, detach() counts writes as the tensor's own.
         kind.data = property(Tensor.detach, _assign)
         kind.__reduce_ex__ = _pickle
+
+    def close(self) -> None:
+        """Undoes the patches that need this run's ranks."""
+        self._patches.close()
 
     def _read_number(self, _operation: Any, args: Any, _kwargs: Any) -> Any:
         """Not over torch's own group, so that it survives a takeover."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class ShardedModels:
             after_each()
         if hasattr(type(model), "generate"):  # That of peft goes round its forward().
             register_fsdp_forward_method(model, "generate")
-        # Or transformers' generate() would wait for every rank to call it.
+        # With this mark, transformers' generate() would wait for every rank to call it.
         for module in model.modules():
             vars(module).pop("_is_fsdp_managed_module", None)
             module.register_load_state_dict_pre_hook(_take_own_rows)
@@ -84,7 +84,7 @@ class ShardedModels:
     def previewing(self) -> Iterator[None]:
         """If ranks are lost in it, it is cut short, and the next collective takes that up."""
         try:
-            with suppress(*[PeerLost] * bool(self.world.rounds.recover)):
+            with suppress(PeerLost) if self.world.rounds.recover else nullcontext():
                 yield
         finally:
             for block in self.collectives.blocks:
@@ -96,6 +96,7 @@ class ShardedModels:
             hook.remove()
         with suppress(PeerLost):
             self.collectives.serve_until_idle()
+        self.guards.close()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self.collectives.awaits_update:

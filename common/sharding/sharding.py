@@ -53,8 +53,9 @@ class Sharding:
             from common.sharding.models import ShardedModels
 
             self.models = ShardedModels(self.world, self.group_size, self.settings.deterministic)
-        for buffer in () if is_built else built.buffers():
-            buffer.data = buffer.data.clone()
+        if not is_built:
+            for buffer in built.buffers():
+                buffer.data = buffer.data.clone()
         self.models.add(built, names, disk.release)
         return built
 
@@ -73,9 +74,10 @@ class Sharding:
                 f"{min(sharded)} was sharded by FSDP2 or DTensor directly.",
                 "Use run.shard(model, blocks=[...]) instead, which builds on them.",
             )
-        for optimizer in state_names.optimizers if sharded else ():
-            if sharded.intersection(state_names.names_in(optimizer)):
-                require_elementwise(state_names.part_names[id(optimizer)], optimizer)
+        if sharded:
+            for optimizer in state_names.optimizers:
+                if sharded.intersection(state_names.names_in(optimizer)):
+                    require_elementwise(state_names.part_names[id(optimizer)], optimizer)
 
     @contextmanager
     def for_trainers(self) -> Iterator[None]:

@@ -116,7 +116,7 @@ class SliceWriter:
         for name, of in slices.items():
             numbers[name], filled = 1 + filled // size, filled + of.rows.nbytes
         writer = HuggingFaceStorageWriter(str(self._staging), save_distributed=True)
-        writer.per_thread_copy_ahead = 0  # Or it would open a stream on the first GPU.
+        writer.per_thread_copy_ahead = 0  # Copying ahead opens a stream on the first GPU.
         placing = {"shard_index": self._rank + 1, "fqn_to_index_mapping": numbers}
         plan = SavePlan([_item(name, of) for name, of in slices.items()], storage_data=placing)
         planner: Any = SimpleNamespace(resolve_data=lambda item: slices[item.index.fqn].rows)

@@ -1,4 +1,4 @@
-"""Noticing a loss that runs away, and remembering the last step from before."""
+"""Noticing a loss that spikes or runs away, and remembering the last step from before."""
 
 from pydantic import BaseModel
 
@@ -57,7 +57,7 @@ class Level(BaseModel):
         rise = _NORM_RISE if name.endswith(GRADIENT_NORM) else _LOSS_RISE
         limit = max(_DEVIATIONS * self.deviation, rise * abs(usual))
         is_spike = seen > _FEWEST_SEEN and value - usual > limit > 0
-        # Or one spike would hide those that follow.
+        # Cap the step, so that one spike does not hide the next.
         gap, share = limit if is_spike else value - usual, max(_SMOOTHING, 1 / seen)
         deviation = self.deviation + share * (abs(gap) - self.deviation) if seen > 1 else 0.0
         vars(self).update(mean=usual + share * gap, deviation=deviation, seen=seen)

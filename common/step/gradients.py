@@ -1,4 +1,4 @@
-"""Taking one micro-batch's gradients out of `.grad`."""
+"""Taking one micro-batch's gradients out of `.grad`; and their norm, added up in one order."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence

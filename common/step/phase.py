@@ -143,7 +143,7 @@ class Phase:
             total = micro._total_of(loss, lambda term: f"{self.name}/{term}" if self.name else term)
             if total.requires_grad:
                 if self.context.settings.precision != "fp32" and not is_tracing():
-                    # Or under torch 2.9, a reentrant checkpoint would get casts without gradients.
+                    # torch 2.9 would give a reentrant checkpoint cached casts without gradients.
                     torch.clear_autocast_cache()
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
                 self._with_loss_scale(total).backward(retain_graph=retain_graph)

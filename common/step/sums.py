@@ -104,8 +104,9 @@ class GradientSum(ABC):
 
     def total(self, layout: FlatLayout) -> Tensor:
         self.open(layout)
-        for bucket in layout.buckets if self.world.size > 1 else ():
-            self.close(bucket)()
+        if self.world.size > 1:
+            for bucket in layout.buckets:
+                self.close(bucket)()
         return self.flat
 
 

@@ -1,6 +1,7 @@
 """An error in `run.evaluate()` must cost no step, although it comes in the middle of one."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from common.engine.hooks import Hook
 from common.engine.session import Session
 from common.errors import ExplainedError, Failure, is_transient
 from common.recovery.diagnosis import explain_error
+from common.state.fingerprint import Fingerprints, changed_parts
 from common.step.step import Step
 
 
@@ -22,13 +24,23 @@ class Evaluations(Hook):
         self.session = session
         self.error: ExplainedError | None = None
         self.has_evaluated = False
+        self._scores = MissingScores()
+        self._at_failure: Fingerprints = {}
         # The intervals that the script asks about, and those that came without an evaluation.
         self._asked: set[int | str | None] = set()
         self._harmless: set[int | str | None] = set()
         self._last_step, self._next_step = 0, 0
 
-    def note_failure(self, error: ExplainedError) -> None:
-        self.error, self.reason_to_stop = self.error or error, "an evaluation failed"
+    def note_failure(self, error: ExplainedError, now: Fingerprints) -> "MissingScores":
+        if not self.error:
+            self.error, self._at_failure = error, now
+        self.reason_to_stop = "an evaluation failed"
+        return self._scores
+
+    def require_unaffected(self, fingerprints: Callable[[], Fingerprints]) -> None:
+        """A step is not saved if a missing score may have had a part in its state."""
+        if self.error and self._scores.is_used and changed_parts(self._at_failure, fingerprints()):
+            raise self.error
 
     def raise_any_failure(self) -> None:
         """Call this once the step has ended."""
@@ -55,7 +67,24 @@ class Evaluations(Hook):
 
 
 class MissingScores(Mapping[str, Any]):
-    """What a failed evaluation returns, so that its step can end. They can only be printed."""
+    """What a failed evaluation returns, so that its step can end. Each counts as NaN."""
+
+    is_used = False
+
+    def __float__(self) -> float:
+        self.is_used = True
+        return math.nan
+
+    def _compare(self, _other: object) -> bool:
+        self.is_used = True
+        return False
+
+    def _compute(self, _other: object = None) -> "MissingScores":
+        return self
+
+    __lt__ = __le__ = __gt__ = __ge__ = _compare
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _compute
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __round__ = _compute
 
     def __getitem__(self, name: str) -> "MissingScores":
         return self

@@ -65,7 +65,7 @@ def left_by_an_exception(step: int) -> Failure:
     return Failure(
         f"The loop over run.steps() was left in step {step}, and not by a break.",
         "An exception may have left it half done, so it was not saved. To end a run on purpose, "
-        "call run.finish() after a whole step.",
+        "call run.finish() after a whole step, and outside any `except` block.",
     )
 
 

@@ -1,17 +1,25 @@
 """A script's signals, uncaught exceptions and exit, which its `Run` handles while it is open."""
 
 import atexit
+import gc
+import io
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.util import Finalize
+from pathlib import Path
 from types import TracebackType
 
 from common.distributed.signals import STOP_SIGNALS, stop_request
-from common.errors import ExplainedError
+from common.errors import ExitStatus, ExplainedError
+from common.runs.remote.mirror import Mirror
 from common.training.command import exit_at_once
+
+# The mirrors of runs that are closed, by their folders.
+_closed: dict[Path, Sequence[Mirror]] = {}
 
 
 class ProcessHooks:
@@ -57,3 +65,32 @@ class ProcessHooks:
                 self._on_exit()
         except SystemExit as ending:
             exit_at_once(int(ending.code or 0))
+
+
+def flush_files_in(folder: Path) -> None:
+    """Python would flush the files that a script leaves open only after the last upload."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError, TypeError, AttributeError):
+                if Path(file.name).absolute().is_relative_to(folder.absolute()):
+                    file.flush()
+
+
+def finish_again_at_exit(folder: Path, mirrors: Sequence[Mirror]) -> None:
+    """A script may still write into `run.folder` after it has closed the run."""
+    _closed[folder] = mirrors
+    if mirrors:
+        atexit.unregister(_finish_closed_runs)
+        atexit.register(_finish_closed_runs, os.getpid())
+
+
+def _finish_closed_runs(pid: int) -> None:
+    try:
+        for folder, mirrors in _closed.items():
+            if mirrors and folder.exists() and os.getpid() == pid:
+                flush_files_in(folder)
+                for mirror in mirrors:
+                    mirror.finish()
+    except ExplainedError as error:
+        print(error.message, file=sys.stderr)
+        exit_at_once(ExitStatus.FAILED)

@@ -1,4 +1,4 @@
-"""What `anyrank sample` asks of a trainer."""
+"""What `anyrank sample` and `anyrank project` ask of a trainer."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields

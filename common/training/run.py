@@ -25,6 +25,7 @@ from common.engine.session import Session
 from common.engine.start import load_checkpoint
 from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal, is_transient
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
+from common.runs.remote.folder import RemoteFolder
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
 from common.sharding.sharding import Blocks, Sharding
@@ -36,11 +37,11 @@ from common.step.step import Step
 from common.training import command, dry_run, wiring
 from common.training.arguments import digest_of_arguments
 from common.training.epochs import Epoch, epochs_of
-from common.training.evaluation import Evaluations, MissingScores, explained_to_all
+from common.training.evaluation import Evaluations, explained_to_all
 from common.training.fine_tuning import source_for, take_from
 from common.training.held_loop import HeldLoop, left_by_an_exception
 from common.training.loop_exit import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
-from common.training.process import ProcessHooks
+from common.training.process import ProcessHooks, finish_again_at_exit, flush_files_in
 from common.training.script import ScriptPlan, require_name
 from common.training.validation import Measure, means_over
 
@@ -91,6 +92,7 @@ class Run:
         self.device = self.world.device
         self.is_main = self.world.is_main
         self.folder = start.plan.folder.path
+        finish_again_at_exit(self.folder, ())
         self._sharding = Sharding(self.world, self.settings)
         digest = self._sharding.digest_of
         self._state = State(None, {}, self.device, self.settings.save_frozen, digest)
@@ -139,7 +141,8 @@ class Run:
 
     def epochs(self, data: object, start: int = 0) -> Iterator[Epoch]:
         """In place of `steps`: the epochs that are left, numbered from `start`."""
-        return epochs_of(iter(self.steps(data)), start, lambda: self._outcome is not None)
+        steps, note_exception = iter(self.steps(data)), partial(setattr, self, "_has_raised", True)
+        return epochs_of(steps, start, lambda: self._outcome is not None, note_exception)
 
     def evaluate(
         self,
@@ -176,10 +179,10 @@ class Run:
                     loop.scoring.note(step, scores, goal if best else None)
                     evaluations.has_evaluated = True
             except ExplainedError as error:
-                if not (evaluations and must_go_on) or is_transient(error):
+                if not (loop and evaluations and must_go_on) or is_transient(error):
                     raise
-                evaluations.note_failure(error)
-                return cast(dict[str, float], MissingScores())
+                missing = evaluations.note_failure(error, loop.guard.everything())
+                return cast(dict[str, float], missing)
         return means
 
     @contextmanager
@@ -211,6 +214,8 @@ class Run:
                 if is_handling:
                     return  # The exception itself says best what went wrong.
                 raise left_by_an_exception(loop.session.progress.step + 1)
+            if self._held and loop.step and self._held.consumer.has_left_the_loop():
+                self._held.require_whole(loop.step.index + 1, loop.step.phases_begun > 0)
             self._leave(loop)
 
     def restore(self, which: str | int = "best") -> None:
@@ -237,8 +242,13 @@ class Run:
         is_finished = self._outcome.state == "finished"
         if (sharded := self._sharding.models) and is_finished:
             sharded.close()
+        is_remote = isinstance(self._start.plan.folder, RemoteFolder)
+        if is_remote:
+            flush_files_in(self.folder)
         if (status := self._attempt.leave_world(self._outcome)) and is_finished:
             self._exit(status)
+        if is_finished and is_remote:
+            finish_again_at_exit(self.folder, self._attempt.writer.mirrors)
 
     def __enter__(self) -> "Run":
         return self
@@ -337,6 +347,8 @@ class Run:
             self._leave(loop, None if is_sure else _UNSURE)
 
     def _finish_step(self, loop: Loop, has_left: bool = False, reason: str | None = None) -> None:
+        if self._evaluations:
+            self._evaluations.require_unaffected(loop.guard.everything)
         loop.finish_step(has_left, reason)
         if self._evaluations:
             self._evaluations.raise_any_failure()

@@ -45,6 +45,11 @@ def forget_changes() -> None:
 def _caches() -> list[Path]:
     """What is downloaded or compiled should last, unless the user works in such a folder."""
     usual = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    chosen = filter(None, map(os.environ.get, ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")))
-    caches = [cache_root(), Path(usual, "huggingface"), Path(usual, "torch"), *map(Path, chosen)]
-    return [cache for cache in map(Path.resolve, caches) if not Path.cwd().is_relative_to(cache)]
+    hugging_face = Path(os.environ.get("HF_HOME") or Path(usual, "huggingface"))
+    caches = [
+        Path(os.environ.get("HF_HUB_CACHE") or hugging_face / "hub"),
+        *(hugging_face / name for name in ("datasets", "xet")),
+        Path(os.environ.get("TORCH_HOME") or Path(usual, "torch"), "hub"),
+    ]
+    usable = map(Path.resolve, [cache_root(), *(c for c in caches if c.parent.exists())])
+    return [cache for cache in usable if not Path.cwd().is_relative_to(cache)]

@@ -17,6 +17,7 @@ from common.urls import address_of
 from launch.lookup import trainer_class
 from tests.support import scripts
 from tests.support.commands import anyrank
+from tests.support.processes import PYTHON
 from tests.support.runs import (
     assert_each_step_logged_once,
     assert_identical,
@@ -128,10 +129,24 @@ def test_a_local_folder_never_overrules_what_happened_in_the_bucket(
     assert "(new)" in train("--seed=1", run_dir=address)
 
 
-def test_a_run_in_a_folder_named_like_the_address_moves_there(train, address, run_dir, new_machine):
-    train("--steps=2", run_dir=Path(address).absolute())
-    assert "resuming from step 2" in train("--steps=3", run_dir=address)
-    assert saved_steps(run_dir) == [2, 3]
+LATE = """
+import sys
+from tests.support.scripts import X, fit, start, tracked
+with start(sys.argv[1], 2) as run:
+    model, optimizer = tracked(run)
+    (still_open := open(run.folder / "open.csv", "a")).write("1,2")
+    for step in run.steps(X):
+        fit(step, model)
+        optimizer.step()
+(run.folder / "late.txt").write_text("after the run")
+"""
+
+
+@pytest.mark.ranks
+def test_files_that_are_open_or_written_after_closing_arrive(address, run_dir, processes, tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    processes.start(PYTHON, tmp_path / "late.py", address).finish(0)
+    assert [(run_dir / n).read_text() for n in ("open.csv", "late.txt")] == ["1,2", "after the run"]
 
 
 def test_frozen_weights_and_a_scripts_late_files_are_uploaded(address, run_dir, new_machine):

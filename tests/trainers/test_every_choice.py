@@ -1,5 +1,6 @@
-"""Each value of each switch and each list of choices survives a step."""
+"""Each value of each switch and each list of choices changes what a step computes."""
 
+import hashlib
 import pkgutil
 from typing import Literal, get_args, get_origin
 
@@ -10,7 +11,7 @@ from anyrank import RunSettings, Section
 from anyrank.pictures import PictureSettings
 from common.settings import layers
 from common.settings.schema import settings_of
-from tests.support.runs import losses_of
+from tests.support.runs import tensors_of
 from trainers import TRAINERS
 from trainers.biggan.trainer import BigGAN
 from trainers.stylegan2.trainer import StyleGAN2
@@ -43,17 +44,27 @@ def choices():
             seen.add(identity)
 
 
+USUAL = {}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "key", "value"), list(choices()))
-def test_a_choice_survives_a_step(name, key, value, train, run_dir):
+def test_a_choice_changes_the_state(name, key, value, train, tmp_path):
+    def state_after(folder, *more):
+        trainer = pkgutil.resolve_name(TRAINERS[name])
+        train(*flags, *more, trainer=trainer, run_dir=tmp_path / folder)
+        tensors = tensors_of(tmp_path / folder).items()
+        assert all(tensor.isfinite().all() for _, tensor in tensors)
+        return {k: hashlib.sha256(tensor.numpy().tobytes()).digest() for k, tensor in tensors}
+
     name = "stylegan2" if (key, value) == ("data.channels", 4) else name
-    flags = [
-        f"--set={key}={value}",
-        *[f"--set={WITH.get(key)}"] * (name == "biggan" and key in WITH),
-    ]
-    flags += ["--preset=smoke", "--steps=2" if key.startswith("strength") else "--steps=1"]
-    train(*flags, "--set=scores.every=0", trainer=pkgutil.resolve_name(TRAINERS[name]))
-    assert losses_of(run_dir)
+    flags = ["--preset=smoke", "--deterministic", "--set=scores.every=0"]
+    flags.append("--steps=2" if key.startswith("strength") else "--steps=1")
+    if name == "biggan" and key in WITH:
+        flags.append(f"--set={WITH[key]}")
+    if (name, *flags) not in USUAL:
+        USUAL[(name, *flags)] = state_after("usual")
+    assert state_after("chosen", f"--set={key}={value}") != USUAL[(name, *flags)]
 
 
 def test_a_fixed_strength_needs_no_p(train):

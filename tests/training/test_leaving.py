@@ -102,12 +102,14 @@ def test_a_break_out_of_a_held_iterator_finishes(then, last, run_dir, calm):
     assert_finished_at(last + 1, run_dir, calm)
 
 
-@pytest.mark.parametrize("last", [0, 3])
-def test_weights_that_changed_after_such_a_break_are_not_saved(last, run_dir, ends):
+@pytest.mark.parametrize(("last", "finishes"), [(0, False), (3, False), (3, True)])
+def test_weights_that_changed_after_such_a_break_are_not_saved(last, finishes, run_dir, ends):
     def train():
         with start(run_dir, 9) as run:
             held_loop(run, script := Script(run), last)
             script.model[0].weight.data.zero_()
+            if finishes:
+                run.finish()
 
     assert "model may have changed since" in ends(1, train)
     assert not saved_steps(run_dir)
@@ -121,6 +123,33 @@ def test_an_exception_that_a_caller_swallows_is_no_break(finishes, run_dir, ends
                 held_loop(run, Script(run), fails_at=2)
             if finishes:
                 run.finish()
+
+    assert "not by a break" in ends(1, train)
+    assert not saved_steps(run_dir)
+
+
+@pytest.mark.parametrize("by_epochs", [False, True])
+def test_nor_is_one_that_is_caught_just_outside_the_loop(by_epochs, run_dir, ends):
+    def take_held(run, script):
+        steps = iter(run.steps(X))
+        try:
+            for step in steps:
+                script.take(step, fails_at=2)
+        except KeyError:
+            pass
+        run.finish()
+
+    def take_epochs(run, script):
+        for epoch in run.epochs(X):
+            try:
+                for step in epoch.steps():
+                    script.take(step, fails_at=2)
+            except KeyError:
+                break
+
+    def train():
+        with start(run_dir, 9) as run:
+            (take_epochs if by_epochs else take_held)(run, Script(run))
 
     assert "not by a break" in ends(1, train)
     assert not saved_steps(run_dir)

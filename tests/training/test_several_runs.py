@@ -69,6 +69,17 @@ LONG = torch.randn(200_000, 4, generator=torch.Generator().manual_seed(0))
 ONE_OTHER = torch.cat([LONG[:-1], X[:1]])
 
 
+class Own:
+    def __init__(self, rows, noise=0):
+        self.rows, self.noise = rows, noise
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] + self.noise * os.urandom(1)[0]
+
+
 @pytest.mark.parametrize(
     ("data", "other", "steps"),
     [
@@ -77,8 +88,10 @@ ONE_OTHER = torch.cat([LONG[:-1], X[:1]])
         (LONG, ONE_OTHER, 4),
         (TensorDataset(LONG), TensorDataset(ONE_OTHER), 4),
         (Subset(LONG, range(1, 200_000)), Subset(LONG, [0, *range(2, 200_000)]), 4),
+        (Own(LONG), Own(ONE_OTHER), 4),
+        (Own(fold(0), 1e-4), Own(fold(1), 1e-4), 4),
     ],
-    ids=["folds", "and longer", "one row", "in a dataset", "leaving one out"],
+    ids=["folds", "and longer", "one row", "in a dataset", "leaving one out", "own", "noisy"],
 )
 def test_a_finished_run_refuses_other_data(data, other, steps, run_dir, ends):
     train(run_dir, data)

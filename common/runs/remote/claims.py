@@ -66,7 +66,7 @@ class BucketClaims(Claims):
         self.bucket.create(_name(number), _content(holder, "held"))
 
     def beat(self, number: int, holder: Holder, state: State) -> None:
-        # Or it would bring back a run that has been deleted.
+        # Without this check, it would bring back a run that has been deleted.
         if self.newest() == number:
             self.bucket.write(_name(number), _content(holder, state))
             self.on_beat()

@@ -26,8 +26,8 @@ from common.urls import address_of
 _CHECKPOINT = re.compile(r"(checkpoints/(?:set-aside-\d+/)?step-\d{8,})/[^/]+")
 _SUPERSEDED = ".superseded"
 _LOCAL_ONLY = re.compile(rf"(\.lease|{_SUPERSEDED}|{stamps.FILE_NAME})(/|$)|(.*/)?\.partial-")
-# Nothing appends to these, and they may be large.
-_NEVER_READ = ("profiles/", "tensorboard/")
+# Traces and events. Nothing appends to these, and they may be large.
+_NEVER_READ = ("profiles/step-", "tensorboard/events.")
 
 
 class RemoteFolder(RunFolder):

@@ -132,8 +132,9 @@ class Uploader:
                 self._publish(name, local[name])
         # Also what an interrupted upload has left.
         there = {*filter(None, map(checkpoint_of, folder.sizes))}
-        for name in there - local.keys() if arrived and all(arrived) else ():
-            self._withdraw(name)
+        if arrived and all(arrived):
+            for name in there - local.keys():
+                self._withdraw(name)
         self._send_files()
         self._send_status()
 

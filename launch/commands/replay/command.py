@@ -172,7 +172,7 @@ def _program(
         runner, path = split_trainer([str(named)])
         if runner != RUNNER:
             raise Refusal(f"{named} is no script that calls anyrank.Run().", "Name that script.")
-        return Program(path[0], ScriptSettings, True, flags)
+        return Program(path[0], ScriptSettings, RUNNER, flags)
     trainer = trainer_class(named or status.trainer, status.trainer)
     if trainer.name != status.trainer:
         raise Refusal(
@@ -180,7 +180,7 @@ def _program(
             "Name the module that trained it.",
         )
     target = f"{trainer.__module__}:{trainer.__name__}" if named else status.trainer
-    return Program(target, trainer.schema, False, flags)
+    return Program(target, trainer.schema, "launch.worker", flags)
 
 
 def _checkpoint_before(step: int, folder: RunFolder) -> Checkpoint | None:

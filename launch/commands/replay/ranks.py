@@ -43,7 +43,8 @@ class Program:
 
     target: str
     schema: type[RunSettings]
-    is_script: bool
+    # The module that starts it.
+    runner: str
     flags: list[str]
 
     def going_back_to(self, step: int) -> "Program":
@@ -58,13 +59,12 @@ class Program:
         (scratch / "settings.yaml").write_text(dump_document(values), encoding="utf-8")
         (scratch / "plan.json").write_text(plan.model_dump_json(), encoding="utf-8")
         own = [f"--config={scratch / 'settings.yaml'}", f"--run-dir={scratch / 'run'}"]
-        runner = RUNNER if self.is_script else "launch.worker"
         words = [self.target, *with_flags(self.flags, *own)]
         if ranks > 1:
             launcher = ["launch", "run", f"--nproc={ranks}", "--max-restarts=0"]
-            words = [*launcher, *[runner] * (not self.is_script), *words]
+            words = [*launcher, *([] if self.runner == RUNNER else [self.runner]), *words]
         else:
-            words = [runner, *words]
+            words = [self.runner, *words]
         outcome = scratch / "outcome.json"
         outcome.unlink(missing_ok=True)
         changes = {OUTCOME_VARIABLE: str(outcome), REPLAY_VARIABLE: str(scratch / "plan.json")}

@@ -171,7 +171,7 @@ def _split(
     heading, body = rows[number], rows[number + 1 :]
     if not lacks_first_cell(heading, body[:_ROWS_TO_JUDGE_BY]):
         return heading, body
-    # Or else each row has a remark at its end. The heading of the names tells which.
+    # Each row may instead end in a remark. The heading of the names tells which.
     in_place, moved = (_suits_names(cells[files]) for cells in ([*heading, ""], ["", *heading]))
     is_short = moved > in_place or (moved == in_place and (not moved or delimiter in " \t"))
     return [""] * is_short + heading, body

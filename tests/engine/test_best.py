@@ -1,6 +1,7 @@
 """The best checkpoint is the best, and an evaluation costs no step."""
 
 import errno
+import math
 import shutil
 
 import pytest
@@ -191,6 +192,43 @@ def test_a_step_that_needed_the_missing_score_is_not_saved(run_dir, ends):
     output = ends(1, lambda: evaluating(run_dir, lambda s: s.index == 6, 7, "the score"))
     assert "in validation" in output
     assert not saved_steps(run_dir)
+
+
+def test_a_step_that_only_looked_at_the_missing_score_is_saved(run_dir, ends):
+    def train():
+        with start(run_dir, 12) as run:
+            model, optimizer = tracked(run)
+            for step in run.steps(X):
+                fit(step, model)
+                optimizer.step()
+                if step.index == 6:
+                    error = run.evaluate([], lambda x: {"e": x})["e"]
+                    print(math.exp(2 * error), error < 1)
+
+    assert "no samples" in ends(1, train)
+    assert saved_steps(run_dir) == [7]
+
+
+def test_a_score_from_just_before_a_break_counts_and_a_new_ranking_is_announced(run_dir, capsys):
+    def train(last, **ranking):
+        with start(run_dir, last + 1) as run:
+            model, optimizer = tracked(run)
+            run.track(at=(at := {"step": 0}))
+            for step in run.steps(X):
+                if step.index == last:
+                    run.evaluate(X[:2], lambda x: {"e": torch.zeros(2)}, best="e", **ranking)
+                    break
+                fit(step, model)
+                optimizer.step()
+                at["step"] += 1
+                if step.index == 2:
+                    run.evaluate(X[:2], lambda x: {"e": torch.ones(2)}, best="e")
+            run.restore("best")
+        return at["step"]
+
+    assert train(6) == 6
+    train(8, higher_is_better=True)
+    assert "with the lowest val/e, and is now the highest val/e" in capsys.readouterr().err
 
 
 def test_an_interval_that_brings_no_evaluation_is_saved_ahead_only_once(run_dir, monkeypatch):

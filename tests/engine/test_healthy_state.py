@@ -18,6 +18,7 @@ from common.engine import checkpointer
 from common.files import building, remove_partials
 from common.runs import checkpoint_writer
 from common.runs.folder import RunFolder
+from launch.template import MyTrainer
 from tests.support.commands import anyrank
 from tests.support.runs import (
     assert_identical,
@@ -382,3 +383,18 @@ def test_an_interim_save_waits_until_it_costs_its_share(cost, waited, due, run_d
         assert policy.clocks() == [False, due, False]
         for _ in steps:
             break
+
+
+def test_a_failure_saves_the_tensor_that_an_attribute_is_now(train, run_dir):
+    class Rebinding(MyTrainer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.count = torch.zeros(1)
+
+        def step(self, step):
+            assert step.index < 3
+            super().step(step)
+            self.count = self.count + 1
+
+    train("--steps=5", trainer=Rebinding, status=1)
+    assert (saved_steps(run_dir), tensors_of(run_dir)["count.value"].item()) == ([3], 3)

@@ -8,10 +8,11 @@ import torch
 from torch._dynamo.utils import counters
 
 from anyrank import untraced
+from common.compile import traced_phases
 from common.compile.traced_phases import PhaseTracer
 from common.data.cache.cache import cache_root
 from launch.template import MyTrainer
-from tests.support.runs import assert_identical, losses_of, tensors_of
+from tests.support.runs import assert_identical, losses_of, saved_steps, tensors_of
 from trainers import TRAINERS
 
 COMPILED = ("--set", "compile=true")
@@ -115,6 +116,17 @@ def test_a_value_that_a_trace_would_freeze_ends_the_run(factor, reason, train, g
     output = train("--steps=3", *COMPILED, trainer=with_factor(factor), status=1)
     assert "marked as traceable, but phase denoise is not" in output
     assert reason in output
+
+
+def test_a_value_that_changes_late_is_found_soon_and_can_be_undone(
+    train, run_dir, graphs, monkeypatch
+):
+    monkeypatch.setattr(traced_phases, "_LONGEST_GAP", 5)
+    trainer = with_factor(lambda self, _: 2.0 if self.index < 8 else 3.0)
+    flags = ["--steps=15", *COMPILED, "--save-every=1", "--set=keep_checkpoints=1"]
+    output = train(*flags, trainer=trainer, status=1)
+    assert "Steps from 8 on may have had the old value. --checkpoint 6 goes back" in output
+    assert saved_steps(run_dir) == [6, 11]
 
 
 def test_a_subclass_must_vouch_for_itself(train):

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 from common.compile import modules
 from launch.template import MyTrainer
 from tests.support.runs import losses_of, tensors_of
+from tests.support.scripts import X, start, tracked
 from trainers import TRAINERS
 
 
@@ -59,6 +60,26 @@ def test_a_penalty_that_joins_later_takes_its_phase_out_of_compiling(train, tmp_
     assert counters["stats"]["unique_graphs"]
     assert losses_of(tmp_path / "true")[0] == pytest.approx(losses_of(tmp_path / "false")[0], 1e-3)
     assert tensors_of(tmp_path / "true")["model.2.num_batches_tracked"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("penalized", [(), (0, 1, 2), (1,)], ids=["never", "always", "later"])
+def test_a_scripts_modules_are_compiled_unless_it_has_a_penalty(penalized, tmp_path, monkeypatch):
+    monkeypatch.setattr(modules, "BACKEND", "aot_eager")
+    for switch in (False, True):
+        with start(tmp_path / str(switch), 3, compile=switch) as run:
+            model, optimizer = tracked(run)
+            for step in run.steps(X):
+                for x in step.micro_batches():
+                    loss = model(x.mul_(2).requires_grad_()).square().mean()
+                    if step.index in penalized:
+                        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+                        loss = loss + 100 * slope.square().sum()
+                    loss.backward()
+                optimizer.step()
+    assert bool(counters["stats"]["unique_graphs"]) == (0 not in penalized)
+    assert not counters["graph_break"]
+    torch.testing.assert_close(tensors_of(tmp_path / "True"), tensors_of(tmp_path / "False"))
 
 
 def test_chosen_steps_are_traced_and_nothing_changes(train, run_dir, tmp_path):

@@ -1,0 +1,93 @@
+"""Each private part of torch that we use does what we take it to do."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+from common import torch_internals as internals
+from common.errors import Refusal
+
+
+def test_a_backward_pass_and_the_nodes_that_it_needs_are_known():
+    x, y = (torch.ones(1, requires_grad=True) * 1 for _ in range(2))
+    z, seen = (x * 2) * (y * 2), []
+    left, right = (node for node, _ in z.grad_fn.next_functions)
+    z.register_hook(
+        lambda _: seen.extend(
+            [internals.in_backward(), *map(internals.backward_will_run, (left, right))]
+        )
+    )
+    torch.autograd.grad(z, x)
+    assert (seen, internals.in_backward()) == ([True, True, False], False)
+
+
+def test_activation_checkpointing_is_known():
+    seen = [internals.has_saved_tensor_hooks()]
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(internals.has_saved_tensor_hooks()), x, use_reentrant=False)
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("asks", "context"),
+    [
+        (internals.is_profiling, torch.profiler.profile),
+        (internals.makes_fake_tensors, FakeTensorMode),
+    ],
+)
+def test_a_mode_is_known(asks, context):
+    with context():
+        assert asks()
+    assert not asks()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: layer,
+        lambda layer: nn.Sequential(layer, nn.BatchNorm1d(4)),
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+    ],
+)
+def test_the_buffers_that_a_pass_writes_are_known(wrap):
+    model = wrap(nn.Linear(4, 4))
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    model(torch.randn(8, 4))
+    assert {name for name, now in model.named_buffers() if not now.equal(before[name])} == {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in internals.buffers_written_by(module)
+    }
+
+
+def test_a_schedules_formula_gives_its_rate():
+    sgd = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
+    parts = [lr_scheduler.LinearLR(sgd), lr_scheduler.CosineAnnealingLR(sgd, 10)]
+    chain = lr_scheduler.SequentialLR(sgd, parts, [3])
+    for _ in range(6):
+        sgd.step()
+        chain.step()
+        assert internals.closed_form_rates(chain) == pytest.approx(chain.get_last_lr())
+    assert internals.closed_form_rates(lr_scheduler.LambdaLR(sgd, abs)) == []
+
+
+def test_the_compilers_settings_exist(monkeypatch, tmp_path):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        internals.allow_graphs(32)
+        assert torch._dynamo.config.recompile_limit == 32
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    assert internals.has_default_compile_cache()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert not internals.has_default_compile_cache()
+
+
+def test_a_missing_part_is_refused_by_name():
+    internals.require_parts("FSDP2", nn.Module(), "_modules")
+    with pytest.raises(Refusal, match=r"FSDP2 of torch .* has no Module\._gone"):
+        internals.require_parts("FSDP2", nn.Module(), "_modules", "_gone")
