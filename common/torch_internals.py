@@ -4,6 +4,7 @@ Sharding and tracing have private parts of their own, in `sharding/` and `compil
 """
 
 from bisect import bisect_right
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.lr_scheduler import SequentialLR
+from torch.overrides import TorchFunctionMode
 
 from common.errors import Refusal
 
@@ -38,6 +40,12 @@ def backward_will_run(node: Any) -> bool:
 def has_saved_tensor_hooks() -> bool:
     """True under activation checkpointing that is not reentrant."""
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
+
+
+def without_mode(mode: TorchFunctionMode) -> AbstractContextManager[object]:
+    """Takes it off the stack of modes for a while, if it is on top."""
+    is_on_top = torch.overrides._get_current_function_mode() is mode  # type: ignore[no-untyped-call]
+    return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 
 def is_profiling() -> bool:

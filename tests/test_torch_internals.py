@@ -66,6 +66,18 @@ def test_the_buffers_that_a_pass_writes_are_known(wrap):
     }
 
 
+def test_a_mode_can_be_left_for_a_while():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return 2 * function(*args)
+
+    with Doubling() as mode:
+        with internals.without_mode(mode), internals.without_mode(mode):
+            inside = torch.ones(())
+        outside = torch.ones(())
+    assert (inside, outside) == (1, 2)
+
+
 def test_a_schedules_formula_gives_its_rate():
     sgd = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
     parts = [lr_scheduler.LinearLR(sgd), lr_scheduler.CosineAnnealingLR(sgd, 10)]

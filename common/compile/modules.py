@@ -1,10 +1,12 @@
 """Compiled modules. They take the place of the networks only while a micro-batch runs."""
 
 import logging
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +17,9 @@ from common.distributed.activity import long_work
 from common.step.batches import copy_of
 from common.step.effects import Effects
 from common.step.micro_batch import MicroBatch
-from common.step.phase import Phase
+from common.step.phase import Phase, Work
 from common.step.runner import Runner
-from common.torch_internals import allow_graphs
+from common.torch_internals import allow_graphs, without_mode
 
 Method = Callable[..., Any]
 
@@ -54,6 +56,8 @@ class ModuleCompiler(Runner):
         self._shared: dict[str, list[str]] = {}
         self._eager: set[str] = set()
         self._turns: Counter[str] = Counter()
+        # The current micro-batch's data, before its code could edit it.
+        self._spare: Any = None
 
     def tries(self, phase: Phase, micro: MicroBatch) -> Iterator[None]:
         name = phase.name
@@ -66,29 +70,43 @@ class ModuleCompiler(Runner):
                 yield
             self._shared[name] = list(phase.effects.leaves)
         else:
-            spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
+            self._spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
             with (
                 long_work("compiling") if is_slow else nullcontext(),
-                self._swapped(name, phase.effects),
                 _SecondDerivatives(are_possible=False) as watch,
+                self._swapped(name, phase.effects, watch),
             ):
                 yield
             # A penalty may join in only now and then.
             if watch.seen:
-                phase.rewind(micro)
-                micro.data = spare
+                self._start_again(phase, micro)
                 yield
         if watch.seen:
             self._eager.add(name)
             log.debug("Not compiling %s, which differentiates twice.", phase.label)
 
+    def run(self, phase: Phase, work: Work, micro: MicroBatch) -> None:
+        try:
+            super().run(phase, work, micro)
+        except RuntimeError as error:
+            # A penalty that is inside a compiled method shows only by this error.
+            if phase.name in self._eager or not re.search("double backward", str(error)):
+                raise
+            self._eager.add(phase.name)
+            self._start_again(phase, micro)
+            phase.differentiate(work, micro)
+
+    def _start_again(self, phase: Phase, micro: MicroBatch) -> None:
+        phase.rewind(micro)
+        micro.data = self._spare
+
     @contextmanager
-    def _swapped(self, name: str, effects: Effects) -> Iterator[None]:
+    def _swapped(self, name: str, effects: Effects, watch: "_SecondDerivatives") -> Iterator[None]:
         # Derived beforehand, shared tensors are inputs of the graph instead of breaks in it.
         for address in self._shared[name]:
             effects.leaf(address)
         for owner, attribute, compiled in self._compiled:
-            setattr(owner, attribute, compiled)
+            setattr(owner, attribute, partial(watch.unwatched, compiled))
         try:
             yield
         finally:
@@ -107,6 +125,11 @@ class _SecondDerivatives(TorchFunctionMode):
         super().__init__()
         self.are_possible = are_possible
         self.seen = False
+
+    def unwatched(self, compiled: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, the compiler would break its graph at many of torch's methods."""
+        with without_mode(self):
+            return compiled(*args, **kwargs)
 
     def __torch_function__(
         self, function: Method, types: Any, args: Any = (), kwargs: Any = None

@@ -14,6 +14,7 @@ from torch import nn
 from common.compile.modules import forward_methods
 from common.credentials import without_credentials
 from common.data.data_loaders import training_data
+from common.data.dataset import Dataset
 from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
 from common.engine.attempt import Attempt
@@ -125,11 +126,11 @@ class Run:
         with self._ending_on_errors():
             if self._loop:
                 raise _second_loop()
-            self.world.together(self._require_tracked)
+            dataset = self.world.together(lambda: self._checked(data))
             program = Program(
                 self._start.plan.definition.name,
                 self.settings,
-                self.world.together(lambda: training_data(data, self.settings, self.world)),
+                dataset,
                 lambda: self._state.parts,
                 arguments=digest_of_arguments(),
                 restores_later=True,
@@ -259,9 +260,11 @@ class Run:
         self._has_raised |= error is not None
         self.close()
 
-    def _require_tracked(self) -> None:
+    def _checked(self, data: object) -> Dataset:
+        dataset = training_data(data, self.settings, self.world)
         if not self._state.parts:
             raise Refusal("Nothing is tracked.", "Call run.track(model=..., optimizer=...) first.")
+        return dataset
 
     def _features(self, session: Session, writer: RunWriter) -> Features:
         parts, evaluations = self._state.parts.values(), Evaluations(session)

@@ -40,7 +40,8 @@ def evaluate(*words):
 def test_a_checkpoint_scores_as_it_did_in_training_which_is_unchanged(smoke, run_dir, tmp_path):
     assert "With only 30 pictures" in smoke("--set=scores.every=1")
     smoke(run_dir=tmp_path / "unscored")
-    assert_identical(run_dir, tmp_path / "unscored")
+    # A step that is scored is saved before its metrics are written.
+    assert_identical(run_dir, tmp_path / "unscored", but=["scores", "progress.logged"])
     recorded, afterwards = (
         lines_of(run_dir, "scores.jsonl")[0],
         evaluate(run_dir, "--checkpoint", 1),

@@ -129,7 +129,7 @@ def test_a_resume_trains_on_the_instances_that_the_run_has_kept(smoke, run_dir, 
     smoke(*flags, run_dir=tmp_path / "straight")
     smoke(*flags, "--steps=1")
     smoke(f"--set=instances.selection_path={tmp_path}/other.npy")
-    assert_identical(run_dir, tmp_path / "straight")
+    assert_identical(run_dir, tmp_path / "straight", but=["config.instances.selection_path"])
 
 
 def test_the_originals_files_give_the_same_run(smoke, photos, run_dir, tmp_path):
@@ -147,7 +147,9 @@ def test_the_originals_files_give_the_same_run(smoke, photos, run_dir, tmp_path)
         f"--set=instances.selection_path={tmp_path}/kmeans.npy",
     ]
     smoke(*files, run_dir=tmp_path / "filed")
-    assert_identical(tmp_path / "filed", run_dir)
+    assert_identical(
+        tmp_path / "filed", run_dir, but=["config.features", "config.instances", "data"]
+    )
     for flag, message in {
         f"features.path={tmp_path}/short.npy": "5 rows, but the data has 12",
         "instances.neighbours=6": "has 5 neighbours",
