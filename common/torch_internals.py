@@ -44,7 +44,7 @@ def has_saved_tensor_hooks() -> bool:
 
 def without_mode(mode: TorchFunctionMode) -> AbstractContextManager[object]:
     """Takes it off the stack of modes for a while, if it is on top."""
-    is_on_top = torch.overrides._get_current_function_mode() is mode  # type: ignore[no-untyped-call]
+    is_on_top = torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 

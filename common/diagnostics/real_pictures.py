@@ -38,7 +38,7 @@ class RealPictures(Hook):
         self._room -= len(self._batches[-1])
 
     def before_report(self, is_last: bool) -> None:
-        if not self._room:
+        if self._path and not self._room:
             self._save()
 
     def close(self, has_failed: bool) -> None:

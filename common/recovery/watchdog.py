@@ -35,10 +35,13 @@ class Watchdog:
         # Since the main thread last said what it does, and since any sign that all is well.
         self._quiet = self._idle = 0.0
         self._effort: tuple[float, int] | None = None
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        # A daemon thread that frees the run's tensors while Python exits would abort the process.
+        self._thread.join(_TICK)
 
     def _watch(self) -> None:
         advances, interval = -1, _TICK * max(1, int(min(self.timeout / 4, 5) / _TICK))

@@ -49,7 +49,8 @@ class Guards:
         self.has_summed = False
         dispatcher: Any = DTensor._op_dispatcher
         require_parts("DTensor", dispatcher, "_custom_op_handlers", "redistribute_local_args")
-        handlers = dict.fromkeys(_DRAWS, _draw) | dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
+        handlers: dict[Any, Any] = dict.fromkeys(_DRAWS, _draw)
+        handlers |= dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
         handlers |= {aten._local_scalar_dense.default: self._read_number, aten.mean.default: _mean}
         self._patches = ExitStack()
         for patch in (

@@ -16,6 +16,9 @@ from common.state.parts import has_state_dict
 
 # Tensors are joined up to this size, which spares launches and still fits a CPU's cache.
 _JOINED_BYTES = 1 << 20
+# Up to this size, keeping the joined copy is cheaper than summing it.
+_KEPT_BYTES = 1 << 16
+_PLAIN = {type(None), bool, int, float, str}
 
 
 class Fingerprint(NamedTuple):
@@ -84,9 +87,7 @@ class _PartReader:
         if addresses != self._addresses:
             self._addresses = addresses
             self._arrange(tensors)
-        joined = (
-            column_sums(torch.cat(views) if views[1:] else views[0]) for views in self._joined
-        )
+        joined = map(_summary_of_group, self._joined)
         return [*joined, *(summary_of(tensors[number]) for number in self._apart)]
 
     def _arrange(self, tensors: list[Tensor]) -> None:
@@ -100,6 +101,13 @@ class _PartReader:
             else:
                 self._apart.append(number)
         self._joined = [group for views in by_device.values() for group in _in_groups(views)]
+
+
+def _summary_of_group(views: list[Tensor]) -> Tensor:
+    if len(views) == 1:
+        return column_sums(views[0])
+    joined = torch.cat(views)
+    return joined if joined.numel() <= _KEPT_BYTES else column_sums(joined)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -123,13 +131,12 @@ def _in_groups(views: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def _values_in(value: object, tensors: list[Tensor]) -> object:
     """Something that compares equal while `value` stays the same. Its tensors join `tensors`."""
-    if value is None or type(value) in (bool, int, str):
-        return value
     if isinstance(value, Tensor):
         tensors.append(value)
         return None
     if isinstance(value, Mapping):
-        return [(key, _values_in(inner, tensors)) for key, inner in value.items()]
+        return [*value], _values_in([*value.values()], tensors)
     if isinstance(value, list | tuple):
-        return [_values_in(inner, tensors) for inner in value]
+        # As text, since NaN does not equal itself.
+        return [repr(v) if type(v) in _PLAIN else _values_in(v, tensors) for v in value]
     return value.tobytes() if hasattr(value, "tobytes") else repr(value)

@@ -5,10 +5,10 @@ from pydantic import BaseModel
 # Of the first loss, or of 1 if that is more: healthy losses may start near 0 and then swing.
 _RAISED, _DIVERGED = 10, 1000
 _CALM = 3
-_SMOOTHING = 0.02
+_TREND_SMOOTHING = 0.02
 _FEWEST_SEEN = 5
 _DEVIATIONS = 10
-_SMOOTHING = 0.05
+_LEVEL_SMOOTHING = 0.05
 # By what share of its usual size a spike is higher, at the least.
 _LOSS_RISE, _NORM_RISE = 0.5, 4.0
 GRADIENT_NORM = "grad_norm"
@@ -32,7 +32,7 @@ class Trend(BaseModel):
         if not self.is_raised:
             self.is_diverged = False
             self.calm_step = step if size <= _CALM * self.level else self.calm_step
-            self.level += _SMOOTHING * (size - self.level)
+            self.level += _TREND_SMOOTHING * (size - self.level)
         elif size > _DIVERGED * scale and not self.is_diverged:
             self.is_diverged, self.diverged_after = True, self.calm_step
             return True
@@ -58,7 +58,7 @@ class Level(BaseModel):
         limit = max(_DEVIATIONS * self.deviation, rise * abs(usual))
         is_spike = seen > _FEWEST_SEEN and value - usual > limit > 0
         # Cap the step, so that one spike does not hide the next.
-        gap, share = limit if is_spike else value - usual, max(_SMOOTHING, 1 / seen)
+        gap, share = limit if is_spike else value - usual, max(_LEVEL_SMOOTHING, 1 / seen)
         deviation = self.deviation + share * (abs(gap) - self.deviation) if seen > 1 else 0.0
         vars(self).update(mean=usual + share * gap, deviation=deviation, seen=seen)
         return usual if is_spike else None

@@ -44,12 +44,21 @@ def choices():
             seen.add(identity)
 
 
+# These must change nothing in a first step on the bundled data.
+WITHOUT_EFFECT = (
+    # They say how files are read, and the bundled data is square, grey and opaque.
+    *("data.fit=", "data.filter=", "data.background=", "data.skip_unreadable=", "data.cache="),
+    *("data.channels=1", "data.decimal="),
+    "classes.fake=",  # Its classes are of one size.
+    "growth.fade_discriminator=",  # Nothing has grown yet.
+    *("ema.use=", "sampling.", "ppl."),  # They are for sampling and scoring.
+)
 USUAL = {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "key", "value"), list(choices()))
-def test_a_choice_changes_the_state(name, key, value, train, tmp_path):
+def test_a_choice_changes_the_state_if_it_is_meant_to(name, key, value, train, tmp_path):
     def state_after(folder, *more):
         trainer = pkgutil.resolve_name(TRAINERS[name])
         train(*flags, *more, trainer=trainer, run_dir=tmp_path / folder)
@@ -64,7 +73,8 @@ def test_a_choice_changes_the_state(name, key, value, train, tmp_path):
         flags.append(f"--set={WITH[key]}")
     if (name, *flags) not in USUAL:
         USUAL[(name, *flags)] = state_after("usual")
-    assert state_after("chosen", f"--set={key}={value}") != USUAL[(name, *flags)]
+    is_same = state_after("chosen", f"--set={key}={value}") == USUAL[(name, *flags)]
+    assert is_same == f"{key}={value}".startswith(WITHOUT_EFFECT)
 
 
 def test_a_fixed_strength_needs_no_p(train):
