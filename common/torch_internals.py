@@ -81,6 +81,10 @@ def allow_graphs(most: int) -> None:
     torch._functorch.config.donated_buffer = False
 
 
+def compiler_error() -> type[Exception]:
+    return torch._dynamo.exc.BackendCompilerFailed
+
+
 def has_default_compile_cache() -> bool:
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 

@@ -38,7 +38,7 @@ BORROWED = {
         "common.data.cache.shared_rows",
     ),
     *("common.distances", "common.extras", "common.files", "common.pacing", "common.text"),
-    *("common.distributed.signals"),
+    "common.distributed.signals",
     *("common.settings.documents", "common.settings.layers", "common.settings.schema"),
 }
 

@@ -1,25 +1,25 @@
 """Compiled modules. They take the place of the networks only while a micro-batch runs."""
 
 import logging
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from common.distributed.activity import long_work
 from common.step.batches import copy_of
 from common.step.effects import Effects
 from common.step.micro_batch import MicroBatch
-from common.step.phase import Phase, Work
+from common.step.phase import Phase
 from common.step.runner import Runner
-from common.torch_internals import allow_graphs, without_mode
+from common.torch_internals import allow_graphs, compiler_error, without_mode
 
 Method = Callable[..., Any]
 
@@ -28,6 +28,8 @@ BACKEND = "inductor"
 _MOST_GRAPHS = 32
 # Compiling takes minutes, and mostly happens in a phase's first micro-batches.
 _SLOW_TURNS = 3
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
+_TWICE = "it differentiates twice"
 
 log = logging.getLogger("anyrank")
 
@@ -37,7 +39,10 @@ def forward_methods(parts: Iterable[object]) -> list[Method]:
     found: list[Method] = []
     for part in parts:
         if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
-            has_forward = type(part).forward is not nn.Module.forward
+            # A forward that was assigned to the module may be any function, and stays as it is.
+            has_forward = type(part).forward is not nn.Module.forward and "forward" not in vars(
+                part
+            )
             found += [part.forward] if has_forward else forward_methods(part.children())
     return found
 
@@ -49,15 +54,10 @@ class ModuleCompiler(Runner):
         allow_graphs(_MOST_GRAPHS)
         # Our caches hold constant tensors, which are rightly traced instead.
         warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-        self._compiled = [
-            (method.__self__, method.__name__, torch.compile(method, backend=BACKEND))
-            for method in methods
-        ]
+        self._compiled = [(method, torch.compile(method, backend=BACKEND)) for method in methods]
         self._shared: dict[str, list[str]] = {}
         self._eager: set[str] = set()
         self._turns: Counter[str] = Counter()
-        # The current micro-batch's data, before its code could edit it.
-        self._spare: Any = None
 
     def tries(self, phase: Phase, micro: MicroBatch) -> Iterator[None]:
         name = phase.name
@@ -66,78 +66,82 @@ class ModuleCompiler(Runner):
             yield
             return
         if name not in self._shared:
-            with _SecondDerivatives(are_possible=True) as watch:
+            with _Obstacles(is_compiled=False) as obstacles:
                 yield
             self._shared[name] = list(phase.effects.leaves)
         else:
-            self._spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
+            spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
             with (
                 long_work("compiling") if is_slow else nullcontext(),
-                _SecondDerivatives(are_possible=False) as watch,
-                self._swapped(name, phase.effects, watch),
+                _Obstacles(is_compiled=True) as obstacles,
+                self._swapped(name, phase.effects, obstacles),
             ):
                 yield
             # A penalty may join in only now and then.
-            if watch.seen:
-                self._start_again(phase, micro)
+            if obstacles.found:
+                phase.rewind(micro)
+                micro.data = spare
                 yield
-        if watch.seen:
+        if obstacles.found:
             self._eager.add(name)
-            log.debug("Not compiling %s, which differentiates twice.", phase.label)
-
-    def run(self, phase: Phase, work: Work, micro: MicroBatch) -> None:
-        try:
-            super().run(phase, work, micro)
-        except RuntimeError as error:
-            # A penalty that is inside a compiled method shows only by this error.
-            if phase.name in self._eager or not re.search("double backward", str(error)):
-                raise
-            self._eager.add(phase.name)
-            self._start_again(phase, micro)
-            phase.differentiate(work, micro)
-
-    def _start_again(self, phase: Phase, micro: MicroBatch) -> None:
-        phase.rewind(micro)
-        micro.data = self._spare
+            log.info("Not compiling %s: %s.", phase.label, obstacles.found)
 
     @contextmanager
-    def _swapped(self, name: str, effects: Effects, watch: "_SecondDerivatives") -> Iterator[None]:
+    def _swapped(self, name: str, effects: Effects, obstacles: "_Obstacles") -> Iterator[None]:
         # Derived beforehand, shared tensors are inputs of the graph instead of breaks in it.
         for address in self._shared[name]:
             effects.leaf(address)
-        for owner, attribute, compiled in self._compiled:
-            setattr(owner, attribute, partial(watch.unwatched, compiled))
-        try:
+        with ExitStack() as swaps:
+            for method, compiled in self._compiled:
+                call = partial(obstacles.call, compiled, method)
+                swaps.enter_context(mock.patch.object(method.__self__, method.__name__, call))
             yield
-        finally:
-            for owner, attribute, _ in self._compiled:
-                vars(owner).pop(attribute, None)
 
 
-class _SecondDerivatives(TorchFunctionMode):
-    """Notices `create_graph=True`, which compiled code cannot do.
+class _Obstacles(TorchFunctionMode):
+    """Notices what compiled code cannot do, such as a second derivative.
 
-    No exception could take a script's loop back to its start. So the pass runs on, with first
-    derivatives in their place, and its result is thrown away.
+    No exception could take a script's loop back to its start. So a compiled pass runs on with
+    stand-ins, and its result is thrown away.
     """
 
-    def __init__(self, are_possible: bool) -> None:
+    def __init__(self, is_compiled: bool) -> None:
         super().__init__()
-        self.are_possible = are_possible
-        self.seen = False
+        self.is_compiled = is_compiled
+        self.found = ""
 
-    def unwatched(self, compiled: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Under any mode, the compiler would break its graph at many of torch's methods."""
-        with without_mode(self):
-            return compiled(*args, **kwargs)
+    def call(self, compiled: Method, eager: Method, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            # Under any mode, the compiler would break its graph at many of torch's methods.
+            with without_mode(self):
+                return (eager if self.found else compiled)(*args, **kwargs)
+        except compiler_error() as error:
+            self.found = str(error).replace("\n", " ")[:300]
+            return eager(*args, **kwargs)
 
     def __torch_function__(
         self, function: Method, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not (kwargs and kwargs.get("create_graph")):
+        if kwargs and kwargs.get("create_graph"):
+            self.found = _TWICE
+            if self.is_compiled:
+                first = function(*args, **kwargs | {"create_graph": False, "retain_graph": True})
+                return first and tuple(map(_as_leaf, first))
+        try:
             return function(*args, **(kwargs or {}))
-        self.seen = True
-        if self.are_possible:
-            return function(*args, **kwargs)
-        found = function(*args, **kwargs | {"create_graph": False, "retain_graph": True})
-        return found and tuple(g if g is None else g.detach().requires_grad_() for g in found)
+        except RuntimeError as error:
+            # A penalty that is inside a compiled method shows only by this error.
+            if (
+                function not in _BACKWARD
+                or not self.is_compiled
+                or "double backward" not in str(error)
+            ):
+                raise
+            self.found = _TWICE
+            return None
+
+
+def _as_leaf(gradient: Tensor | None) -> Tensor | None:
+    with suppress(RuntimeError):  # torch.func forbids it.
+        return gradient if gradient is None else gradient.detach().requires_grad_()
+    return gradient

@@ -1,6 +1,7 @@
 """Traces of chosen steps, for Perfetto or chrome://tracing."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -41,3 +42,9 @@ class Profiling(Hook):
             except (OSError, RuntimeError) as error:
                 log.warning("Could not write the trace of step %d: %s.", number, error)
         return False
+
+    def close(self, has_failed: bool) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            with suppress(RuntimeError):  # A failure may end the run from another thread.
+                profiler.stop()

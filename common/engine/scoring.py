@@ -43,6 +43,7 @@ class Scoring:
         self.reason_to_stop: str | None = None
         self._goal: Goal | None = None
         self._best: Evaluation | None = None
+        self._recorded_step = 0
         self._warned: set[str] = set()
         # Of the current step: its scores, and its phases, updates and weights when it was ranked.
         self._noted: dict[str, float] = {}
@@ -99,7 +100,8 @@ class Scoring:
         """Records the scores that were noted in it, and returns them."""
         scores, has_ranked = self._noted, self.has_ranked
         self._noted, self._ranked_after = {}, None
-        if has_ranked and self.session.progress.step and self._goal:
+        # An evaluation just before a break is one of the step before, which may have had its own.
+        if has_ranked and self.session.progress.step > self._recorded_step and self._goal:
             self._record(Evaluation(scores=scores, ranking=self._goal, health=self._goal))
             self._apply_rules()
         return scores
@@ -144,6 +146,7 @@ class Scoring:
     def _record(self, evaluation: Evaluation) -> Evaluation:
         self._require_one_goal(evaluation.ranking)
         evaluation = evaluation.model_copy(update={"step": self.session.progress.step})
+        self._recorded_step = self.session.progress.step
         self.reporter.writer.add_line(self.history, evaluation.model_dump(mode="json"))
         log.info("Scores at step %d: %s", evaluation.step, evaluation.describe())
         for warning in evaluation.warnings:

@@ -3,12 +3,13 @@ import pkgutil
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.utils import counters
 
 from common.compile import modules
 from launch.template import MyTrainer
 from tests.support.runs import losses_of, tensors_of
-from tests.support.scripts import X, start, tracked
+from tests.support.scripts import X, network, start, tracked
 from trainers import TRAINERS
 
 
@@ -79,6 +80,42 @@ def test_a_scripts_modules_are_compiled_unless_it_has_a_penalty(penalized, tmp_p
                 optimizer.step()
     assert bool(counters["stats"]["unique_graphs"]) == (0 not in penalized)
     assert not counters["graph_break"]
+    torch.testing.assert_close(tensors_of(tmp_path / "True"), tensors_of(tmp_path / "False"))
+
+
+class Odd(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.layers, self.is_penalized = kind, network(), False
+        if kind == "assigned":
+            self.forward = lambda x: 2 * self.layers(x)
+
+    def forward(self, x):
+        y = self.layers(x.requires_grad_())
+        if self.kind == "inside" and self.is_penalized:
+            return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+        return y
+
+
+def refusing_backend(graph, inputs):
+    raise NotImplementedError("an odd layer")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["assigned", "inside", "func", "refused"])
+def test_what_cannot_be_compiled_gives_the_eager_result(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(modules, "BACKEND", refusing_backend if kind == "refused" else "aot_eager")
+    for switch in (False, True):
+        with start(tmp_path / str(switch), 3, compile=switch) as run:
+            model, optimizer = tracked(run, Odd(kind))
+            for step in run.steps(X):
+                model.is_penalized = step.index == 1
+                for x in step.micro_batches():
+                    loss = model(x).square().mean()
+                    if kind == "func" and model.is_penalized:
+                        loss = loss + torch.func.grad(lambda x, m: m(x).sum())(x, model).norm()
+                    step.backward(loss)
+                optimizer.step()
     torch.testing.assert_close(tensors_of(tmp_path / "True"), tensors_of(tmp_path / "False"))
 
 
