@@ -4,7 +4,7 @@ BIN := .venv/bin
 PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-cluster test-quick test-inception test-gpu chaos fuzz
+.PHONY: install smoke-cpu lint test test-cluster test-quick test-inception test-gpu chaos habits resumes fuzz
 .PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
@@ -63,6 +63,14 @@ SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) --more $(MORE) --seed $(SEED)
 
+PAIRS ?= 100
+habits: install
+	$(BIN)/python -m tests.habits $(PAIRS) $(SEED)
+
+RESUMES ?= 200
+resumes: install
+	$(BIN)/python -m tests.resumes $(RESUMES) $(SEED)
+
 SECONDS ?= 120
 fuzz: install
 	$(BIN)/python -m tests.fuzz $(SECONDS)
@@ -97,6 +105,7 @@ bench-sharding: install
 	$(BIN)/python -m benchmarks.sharding $(BENCH)
 
 bench-checks: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.check_cost
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.spot_checks
 
 docs: install

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from anyrank import lazy, pictures as pictures
 
 if TYPE_CHECKING:
+    from common.checks.merging import merge_buffers as merge_buffers
     from common.compile.modules import Method as Method
     from common.data.dataset import Dataset as Dataset
     from common.data.shards.dataset import Shards as Shards

@@ -3,17 +3,19 @@
 Sharding and tracing have private parts of their own, in `sharding/` and `compile/`.
 """
 
-from bisect import bisect_right
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._guards import active_fake_mode
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.optim.lr_scheduler import SequentialLR
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim.lr_scheduler import ChainedScheduler
 from torch.overrides import TorchFunctionMode
 
 from common.errors import Refusal
@@ -65,14 +67,29 @@ def buffers_written_by(module: nn.Module) -> list[str]:
     return [f"{hook.name}_{v}" for hook in hooks if isinstance(hook, SpectralNorm) for v in "uv"]
 
 
-def closed_form_rates(scheduler: Any) -> list[Any]:
-    """Empty for schedulers that have no formula, most of which compute each rate afresh."""
-    if isinstance(scheduler, SequentialLR):
-        chain: Any = scheduler
-        return closed_form_rates(
-            chain._schedulers[bisect_right(chain._milestones, chain.last_epoch)]
-        )
-    return getattr(scheduler, "_get_closed_form_lr", list)()
+def weights_derived_by(module: nn.Module) -> list[str]:
+    """The attributes that torch's older spectral norm, weight norm and pruning set in each pass."""
+    hooks = module._forward_pre_hooks.values()
+    return [
+        hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+        for hook in hooks
+        if isinstance(hook, SpectralNorm | WeightNorm | BasePruningMethod)
+    ]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def steps_taken_by(scheduler: Any) -> int:
+    is_chain = isinstance(scheduler, ChainedScheduler)
+    return steps_taken_by(scheduler._schedulers[0]) if is_chain else int(scheduler.last_epoch)
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made any graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
 def allow_graphs(most: int) -> None:

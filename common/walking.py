@@ -60,3 +60,22 @@ def _used_by(function: FunctionType) -> Mapping[Any, object]:
 def _is_not_pythons(code: type | FunctionType) -> bool:
     package = str(code.__module__).partition(".")[0]
     return package not in (*sys.stdlib_module_names, "torch", "numpy", "common")
+
+
+def callers_variables() -> dict[str, object]:
+    """Those of the user's code that has called anyrank."""
+    variables: dict[str, object] = {}
+    frame: Any = sys._getframe()
+    while (
+        frame.f_globals.get("__name__", "").startswith(("common.", "contextlib")) and frame.f_back
+    ):
+        frame = frame.f_back
+    # A wrapper such as tqdm may stand between the loop and the script.
+    for _ in range(3):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("runpy", "anyrank", "common"):
+            for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+                if not name.startswith("__"):
+                    variables.setdefault(name, value)
+        frame = frame.f_back or frame
+    return variables

@@ -46,6 +46,13 @@ def small_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """A resume is checked less closely in a process that has compiled something."""
+    if utils := sys.modules.get("torch._dynamo.utils"):
+        utils.counters.clear()
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"

@@ -18,7 +18,7 @@ ROWS = [
     ["common.nn", "common.data"],
     ["common.runs"],
     ["common.engine"],
-    ["common.compile", "common.sharding", "common.diagnostics"],
+    ["common.checks", "common.compile", "common.sharding", "common.diagnostics"],
     ["common.training"],
     ["common.pictures"],
     ["anyrank"],

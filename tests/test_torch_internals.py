@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
@@ -78,15 +79,35 @@ def test_a_mode_can_be_left_for_a_while():
     assert (inside, outside) == (1, 2)
 
 
-def test_a_schedules_formula_gives_its_rate():
+def test_a_schedulers_steps_are_counted():
     sgd = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
-    parts = [lr_scheduler.LinearLR(sgd), lr_scheduler.CosineAnnealingLR(sgd, 10)]
-    chain = lr_scheduler.SequentialLR(sgd, parts, [3])
-    for _ in range(6):
+    chain = lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(sgd)])
+    for _ in range(3):
         sgd.step()
         chain.step()
-        assert internals.closed_form_rates(chain) == pytest.approx(chain.get_last_lr())
-    assert internals.closed_form_rates(lr_scheduler.LambdaLR(sgd, abs)) == []
+    assert internals.steps_taken_by(chain) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_weights_that_hooks_derive_are_known():
+    pruned = prune.identity(nn.Linear(2, 2), "bias")
+    assert internals.weights_derived_by(nn.utils.weight_norm(pruned)) == ["bias", "weight"]
+    assert internals.weights_derived_by(nn.utils.spectral_norm(nn.Linear(2, 2))) == ["weight"]
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks_are_seen(kind):
+    parameter = nn.Parameter(torch.ones(1))
+    with getattr(parameter, kind)(print):
+        assert internals.has_gradient_hooks(parameter)
+    assert not internals.has_gradient_hooks(parameter)
+
+
+def test_a_compiled_graph_is_noticed():
+    torch._dynamo.utils.counters.clear()
+    assert not internals.has_compiled()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert internals.has_compiled()
 
 
 def test_the_compilers_settings_exist(monkeypatch, tmp_path):

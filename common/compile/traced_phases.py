@@ -144,7 +144,7 @@ def _given(phase: Phase, micro: MicroBatch, shared: list[str]) -> list[Tensor]:
 def _traced(phase: Phase, work: Work, original: MicroBatch, shared: list[str]) -> Trace:
     """It leaves the micro-batch as it was."""
     data = tree_map_only(Tensor, Tensor.clone, original.data)
-    micro = MicroBatch(original.index, original.size, data, phase.effects)
+    micro = MicroBatch(original.index, original.size, data, phase.effects, original.weight)
 
     def compute() -> object:
         phase.differentiate(work, micro)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.order import SampleOrder
+from common.data.order import InOrder, SampleOrder
 
 
 class Dataset(ABC):
@@ -25,6 +25,10 @@ class Dataset(ABC):
 
         This runs in a background thread, so every random choice must come from `rng`.
         """
+
+    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        """What `read` gives, as a `Short` if some of the items are not in it."""
+        return self.read(indices, rng)
 
     def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
         """What `anyrank replay` calls the samples that `read` gives for these arguments."""
@@ -51,3 +55,30 @@ class Dataset(ABC):
     def details(self) -> dict[str, str]:
         """Further opening lines, by topic."""
         return {}
+
+
+class NoData(Dataset):
+    """For a loop that makes its own. Each micro-batch is None, and there are no epochs."""
+
+    class _Endless(InOrder):
+        def epoch_size(self, count: int) -> int:
+            return 0
+
+    sample_order = _Endless()
+
+    def __len__(self) -> int:
+        return 1
+
+    def read(self, indices: np.ndarray, rng: np.random.Generator) -> None:
+        return None
+
+    def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
+        return []
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"count": None}
+
+    @property
+    def summary(self) -> str:
+        return "made by the loop itself"

@@ -28,6 +28,11 @@ _SAMPLES, _MOST_NAMES = "anyrank_samples", 64
 _STEPS_AHEAD = 2
 
 
+class _MicroBatches:
+    def __init__(self, data: Dataset) -> None:
+        self.read = data.read_micro_batch
+
+
 class Loader:
     """`position` counts the samples that the run has used, which is all that a resume needs.
 
@@ -59,7 +64,7 @@ class Loader:
         self.seconds_waited = 0.0
         self.workers = workers = settings.data.workers if workers is None else workers
         forks = data.uses_default_generators and self.share and workers
-        self._processes = ReadingProcesses(data, workers) if forks else None
+        self._processes = ReadingProcesses(_MicroBatches(data), workers) if forks else None
         self._pool = ThreadPoolExecutor(workers or 1, "loader")
         self._ahead: deque[list[dict[int, Callable[[], Any]]]] = deque()
 
@@ -145,7 +150,7 @@ class Loader:
             if self._processes:
                 batch = self._processes.read(self.data.for_worker(indices), rng)
             else:
-                batch = self.data.read(indices, rng)
+                batch = self.data.read_micro_batch(indices, rng)
         except Exception as error:
             with suppress(Exception):
                 vars(error)[_SAMPLES] = self.data.sample_names(

@@ -12,10 +12,12 @@ import torch
 import torch.utils.data
 from torch.utils._pytree import tree_leaves
 
+from common.data.collating import collated
 from common.data.dataset import Dataset
 from common.data.generators import generators_in, seeded_too
 from common.data.order import ByLength, InOrder, Weighted
 from common.errors import Refusal
+from common.step.batches import Short
 from common.step.seeds import seeded
 
 _FILE = re.compile(r".{1,1000}\.[A-Za-z]\w{1,10}")
@@ -33,6 +35,10 @@ class ItemData(Dataset):
         self._has_read = False
 
     def read(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        batch = self.read_micro_batch(indices, rng)
+        return batch.data if isinstance(batch, Short) else batch
+
+    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
         seed = int(rng.integers(2**62))
         if self._has_read:
             return self._read(indices, seed)
@@ -43,11 +49,11 @@ class ItemData(Dataset):
         return batch if known.keys() == self._generators.keys() else self._read(indices, seed)
 
     def _find_generators(self) -> dict[str, Any]:
-        return generators_in(**self._makers, collate=self.collate)
+        return generators_in(self._makers | {"collate": self.collate})
 
     def _read(self, indices: np.ndarray, seed: int) -> Any:
         with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
-            return self.collate(self._items(indices))
+            return collated(self._items(indices), self.collate)
 
     @abstractmethod
     def _items(self, wanted: Any) -> list[Any]:

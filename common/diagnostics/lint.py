@@ -1,36 +1,41 @@
 """What goes untrained or unsaved. Training warns of it once, and `anyrank verify` fails."""
 
+import logging
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from common.data.streams.dataset import Stream
 from common.diagnostics.untracked import Untracked
 from common.engine.hooks import Hook
 from common.engine.session import Session
+from common.errors import Failure
 from common.nn.averaging import is_half
 from common.state.digests import digest_of
 from common.state.model_checks import HasState, unsaved_state
+from common.step.step import Step
 from common.text import some_of
 
 # Some parameters rightly wait a while for their first gradient.
 _PATIENCE_STEPS = 100
 _FEWEST_STEPS = 4
 
+log = logging.getLogger("anyrank")
+
 
 class TrainingLint(Hook):
-    """Finds parameters that no gradient reaches, and optimisers that are never stepped."""
+    """Finds parameters that no gradient reaches, and optimisers whose weights stay as they are."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.state, self.progress = session, session.state, session.progress
         self.first_step = session.first_step
-        self.updates = 0
-        self._idle = {id(o): o for o in self.state.names.optimizers if isinstance(o, Optimizer)}
-        self._hook = register_optimizer_step_pre_hook(self._before_update)
+        self._skipped_before = self.progress.skipped_updates
+        self._weights_before = self._optimized_weights()
         if self.progress.without_gradient is None:
             self.progress.without_gradient = self._optimized()
         session.note_omissions(*self._averages_in_half_precision(), *self._unsaved())
@@ -44,45 +49,72 @@ class TrainingLint(Hook):
         )
         if is_last or step == max(_PATIENCE_STEPS, self.first_step + 1) or nothing_moves:
             self.session.note_omissions(*self._untrained())
-
-    def close(self, has_failed: bool) -> None:
-        self._hook.remove()
+        if self._weights_before and (is_last or step == self.first_step + _PATIENCE_STEPS):
+            self._look_at_the_updates()
 
     def _unsaved(self) -> Iterator[str]:
         """A sentence for each thing that a resume would lose."""
         yield from ()
 
-    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
-        self._idle.pop(id(optimizer), None)
-        self.updates += 1
-
     def _optimized(self) -> list[str]:
-        state_names = self.state.names
-        named = (
-            state_names.optimized_by(optimizer).items() for optimizer in state_names.optimizers
-        )
-        return sorted({name for items in named for name, p in items if p.requires_grad})
+        return sorted({name for names in self._by_optimizer().values() for name in names})
+
+    def _by_optimizer(self) -> dict[str, list[str]]:
+        names = self.state.names
+        return {
+            names.part_names[id(o)]: [
+                n for n, p in names.optimized_by(o).items() if p.requires_grad
+            ]
+            for o in names.optimizers
+        }
+
+    def _is_meant(self, name: str) -> bool:
+        return any(fnmatchcase(name, p) for p in self.session.settings.unused_parameters)
 
     def _untrained(self) -> Iterator[str]:
-        patterns, state_names = self.session.settings.unused_parameters, self.state.names
-        waiting = set(self.progress.without_gradient or ())
-
-        def counts(name: str) -> bool:
-            return not any(fnmatchcase(name, pattern) for pattern in patterns)
-
-        if names := [name for name in self._optimized() if name in waiting and counts(name)]:
+        waiting, groups = set(self.progress.without_gradient or ()), self._by_optimizer().values()
+        # A whole optimiser may begin late, as a discriminator's does.
+        begun = [names for names in groups if not waiting.issuperset(names)] or groups
+        unreached = {n for names in begun for n in names if n in waiting and not self._is_meant(n)}
+        if unreached:
             yield (
-                f"No gradient has ever reached {some_of(names)}. The loss does not use them, or "
-                "detach(), no_grad or a reentrant checkpoint whose inputs need no gradient cuts "
-                "them off. If that is meant, list them in the setting unused_parameters."
+                f"No gradient has ever reached {some_of(sorted(unreached))}. The loss does not use "
+                "them, or detach(), no_grad or a reentrant checkpoint whose inputs need no "
+                "gradient cuts them off. If that is meant, list them in the setting "
+                "unused_parameters."
             )
-        if self.first_step == 0:
-            for key, optimizer in self._idle.items():
-                if any(
-                    counts(name) and name not in waiting for name in state_names.names_in(optimizer)
-                ):
-                    name = state_names.part_names[key]
-                    yield f"{name}.step() was never called, so it trains nothing."
+
+    def _optimized_weights(self) -> dict[str, dict[str, str]]:
+        parameters = {name: p for p, name in self.state.names.parameters.items()}
+        return {
+            optimizer: {n: digest_of(parameters[n]) for n in names if not self._is_meant(n)}
+            for optimizer, names in self._by_optimizer().items()
+        }
+
+    def _steps_with_gradients(self) -> int:
+        skipped = self.progress.skipped_updates - self._skipped_before
+        return self.progress.step - self.first_step - skipped
+
+    def _look_at_the_updates(self) -> None:
+        """By the weights, since an optimiser may be stepped through any kind of wrapper."""
+        before, self._weights_before, world = self._weights_before, {}, self.session.world
+        if (steps := self._steps_with_gradients()) < _FEWEST_STEPS:
+            return
+        now = {name: digests for name, digests in self._optimized_weights().items() if digests}
+        # Under sharding, one rank's rows may rightly stay as they are.
+        moved = [now[name] != before.get(name) for name in now]
+        if world.group_size > 1:
+            moved = world.retry_on_peer_loss(partial(world.any, moved))
+        for name in (name for name, has_moved in zip(now, moved, strict=True) if not has_moved):
+            fact = f"No weight of {name} has changed in these {steps} steps."
+            if any(moved) or self.first_step:
+                self.session.advice.append(f"{fact} That is right if it begins later.")
+                log.info("%s", self.session.advice[-1])
+            elif set(self.progress.without_gradient or ()) != set(self._optimized()):
+                self.session.note_omissions(
+                    f"{fact} Its step() may never be called, or come just after a zero_grad(). Or "
+                    "its learning rate is 0, as under a scheduler that is never stepped."
+                )
 
     def _averages_in_half_precision(self) -> Iterator[str]:
         for name, part in self.state.parts.items():
@@ -115,56 +147,70 @@ class TrainerLint(TrainingLint):
 
 
 class ScriptLint(TrainingLint):
-    """Also finds what a script changes but has not tracked, and updates that change nothing."""
+    """Also finds what a script changes but has not tracked. A new run stops for that."""
 
     def __init__(self, session: Session) -> None:
         self._untracked = Untracked(session.state, isinstance(session.program.data, Stream))
+        self._updates = 0
         super().__init__(session)
-        self._skipped_before = self.progress.skipped_updates
-        self._weights_before = self._optimized_weights()
+        self._hook = register_optimizer_step_pre_hook(self._count_update)
 
-    def before_report(self, is_last: bool) -> None:
-        super().before_report(is_last)
-        has_waited = self.progress.step == self.first_step + _PATIENCE_STEPS
-        if self._weights_before and (is_last or has_waited):
-            self.session.note_omissions(*self._futile_updates())
+    def before_step(self) -> None:
+        if self.progress.step == 0:
+            self._require_tracked()
+
+    def after_step(self, step: Step) -> bool:
+        if self.progress.step == 1:
+            self._untracked.look()
+            self._require_tracked()
+        return False
+
+    def close(self, has_failed: bool) -> None:
+        self._hook.remove()
+
+    def _require_tracked(self) -> None:
+        """Later on a stop would cost steps, and no checkpoint would fit the mended script."""
+        world, own = self.session.world, sorted(self._untracked.certain)
+        everyones = world.retry_on_peer_loss(lambda: world.gather_objects(own))
+        if found := next(filter(None, everyones), None):
+            self.can_salvage = False
+            names = ", ".join(f"{path.rpartition('.')[2]}={path}" for path in found)
+            raise Failure(
+                f"{some_of(found)} changes in training but is not tracked, "
+                "so a resume would lose it.",
+                f"Add run.track({names}), and change it on every rank.",
+            )
+        if self._untracked.rebound:
+            self.can_salvage = False
+            raise Failure(*_rebound(min(self._untracked.rebound)))
 
     def _unsaved(self) -> Iterator[str]:
         self._untracked.look()
+        if self.progress.step == 0 and self._untracked.certain:
+            return
         for name in self._untracked.found.values():
             yield (
                 f"{name} changes in training but is not tracked, so a resume would lose it. "
                 "Give it to run.track()."
             )
         for name in sorted(self._untracked.rebound):
-            yield (
-                f"{name} is now another tensor than the one that is tracked, so a resume would "
-                f"lose it. Change it in place, as with {name}.copy_()."
-            )
+            yield " ".join(_rebound(name))
 
-    def _optimized_weights(self) -> dict[int, list[str]]:
-        state_names = self.state.names
-        return {
-            id(o): [digest_of(p) for p in state_names.optimized_by(o).values() if p.requires_grad]
-            for o in state_names.optimizers
-        }
+    def _count_update(self, *_: Any) -> None:
+        self._updates += 1
 
-    def _futile_updates(self) -> Iterator[str]:
-        before, self._weights_before = self._weights_before, {}
-        skipped = self.progress.skipped_updates - self._skipped_before
-        if (steps := self.progress.step - self.first_step - skipped) < _FEWEST_STEPS:
-            return
-        if 0 < 2 * self.updates <= steps:
-            yield (
+    def _look_at_the_updates(self) -> None:
+        steps = self._steps_with_gradients()
+        if steps >= _FEWEST_STEPS and 0 < 2 * self._updates <= steps:
+            self.session.note_omissions(
                 "Many steps have no optimizer.step(), and the next step clears their gradient. "
                 "To accumulate, raise `batch`, and call it in every step."
             )
-        state_names, waiting = self.state.names, set(self.progress.without_gradient or ())
-        for key, digests in self._optimized_weights().items():
-            optimizer: Any = self.state.parts[name := state_names.part_names[key]]
-            has_gradients = set(state_names.optimized_by(optimizer)) - waiting
-            if digests and digests == before.get(key) and has_gradients and key not in self._idle:
-                yield (
-                    f"{name}.step() has changed no weight. Its learning rate may be 0, as under a "
-                    "scheduler that is never stepped, or a zero_grad() comes just before it."
-                )
+        super()._look_at_the_updates()
+
+
+def _rebound(name: str) -> tuple[str, str]:
+    return (
+        f"{name} is now another tensor than the one that is tracked, so a resume would lose it.",
+        f"Change it in place, as with {name}.copy_().",
+    )

@@ -54,6 +54,8 @@ class Replay(Hook):
 
 
 class _CloseLook(Inspector):
+    allows_overlap = False
+
     def __init__(self, replay: Replay, name: str, batch: int, number: int) -> None:
         self.replay, self.session, self.plan = replay, replay.session, replay.plan
         self.batch = batch

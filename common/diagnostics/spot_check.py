@@ -25,7 +25,7 @@ from common.step.context import Share
 from common.step.effects import Row
 from common.step.gradients import Gradients
 from common.step.inspector import Inspector
-from common.step.micro_batch import MicroBatch
+from common.step.micro_batch import MARK, PROVISIONAL, MicroBatch
 from common.step.step import Step
 
 # More than once, so that code which is random by itself seldom looks like a faulty card.
@@ -54,6 +54,8 @@ class SpotCheck(Inspector):
 
     The data is passed on as it is: reading it again may take a whole block of a shard.
     """
+
+    allows_overlap = False
 
     def __init__(
         self,
@@ -91,11 +93,12 @@ class SpotCheck(Inspector):
             return
         self.see(micro._losses)
         for key, rows, _ in reported:
-            self.see({key: rows})
+            self.see({} if key.startswith(MARK) else {key: rows})
         names = [name for name, _ in self._summaries]
         parts = [summary.to(self.world.device) for _, summary in self._summaries]
         digest = _hashed(names, float(micro.weight), parts and digest_of(torch.cat(parts)))
-        result = Result(micro.index, digest, _draws_on(self.world.device))
+        is_provisional = any(key == PROVISIONAL for key, _, _ in reported)
+        result = Result(micro.index, "" if is_provisional else digest, _draws_on(self.world.device))
         if self._is_extra:
             self._extras.append(result)
         else:
@@ -108,6 +111,7 @@ class SpotCheck(Inspector):
             (Dispute(result.micro_batch, owner, checker), owned[owner], result)
             for checker, owner in enumerate(np.roll(range(world.size), 1).tolist())
             for result in checked[checker]
+            if result.digest and owned[owner].digest
         ]
         if not (differing := [pair for pair in pairs if pair[1].digest != pair[2].digest]):
             if pairs:

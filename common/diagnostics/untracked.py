@@ -2,7 +2,6 @@
 
 import gc
 import json
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,14 +9,16 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from common.distributed.slices import is_sharded, local
 from common.state.digests import digest_of
-from common.state.parts import has_state_dict
+from common.state.nested import has_state_dict
 from common.state.state import State
-from common.walking import reachable
+from common.torch_internals import buffers_written_by
+from common.walking import callers_variables, reachable
 
 
 class Untracked:
@@ -27,6 +28,8 @@ class Untracked:
         self.state = state
         self.keeps_a_stream = keeps_a_stream
         self.found: dict[int, str] = {}
+        # The script's names for those of which more has changed than batch norm's statistics.
+        self.certain: set[str] = set()
         # The script's variables for tracked tensors, and those that it has bound to others since.
         self._aliases: dict[str, Tensor] | None = None
         self.rebound: set[str] = set()
@@ -35,7 +38,7 @@ class Untracked:
     def look(self) -> None:
         tensors = (t for of_part in self.state.tensors().values() for t in of_part.values())
         saved = {local(tensor).data_ptr() for tensor in tensors}
-        variables, before, self._before = _variables_of_the_script(), self._before, {}
+        variables, before, self._before = callers_variables(), self._before, {}
         self._follow_aliases(variables)
         names = {id(held): path for path, held in reachable(variables, 2)}
         for held, reference, contents in (*self._stateful(), *self._copies_of_weights(variables)):
@@ -43,12 +46,12 @@ class Untracked:
             with suppress(Exception):
                 summary = _summary(contents(), saved)
                 earlier = before.get(id(held))
-                has_changed = earlier and earlier[0]() is held and earlier[1] != summary
-                if has_changed or self._schedules_a_tracked_optimizer(held):
-                    kind = type(held).__name__
-                    self.found[id(held)] = (
-                        f"{names[id(held)]} ({kind})" if id(held) in names else f"Some {kind}"
-                    )
+                then = earlier[1] if earlier and earlier[0]() is held else summary
+                name, kind = names.get(id(held)), type(held).__name__
+                if (will_change := self._will_change(held)) or then != summary:
+                    self.found[id(held)] = f"{name} ({kind})" if name else f"Some {kind}"
+                    if name and (will_change or _differ_beyond_stock(held, then, summary)):
+                        self.certain.add(name)
                 self._before[id(held)] = (reference, summary)
 
     def _follow_aliases(self, variables: Mapping[str, object]) -> None:
@@ -58,8 +61,10 @@ class Untracked:
             self._aliases = {n: t for n, t in tensors.items() if id(t) in map(id, parts.values())}
         self.rebound |= {n for n, then in self._aliases.items() if tensors.get(n, then) is not then}
 
-    def _schedules_a_tracked_optimizer(self, held: object) -> bool:
-        """It may step only once an epoch, long after `anyrank verify` has ended."""
+    def _will_change(self, held: object) -> bool:
+        """A scheduler may step only once an epoch, long after `anyrank verify` has ended."""
+        if isinstance(held, GradScaler):
+            return held.is_enabled()
         tracked = self.state.names.part_names
         return isinstance(held, LRScheduler) and id(held.optimizer) in tracked
 
@@ -105,6 +110,14 @@ class Untracked:
                     yield held, same, same
 
 
+def _differ_beyond_stock(held: object, then: Any, now: Any) -> bool:
+    if not isinstance(held, nn.Module):
+        return True
+    modules = held.named_modules()
+    stock = {repr(f"{path}.{b}".lstrip(".")) for path, m in modules for b in buffers_written_by(m)}
+    return any(then.get(key) != now[key] for key in now.keys() - stock)
+
+
 def _summary(contents: object, saved: set[int]) -> object:
     """Without the tensors that a checkpoint holds anyway."""
     if isinstance(contents, Tensor):
@@ -114,19 +127,3 @@ def _summary(contents: object, saved: set[int]) -> object:
     if isinstance(contents, list | tuple):
         return [_summary(item, saved) for item in contents]
     return json.dumps(contents, default=lambda _: None)
-
-
-def _variables_of_the_script() -> dict[str, object]:
-    variables: dict[str, object] = {}
-    frame: Any = sys._getframe()
-    while (
-        frame.f_globals.get("__name__", "").startswith(("common.", "contextlib")) and frame.f_back
-    ):
-        frame = frame.f_back
-    # A wrapper such as tqdm may stand between the loop and the script.
-    for _ in range(3):
-        if frame:
-            scope = {**frame.f_globals, **frame.f_locals}
-            variables = {k: v for k, v in scope.items() if not k.startswith("__")} | variables
-            frame = frame.f_back
-    return variables

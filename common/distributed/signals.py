@@ -24,14 +24,19 @@ class StopRequest:
         self._launcher: int | None = None
         self._first_interrupt: float | None = None
         self._file: Path | None = None
+        self._spares_the_process = False
 
-    def listen(self) -> None:
+    def listen(self, spares_the_process: bool = False) -> None:
+        self._spares_the_process = spares_the_process
         for number in STOP_SIGNALS:
             # nohup ignores SIGHUP on purpose.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
         if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ:
             self._launcher = os.getppid()
+
+    def forget(self) -> None:
+        self._reason = self._first_interrupt = None
 
     def handles_with(self, handler: object) -> bool:
         return handler == self._on_signal
@@ -70,6 +75,8 @@ class StopRequest:
         if number == signal.SIGINT:
             self._first_interrupt = self._first_interrupt or time.monotonic()
             if time.monotonic() - self._first_interrupt > _INSISTING_SECONDS:
+                if self._spares_the_process:
+                    raise KeyboardInterrupt
                 os._exit(ExitStatus.STOPPED)
 
 

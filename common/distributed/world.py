@@ -18,12 +18,16 @@ from common.distributed import groups
 from common.distributed.activity import waiting_for_peers
 from common.distributed.cpus import Cpus
 from common.distributed.environment import Placement
+from common.distributed.isolation import default_group
 from common.distributed.rounds import Rounds
 from common.errors import ExplainedError, Interrupted, PeerLost
 from common.foreign.weights import read_weights
 from common.identity import JobId, ProcessId
 
 T = TypeVar("T")
+
+# Votes are padded to a multiple of this, so that two different ones can meet and tell.
+_VOTE_SIZE = 16
 
 
 class Member(BaseModel, frozen=True):
@@ -96,13 +100,21 @@ class World:
         self.any([False])
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether some rank has set it.
-
-        Each round doubles the ranks heard from. gloo's all-reduce would go round a ring of all.
-        """
+        """For each flag, whether some rank has set it."""
         if self.size == 1:
             return list(flags)
-        votes = torch.tensor(flags, dtype=torch.uint8)
+        someone_counts, _, *votes = self._any([False, True, *flags])
+        if someone_counts:
+            raise PeerLost("Another rank is at a call that all must make, and this one is not.")
+        return votes
+
+    def are_all_here(self) -> bool:
+        """False if some ranks have gone on to another vote instead. Those then fail."""
+        return self.size == 1 or not self._any([True, False])[1]
+
+    def _any(self, flags: Sequence[bool]) -> list[bool]:
+        """Each round doubles the ranks heard from. gloo's all-reduce would go round a ring."""
+        votes = torch.tensor([*flags, *[False] * (-len(flags) % _VOTE_SIZE)], dtype=torch.uint8)
         with self._collective(votes) as group:
             for distance in (1 << power for power in range((self.size - 1).bit_length())):
                 heard = torch.zeros_like(votes)
@@ -113,7 +125,7 @@ class World:
                 for transfer in transfers:
                     transfer.wait()
                 votes |= heard
-        return [bool(vote) for vote in votes.tolist()]
+        return [bool(vote) for vote in votes.tolist()[: len(flags)]]
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
@@ -125,8 +137,11 @@ class World:
 
     def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1 and tensor.numel():
-            with self._collective(tensor) as group:
-                group.broadcast(tensor, source).wait()
+            sent = self._sendable(tensor)
+            with self._collective(sent) as group:
+                group.broadcast(sent, source).wait()
+            if sent is not tensor:
+                tensor.copy_(sent)
         return tensor
 
     def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
@@ -250,7 +265,7 @@ class World:
         # First, so that no vote can vouch for what an aborted NCCL has left in a tensor.
         was_intact, self._is_severed = not self._is_severed, True
         if self.size > 1 and was_intact:
-            groups.break_gloo(self.host_group or dist.group.WORLD)
+            groups.break_gloo(self.host_group or default_group())
             for subgroup in self.subgroups.values():
                 groups.break_gloo(subgroup.host)
             if self.host_group and not self.takeovers:
@@ -287,7 +302,7 @@ class World:
         return tensor.cpu() if self.takeovers or self.members[0].shares_gpu else tensor
 
     def _group_for(self, tensor: Tensor) -> Any:
-        return (self.host_group if tensor.device.type == "cpu" else None) or dist.group.WORLD
+        return (self.host_group if tensor.device.type == "cpu" else None) or default_group()
 
     @contextmanager
     def _collective(self, tensor: Tensor) -> Iterator[Any]:

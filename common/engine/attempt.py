@@ -15,7 +15,8 @@ from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
 from common.engine.banner import introduce
 from common.engine.failure import FailureHandler, with_advice
-from common.engine.loop import Features, Loop
+from common.engine.features import Features
+from common.engine.loop import Loop
 from common.engine.plan import Plan
 from common.engine.resume_checks import FaultyHardware, checkpoint_to_resume, require_sound
 from common.engine.run_writer import RunWriter

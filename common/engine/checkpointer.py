@@ -104,6 +104,17 @@ class Checkpointer:
         self._catch_up()
         self.world.on_main(insist)
 
+    def wait_for_this_step(self) -> bool:
+        """On every rank. Returns whether its save has succeeded."""
+
+        def wait() -> bool:
+            self._catch_up()
+            self.world.on_main(self.writer.wait)
+            return self.world.on_main(lambda: self._is_on_disk(self.session.progress.step))
+
+        with long_work(SAVING):
+            return self.world.retry_on_peer_loss(wait)
+
     def abandon(self) -> None:
         self.writer.abandon(_ABANDON_SECONDS)
 

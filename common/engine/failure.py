@@ -9,11 +9,13 @@ import psutil
 import torch
 
 from common.distributed import activity
+from common.distributed.isolation import collective_in_a_micro_batch
 from common.distributed.rounds import Incident
 from common.distributed.signals import stop_request
 from common.distributed.slices import local
 from common.distributed.world import World
-from common.engine.loop import Features, Loop
+from common.engine.features import Features
+from common.engine.loop import Loop
 from common.engine.run_writer import RunWriter
 from common.errors import ExplainedError, Failure
 from common.identity import ProcessId
@@ -69,6 +71,8 @@ class FailureHandler:
             try:
                 if is_whole := self.whole_step() is not None:
                     loop.guard.undo_logging()
+                    for hook in loop.hooks:
+                        hook.undo_step()
                     if loop.is_unreported:
                         loop.report()
                 loop.checkpointer.salvage(is_whole)
@@ -139,6 +143,8 @@ def with_advice(
 ) -> BaseException:
     """The error; or a Failure in its place, if its remedy lies in our settings or API."""
     now, text = activity.current, str(error) if isinstance(error, RuntimeError) else ""
+    if "Default process group has not been initialized" in str(error) and "micro-b" in now.label:
+        return collective_in_a_micro_batch("torch.distributed")
     if world.group_size > 1 and "mixed torch.Tensor and DTensor" in text:
         return Failure(
             f"{who} used a sharded weight as if it were whole, at step {now.step}, {now.label}.",

@@ -20,7 +20,7 @@ class Hook:
         """Gets this rank's micro-batches of the step's first batch."""
 
     def inspector(self, step: Step, phase: str, batch: int, share: Share) -> Inspector | None:
-        """What is to look at each micro-batch of a phase. The first hook that has one wins."""
+        """What is to look at each micro-batch of one try at a phase."""
         return None
 
     def after_step(self, step: Step) -> bool:
@@ -32,6 +32,13 @@ class Hook:
 
     def before_save(self) -> None:
         """Called before a checkpoint of the step is taken."""
+
+    def wants_a_glimpse(self) -> bool:
+        """After a stop's save: whether to begin the next step, for an inspector that `halts`."""
+        return False
+
+    def undo_step(self) -> None:
+        """Called after a failure, before the last whole step is saved."""
 
     def close(self, has_failed: bool) -> None:
         """Called when the loop ends, and perhaps again later."""

@@ -1,11 +1,11 @@
 """The one training loop. It knows the order of events, and nothing else."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NoReturn
 
 from common.distributed import activity
 from common.distributed.signals import STOP_COMMAND, stop_request
-from common.engine.hooks import Hook
+from common.engine.features import Features
 from common.engine.previews import Previews
 from common.engine.reporter import Reporter
 from common.engine.resume_checks import LEFT_THE_LOOP
@@ -13,25 +13,12 @@ from common.engine.run_writer import RunWriter
 from common.engine.salvage import ChangeGuard
 from common.engine.scoring import Scoring
 from common.engine.session import Session
-from common.engine.strategy import Strategy
 from common.errors import Failure
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
-from common.runs.scores import Evaluation
 from common.step.context import Share, StepContext
 from common.step.inspector import Inspector
-from common.step.runner import Runner
 from common.step.step import Step
-
-
-@dataclass(frozen=True)
-class Features:
-    strategy: Strategy = field(default_factory=Strategy)
-    runner: Runner = field(default_factory=Runner)
-    hooks: Sequence[Hook] = ()
-    score: Callable[[], Evaluation] | None = None
-    # A rehearsal reports nothing, and saves only where a hook asks for that.
-    is_rehearsal: bool = False
 
 
 class Loop:
@@ -42,7 +29,7 @@ class Loop:
     ) -> None:
         self.session, self.writer, self.features = session, writer, features
         world, strategy, runner = session.world, features.strategy, features.runner
-        self.hooks = (strategy, *features.hooks)
+        self.hooks, self.compute_whole = (strategy, *features.hooks), features.compute_whole
         self.checkpointer = strategy.checkpointer(session, writer)
         self.context = StepContext(
             *(world, session.settings, session.state.names, session.progress),
@@ -56,7 +43,7 @@ class Loop:
         self.scoring = Scoring(features.score, self.checkpointer, reporter, guard)
         self.previews = Previews(strategy, reporter, guard)
         self.step: Step | None = None
-        self.is_unreported = self._is_stopping = self._is_unscored = False
+        self.is_unreported = self._is_stopping = self._is_unscored = self.is_glimpsing = False
         self._reason_to_stop: str | None = None
         self._has_left = world.on_main(lambda: writer.was_left_here)
 
@@ -67,7 +54,7 @@ class Loop:
             self._is_unscored = self._is_stopping or not self.scoring.evaluate()
             if self.scoring.reason_to_stop and not self._is_unscored:
                 self.previews.make_if_due(is_last=True)
-        if self._is_unscored or self._is_stopping or self._is_finished():
+        if self._is_unscored or self._is_finished() or (self._is_stopping and not self._glimpses()):
             return None
         for hook in self.hooks:
             hook.before_step()
@@ -82,10 +69,13 @@ class Loop:
         self.guard.begin_step(self.step)
         return self.step
 
-    def inspector(self, step: Step, phase: str, batch: int, share: Share) -> Inspector | None:
-        return next(
-            filter(None, (h.inspector(step, phase, batch, share) for h in self.hooks)), None
-        )
+    def inspectors(self, step: Step, phase: str, batch: int, share: Share) -> list[Inspector]:
+        return list(filter(None, (h.inspector(step, phase, batch, share) for h in self.hooks)))
+
+    def halt(self) -> NoReturn:
+        assert self.session.program.halt
+        self.step = None
+        self.session.program.halt()
 
     def reread(self, used: dict[int, Share], wanted: Sequence[int]) -> Sequence[Share]:
         return self.session.loader.reread(used, wanted)
@@ -94,6 +84,9 @@ class Loop:
         """`has_left` says that the program has left its loop in this step."""
         step, session = self.step, self.session
         assert step
+        if self.is_glimpsing:
+            self.step = None
+            return
         step.require_whole()
         self.scoring.require_ranked_last(step)
         # A break before any phase leaves the run where it was.
@@ -169,6 +162,11 @@ class Loop:
                 self.scoring.secure_if_best()
         self.reporter.log_timing_if_due(is_last or self._is_stopping)
         self.previews.make_if_due(is_last)
+
+    def _glimpses(self) -> bool:
+        is_wanted = not self.is_glimpsing and any(hook.wants_a_glimpse() for hook in self.hooks)
+        self.is_glimpsing = is_wanted and self.checkpointer.wait_for_this_step()
+        return self.is_glimpsing
 
     def _is_finished(self) -> bool:
         is_spent = self.session.schedule.is_finished(self.session.progress)

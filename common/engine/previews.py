@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -22,12 +22,22 @@ log = logging.getLogger("anyrank")
 
 @contextmanager
 def aside(state: State, *position: int | str) -> Iterator[None]:
-    """Leaves the generators and batch norm as they were. `position` seeds what is drawn."""
+    """Leaves generators, buffers and modes as they were. `position` seeds what is drawn."""
     with (
         watched_work("making a preview or evaluating"),
         torch.no_grad(),
         seeded(state.device, *position),
+        unchanged(state),
+    ):
+        yield
+
+
+@contextmanager
+def unchanged(state: State) -> Iterator[None]:
+    attributes = state.attributes if state.is_training else None
+    with (
         StockLayers(state.names.modules.values()).unchanged(),
+        attributes.unchanged() if attributes else nullcontext(),
     ):
         yield
 
@@ -51,7 +61,6 @@ class Previews:
     @contextmanager
     def outliving_errors(self) -> Iterator[None]:
         """If the work fails and leaves the weights as they were, training goes on."""
-        modes = {m: m.training for m in self.session.state.names.modules.values()}
         with self.reporter.timing.spent_on("other"), self.guard.comparing():
             try:
                 with self.strategy.previewing():
@@ -60,8 +69,6 @@ class Previews:
                 if isinstance(error, PeerLost) or not self.guard.has_same_weights():
                     raise
                 self._warn_of(error)
-        for module, training in modes.items():
-            module.training = training
 
     def _warn_of(self, error: Exception) -> None:
         session = self.session

@@ -1,9 +1,9 @@
 """What the engine knows of the code that it trains, which is a Trainer or a user's script."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from common.data.dataset import Dataset
 from common.settings.layers import Layer
@@ -40,6 +40,10 @@ class Program:
     preview: Callable[[Path], Path | None] | None = None
     # A digest of the command line, where the program reads that itself.
     arguments: str | None = None
+    # Digests of its source files and libraries, by name.
+    code: Mapping[str, str] = field(default_factory=dict)
+    # Ends the attempt from within a step. None if it cannot.
+    halt: Callable[[], NoReturn] | None = None
     # Whether it may load a checkpoint once the run has finished.
     restores_later: bool = False
     # What `anyrank sample` needs to find it. None if it cannot sample.

@@ -110,7 +110,8 @@ class Reporter:
         self.folder.metrics.flush()
         self.folder.scores.flush()
         ending = outcome.model_dump(include={"state", "reason", "step"})
-        self.writer.update_status(**ending, saved_step=step, omissions=[*self.session.omissions])
+        notes = {"omissions": [*self.session.omissions], "advice": [*self.session.advice]}
+        self.writer.update_status(**ending, **notes, saved_step=step)
         if self.trackers:
             self.trackers.tell("close")
         if healthy := [t.diverged_after for t in self.progress.trends.values() if t.is_diverged]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from common.distributed.world import Member
 from common.engine.plan import NOT_INHERITED
@@ -39,7 +40,39 @@ def require_same_data(session: Session, folder: RunFolder, status: Status) -> No
             "Give each dataset a run_dir of its own, also in a script that skips the runs that are "
             "done; --init-from carries the weights over.",
         )
+    step = session.progress.step
+    if not (session.edits or session.settings.accept_difference == step):
+        raise Refusal(
+            f"The data's items are not those that {folder.name} had up to step {step}.",
+            "Sort what you list, and seed any split that is made before anyrank.Run(). "
+            + how_to_accept(step),
+        )
     log.warning("The data's items are not those that the last attempt had. Training goes on.")
+
+
+def how_to_accept(step: int) -> str:
+    return (
+        f"To go on as it is now, add --set accept_difference={step}, or give anyrank.Run() "
+        "that keyword."
+    )
+
+
+def edits_since(attempt: dict[str, Any], session: Session) -> list[str]:
+    """The settings and the code that differ from that attempt's, and may change its results."""
+    program, then = session.program, attempt.get("code")
+    harmless = (*OF_THE_SAME_RUN, "data.path", "overlap")
+    edits = [
+        key
+        for key in session.changes
+        if key in ("steps", "skip_steps") or not key.startswith(harmless)
+    ]
+    if attempt.get("arguments") != program.arguments:
+        edits.append("the script's arguments")
+    if then is None:
+        return [*edits, "anyrank"]
+    return edits + [
+        name for name, digest in program.code.items() if then.get(name, digest) != digest
+    ]
 
 
 def has_nothing_to_do(session: Session, folder: RunFolder, status: Status) -> bool:

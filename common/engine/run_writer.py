@@ -251,6 +251,7 @@ class RunWriter:
                 "torch": str(torch.__version__),
                 "changes": without_credentials(session.changes),
                 **({"arguments": program.arguments} if program.arguments else {}),
+                "code": dict(program.code),
                 **({"weights_from": str(session.weights_from)} if session.weights_from else {}),
                 **({"data": session.probe.model_dump()} if session.probe else {}),
                 "job": self.world.job.model_dump(),

@@ -75,6 +75,8 @@ class ChangeGuard:
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
         self.updates_in_step += 1
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if self._step and self._step.skipped and self.session.state.names.scalers:
+            optimizer.zero_grad()  # It was not stepped through the GradScaler.
         known = self.session.state.names.parameters
         if self._step and self._step.in_phase and any(parameter in known for parameter in held):
             raise Failure(

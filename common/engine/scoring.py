@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from common.distributed.activity import watched_work
 from common.engine.checkpointer import Checkpointer
+from common.engine.previews import unchanged
 from common.engine.reporter import Reporter
 from common.engine.salvage import ChangeGuard
 from common.errors import Failure, Interrupted
@@ -13,7 +14,6 @@ from common.runs.scores import Evaluation, Goal
 from common.state.fingerprint import Fingerprints, changed_parts
 from common.step.seeds import seeded
 from common.step.step import Step
-from common.step.stock_layers import StockLayers
 
 _NOT_FINITE = "A score is not finite. It counts neither for the best checkpoint nor for stopping."
 _SWAPPED = (
@@ -115,7 +115,7 @@ class Scoring:
         session, world, evaluation = self.session, self.world, None
         if world.takeovers:
             return None
-        with suppress(Interrupted), StockLayers(session.state.names.modules.values()).unchanged():
+        with suppress(Interrupted), unchanged(session.state):
             if not session.has_other_scoring_method:
                 evaluation = world.on_main(lambda: self.history.at(session.progress.step))
             evaluation = evaluation or self._measure()

@@ -34,12 +34,15 @@ class Session:
     schedule: Schedule
     # The checkpoint or file that `init_from` meant, if this attempt begins with it.
     weights_from: Path | None = None
-    # On rank 0: what tells this data from other, and whether the last attempt had other data.
+    # On rank 0: what tells this data from other, and whether the checkpoint had other data.
     probe: Probe | None = None
     # That is None where it cannot be told.
     has_other_data: bool | None = False
+    # What was changed on purpose since the checkpoint, and may change the results.
+    edits: list[str] = field(default_factory=list)
     # What goes untrained or unsaved. `anyrank verify` fails on these.
     omissions: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
     # Spikes and skipped updates that have not been written down yet.
     events: list[dict[str, Any]] = field(default_factory=list)
 

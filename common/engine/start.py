@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from pydantic import ValidationError
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from common.credentials import without_credentials
 from common.data.agreement import compare_datasets
@@ -24,6 +24,7 @@ from common.distributed.slices import is_sharded
 from common.distributed.world import World
 from common.engine.plan import Plan, Resolved
 from common.engine.program import Program
+from common.engine.resume_checks import edits_since
 from common.engine.session import Session
 from common.errors import Refusal
 from common.monitoring.trackers import tracker_classes
@@ -33,8 +34,8 @@ from common.runs.tensor_files import read_part, read_parts, read_records
 from common.settings.batch_advice import require_usable_layout
 from common.settings.layers import show
 from common.settings.run import RunSettings
-from common.state.model_checks import require_usable_layers
-from common.state.progress import Progress
+from common.state.model_checks import require_on_device, require_usable_layers
+from common.state.progress import ATTRIBUTES, Progress
 from common.state.state import State
 from common.step.schedule import Schedule
 
@@ -50,12 +51,14 @@ class Start:
     resolved: Resolved
     checkpoint: Checkpoint | None
 
-    def restore(self, state: State, names: list[str]) -> None:
-        """Gives the parts of these names, which are new in `state`, their saved contents."""
+    def restore(self, state: State, names: list[str]) -> list[str]:
+        """Gives the parts of these names their saved contents. Returns all that it restored."""
         require_usable_layers(state.names.modules, self.resolved.settings, self.world)
         # Building a scheduler changes a restored optimiser, and restoring a scheduler may too.
-        again = [n for n, part in state.parts.items() if isinstance(part, Optimizer | LRScheduler)]
-        load_checkpoint(state, self.checkpoint, list(dict.fromkeys([*names, *again])))
+        names = list(dict.fromkeys([*names, *state.deciding_rates()]))
+        load_checkpoint(state, self.checkpoint, names)
+        state.follow_new_schedules("steps" in self.resolved.changes)
+        return names
 
     def require_usable(self, data: Dataset) -> None:
         if len(data) == 0 and not isinstance(data, Stream):
@@ -67,7 +70,8 @@ class Start:
         """Call this on every rank, once the state is whole."""
         settings, data, world = self.resolved.settings, program.data, self.world
         world.together(lambda: self._require_whole(state, data))
-        state.settle()
+        if state.settle():
+            load_attributes(state, self.checkpoint)
         progress = self.checkpoint.manifest.progress if self.checkpoint else Progress()
         epoch = data.sample_order.epoch_size(len(data))
         schedule = Schedule(settings.steps, epoch, settings.batch * program.batches_per_step)
@@ -81,6 +85,11 @@ class Start:
         session = Session(
             program, world, settings, preset, changes, state, progress, schedule, weights_from
         )
+        writer: dict[str, Any] = {}
+        if self.checkpoint and world.is_main:
+            for attempt in self.plan.folder.attempts:
+                writer = attempt if attempt["step"] < progress.step else writer
+            session.edits = edits_since(writer, session)
         if isinstance(data, Stream):
             self._begin_stream(data, session)
             return session
@@ -89,14 +98,14 @@ class Start:
             if warning := compare_datasets(data, world, size, session.workers, may_fail):
                 session.note_omissions(warning)
             if "fingerprint" not in data.facts:
-                world.on_main(lambda: self._probe_data(session))
+                world.on_main(lambda: self._probe_data(session, writer))
         return session
 
-    def _probe_data(self, session: Session) -> None:
-        records = [a["data"] for a in self.plan.folder.attempts if self.checkpoint and "data" in a]
+    def _probe_data(self, session: Session, writer: dict[str, Any]) -> None:
+        """`writer` is the record of the attempt that saved the checkpoint."""
         earlier = None
-        with suppress(IndexError, ValidationError):
-            earlier = Probe.model_validate(records[-1])
+        with suppress(ValidationError):
+            earlier = Probe.model_validate(writer.get("data"))
         read = partial(probe, session.program.data, session.settings.micro_batch, session.workers)
         session.probe = now = read(earlier)
         if earlier and earlier.platform == now.platform and earlier != now:
@@ -116,6 +125,8 @@ class Start:
 
     def _require_whole(self, state: State, data: Dataset) -> None:
         self.require_usable(data)
+        for optimizer in state.names.optimizers:
+            require_on_device(state.names.optimized_by(optimizer), self.world.device)
         if self.checkpoint:
             state.require_all_of(parts_in(self.checkpoint.manifest.checksums))
 
@@ -128,6 +139,16 @@ def load_checkpoint(state: State, checkpoint: Checkpoint | None, only: list[str]
         stored = missing | read_parts(checkpoint, frozen=False, lazily=lazily)
         read_whole = partial(read_part, checkpoint.path, lazily=lazily)
         state.restore(stored, read_records(checkpoint.path), read_whole, only)
+
+
+def load_attributes(state: State, checkpoint: Checkpoint | None, modes: bool = True) -> None:
+    if (
+        checkpoint
+        and state.attributes
+        and (record := read_records(checkpoint.path).get(ATTRIBUTES))
+    ):
+        with torch.no_grad():
+            state.attributes.restore(read_part(checkpoint.path, ATTRIBUTES), record, modes)
 
 
 def prepare(

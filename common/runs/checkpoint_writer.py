@@ -17,8 +17,8 @@ from common.runs.checkpoints import Checkpoints
 from common.runs.frozen import CHECKSUM, find_frozen
 from common.runs.manifest import Manifest
 from common.runs.tensor_files import read_records, write_checkpoint, write_frozen
-from common.state.parts import Record
 from common.state.state import Tensors
+from common.state.values import Record
 
 _BYTES_A_SECOND = 200e6
 

@@ -20,8 +20,8 @@ from common.runs.tensor_files import (
 from common.settings import layers
 from common.settings.run import RunSettings
 from common.settings.schema import settings_of
-from common.state.parts import Record
 from common.state.state import Tensors
+from common.state.values import Record
 
 
 def write_export(

@@ -64,6 +64,8 @@ class Status(BaseModel):
     last_error: str | None = None
     # What went untrained or unsaved in the last attempt.
     omissions: list[str] = []
+    # What it has not trained so far, which may be meant.
+    advice: list[str] = []
     # The last step that passed a spot check, and the checks that failed.
     checked_step: int | None = None
     doubts: list[FailedCheck] = []
@@ -96,8 +98,9 @@ class RunFolder:
         self.lease = path / ".lease"
         self.claims: Claims = FolderClaims(self.lease)
         self.real_pictures = path / "real.png"
+        self.witnesses = path / "witnesses.json"
         lines = (*self.by_step, self.attempts)
-        self.records = (self.config, *(of.path for of in lines), self.status)
+        self.records = (self.config, *(of.path for of in lines), self.witnesses, self.status)
 
     def request_stop(self) -> None:
         self.stop_file.touch()

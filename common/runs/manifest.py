@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from common.credentials import without_credentials
 from common.errors import Refusal
 from common.files import sha256_of
-from common.state.progress import Progress
+from common.state.progress import ATTRIBUTES, Progress
 
 FORMAT_VERSION = 2
 # Only checkpoints of sharded models have it.
@@ -88,7 +88,7 @@ class Manifest(BaseModel):
 
 
 def parts_in(files: Iterable[str]) -> tuple[str, ...]:
-    own = (name for name in files if not re.match(r"shard-\d+-", name))
+    own = (name for name in files if not re.match(rf"shard-\d+-|{ATTRIBUTES}\.", name))
     return tuple(name.removesuffix(".safetensors") for name in own if name.endswith(".safetensors"))
 
 

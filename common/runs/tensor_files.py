@@ -20,9 +20,9 @@ from common.runs.checkpoints import Checkpoint
 from common.runs.frozen import CHECKSUM, FOLDER, STATE_FILE, find_frozen
 from common.runs.manifest import Manifest, parts_in
 from common.runs.sliced_files import sliced_in, unread
-from common.state.parts import Record, module_state
+from common.state.parts import module_state
 from common.state.state import frozen_in, require_frozen
-from common.state.values import decode
+from common.state.values import Record, decode
 
 _SUFFIX = ".safetensors"
 T = TypeVar("T")

@@ -24,6 +24,7 @@ OF_THE_SAME_RUN = (
     *("save_", "keep_checkpoints", "disk_patience", "log_every", "preview_every", "tensorboard"),
     *("trackers", "max_skips", "takeover", "hang_timeout", "rendezvous_timeout"),
     *("unused_parameters", "spot_check_every", "skip_steps", "shard_group", "repaired"),
+    "accept_difference",
 )
 _MOST_MICRO_BATCHES = 1_000_000
 
@@ -151,9 +152,11 @@ class RunSettings(Section):
     skip_steps: tuple[Annotated[str, AfterValidator(_naming_steps)], ...] = ()
     """Steps whose data is left out, such as 120,300-310. They count, but learn nothing."""
     spot_check_every: NonNegativeInt = 199
-    """With deterministic, steps between those in which ranks check each other; 0 for none."""
+    """Steps between closer checks, in which deterministic ranks also check each other; 0: none."""
     repaired: tuple[str, ...] = ()
     """Hosts or cards that a spot check found faulty, and that may be used again. Give it once."""
+    accept_difference: NonNegativeInt = 0
+    """A step from which to resume although data, noise or model are not as they were there."""
     takeover: bool = True
     """When ranks are lost, the others finish the step and save it."""
     hang_timeout: Annotated[float, Field(ge=1)] = 300

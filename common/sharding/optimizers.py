@@ -1,8 +1,9 @@
-"""Refusing an optimiser that gives another result on slices than on whole tensors."""
+"""Refusing an update that gives another result on slices than on whole tensors."""
 
 import copy
 import inspect
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +11,22 @@ import torch
 from torch import Tensor, optim
 
 from common.errors import Refusal
+from common.torch_internals import has_gradient_hooks
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
 _STEPS, _SIDE = 12, 16
+
+
+def require_no_gradient_hooks(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    for name, parameter in parameters:
+        if has_gradient_hooks(parameter):
+            raise Refusal(
+                f"{name} has a gradient hook, which is never called on a sharded parameter.",
+                "Change its .grad after the loop over step.micro_batches() instead.",
+            )
 
 
 def require_elementwise(name: str, optimizer: Any) -> None:

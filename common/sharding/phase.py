@@ -17,11 +17,12 @@ from common.settings.run import is_among
 from common.sharding.blocks import Block
 from common.sharding.collectives import GroupCollectives, Sent
 from common.sharding.norms import sharded_norms
+from common.sharding.optimizers import require_no_gradient_hooks
 from common.sharding.sums import SliceSum
 from common.step.gradients import Gradients, LeafGradients, norms_of, total_of
 from common.step.micro_batch import Loss, MicroBatch
 from common.step.overlap import CHANGED
-from common.step.phase import Phase
+from common.step.phase import Phase, Prepare
 from common.step.report_pool import Pooled
 from common.step.sums import FlatLayout
 
@@ -35,6 +36,7 @@ class ShardedPhase(Phase):
         self.holding = holding
         self.peers = peers = collectives.peers
         self.sharded = {name: p for name, p in self.parameters.items() if is_sharded(p)}
+        require_no_gradient_hooks(self.sharded.items())
         whole = {name: p for name, p in self.parameters.items() if name not in self.sharded}
         count, least, make_sum = self.sum.count, self.gradients.least_dtype, type(self.sum)
         self.gradients = LeafGradients(whole, self.effects.leaves, least, self.scaled)
@@ -57,18 +59,20 @@ class ShardedPhase(Phase):
         self.gradients.require_scaled(self._is_in_own_backward)
         names = self._sums[block].names if block in self._sums else {}
         places = [place for place in gradients if place in names]
-        if self.inspector:
-            self.inspector.see({names[place]: gradients[place] for place in places})
+        for inspector in self.inspectors:
+            inspector.see({names[place]: gradients[place] for place in places})
         return places if self._summed else []
 
     def receive(self, block: Block, by_rank: dict[int, Sent]) -> None:
         self._sums[block].receive(by_rank)
 
-    def micro_batches(self, may_be_edited: bool = True) -> Generator[MicroBatch, None, None]:
+    def micro_batches(
+        self, may_be_edited: bool = True, prepare: Prepare = bool
+    ) -> Generator[MicroBatch, None, None]:
         self.collectives.serve_until_idle()
         self.collectives.receiver = self
         try:
-            yield from super().micro_batches(may_be_edited)
+            yield from super().micro_batches(may_be_edited, prepare)
         finally:
             self.collectives.receiver = None
 
@@ -110,7 +114,7 @@ class ShardedPhase(Phase):
             gradients, weight = Gradients(), 0.0
             for index in (index for index in turn if index in self.data):
                 self._summed = micro = self.begin_micro_batch(index, self.data[index])
-                with self._computing(micro):
+                with self.computing(micro):
                     yield micro
                 gradients, weight, self._summed = self._weighted(micro), self.weight, None
             self._end_turn(turn, gradients, weight)

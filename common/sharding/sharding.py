@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, TypeVar, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.sharding.disk import OnDisk
-from common.sharding.optimizers import require_elementwise
+from common.sharding.optimizers import require_elementwise, require_no_gradient_hooks
 from common.sharding.subworlds import group_size_for
 from common.state.digests import digest_of
 from common.state.names import StateNames
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=nn.Module)
 # Modules, or their classes.
 Blocks = Iterable[nn.Module | type[nn.Module]]
+
+_FOR_ANOTHER_RUN = (
+    "For another Run, take anyrank.full_state_dict(model) before you make that, and load it into "
+    "a new model."
+)
 
 
 class Sharding:
@@ -47,6 +53,7 @@ class Sharding:
         if self.group_size > 1:
             self._require_usable()
         built, names = self.world.together(build)
+        _make_contiguous(built)
         if self.group_size == 1:
             return built.to(self.world.device)
         if not self.models:
@@ -71,8 +78,8 @@ class Sharding:
         sharded = {name for p, name in state_names.parameters.items() if hasattr(p, "device_mesh")}
         if sharded and not self.models:
             raise Refusal(
-                f"{min(sharded)} was sharded by FSDP2 or DTensor directly.",
-                "Use run.shard(model, blocks=[...]) instead, which builds on them.",
+                f"{min(sharded)} was sharded by FSDP2 or DTensor directly, or by an earlier Run.",
+                f"Use run.shard(model, blocks=[...]), which builds on them. {_FOR_ANOTHER_RUN}",
             )
         if sharded:
             for optimizer in state_names.optimizers:
@@ -100,6 +107,25 @@ def shard_for_trainer(model: M | Callable[[], M], blocks: Blocks, device: torch.
     return alone.shard(model, blocks)
 
 
+def _make_contiguous(model: nn.Module) -> None:
+    """FSDP2 shards no other weights. One process does the same, so that it rounds alike."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.is_contiguous():
+                continue
+            for layout in (torch.channels_last, torch.channels_last_3d):
+                # A convolution takes the faster kernels if its input alone has that layout.
+                if name == "weight" and parameter.is_contiguous(memory_format=layout):
+                    module.register_forward_pre_hook(partial(_in_layout, layout, parameter.ndim))
+            parameter.data = parameter.data.contiguous()
+
+
+def _in_layout(layout: torch.memory_format, ndim: int, _: nn.Module, inputs: Any) -> Any:
+    if inputs and isinstance(inputs[0], Tensor) and inputs[0].ndim == ndim:
+        return inputs[0].contiguous(memory_format=layout), *inputs[1:]
+    return None
+
+
 def _names_of(blocks: Blocks, model: nn.Module) -> list[str]:
     """Each before any that contains it. One process refuses what several would."""
     if not isinstance(model, nn.Module):
@@ -108,7 +134,11 @@ def _names_of(blocks: Blocks, model: nn.Module) -> list[str]:
             "Give a module, or a function that builds one.",
         )
     if any(map(is_sharded, model.parameters())):
-        raise Refusal("This model, or a part of it, is sharded already.", "Shard it once, whole.")
+        raise Refusal(
+            "This model, or a part of it, is sharded already.",
+            f"Shard it once, whole. {_FOR_ANOTHER_RUN}",
+        )
+    require_no_gradient_hooks(model.named_parameters())
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         raise Refusal(
             "A model on the meta device has lost the initial values that its code gave it.",

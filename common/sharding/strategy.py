@@ -11,13 +11,18 @@ from common.engine.checkpointer import Checkpointer
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
 from common.engine.strategy import Strategy
-from common.errors import Refusal
+from common.errors import Failure, Refusal
 from common.sharding.checkpoint_writer import ShardedCheckpointWriter, whole_of
 from common.sharding.collectives import GroupCollectives
 from common.sharding.models import ShardedModels
 from common.sharding.phase import ShardedPhase
 from common.state.replicas import require_equal_replicas, require_finite
-from common.state.state import Captured
+from common.state.state import Captured, Tensors
+from common.step.step import Step
+from common.text import some_of
+
+# At the start of an attempt, these are checked as every save is.
+_CHECKED_STEPS = 2
 
 
 class Sharded(Strategy):
@@ -39,6 +44,12 @@ class Sharded(Strategy):
         size, groups = (world := self.session.world).group_size, world.size // world.group_size
         takeover = "one whole group can take over" if groups > 1 else "no takeover"
         return {"Sharding": f"{groups} group(s) of {size} ranks; {takeover}"}
+
+    def after_step(self, step: Step) -> bool:
+        if self.session.progress.step - self.session.first_step <= _CHECKED_STEPS:
+            world, state = self.session.world, self.session.state
+            world.retry_on_peer_loss(lambda: _require_same_writes(state.tensors(), world))
+        return False
 
     def before_report(self, is_last: bool) -> None:
         if self.models.guards.has_summed and self.session.settings.deterministic:
@@ -64,6 +75,7 @@ class ShardedCheckpointer(Checkpointer):
     def require_equal(self, captured: Captured | None = None) -> None:
         state, captured = self.session.state, captured or self.capture()
         require_equal_replicas(state, self.world, whole_of(captured))
+        _require_same_writes(captured.tensors, self.world)
         tensors = captured.tensors.items()
         slices = {part: {k: t for k, t in of.items() if is_sharded(t)} for part, of in tensors}
         sliced, across = (
@@ -101,6 +113,27 @@ class ShardedCheckpointer(Checkpointer):
             parameter.grad = None
         with long_work(SAVING):
             self.writer.start_together(captured, self._manifest(interim))
+
+
+def _require_same_writes(tensors: Tensors, world: World) -> None:
+    """No rank holds another's rows to compare with, but all must have written theirs as often."""
+    own = {
+        f"{part}.{key}": tensor._version
+        for part, of_part in tensors.items()
+        for key, tensor in of_part.items()
+        if is_sharded(tensor)
+    }
+    main = world.on_main(lambda: own)
+
+    def compare() -> None:
+        if names := [name for name in own | main if own.get(name) != main.get(name)]:
+            raise Failure(
+                f"Only some ranks have changed {some_of(names)}. Each holds other rows of that, "
+                "so only some rows have changed.",
+                "Run that line on every rank, and not under `if run.is_main`.",
+            )
+
+    world.together(compare)
 
 
 def _require_a_disk_for_each_group(disks: Sequence[int], world: World) -> None:

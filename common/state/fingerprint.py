@@ -3,6 +3,7 @@
 They go by contents, since torch does not count writes through `.data` or NumPy.
 """
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from common.distributed.slices import local
 from common.state.digests import column_sums, summary_of
-from common.state.parts import has_state_dict
+from common.state.nested import expanded, has_state_dict
 
 # Tensors are joined up to this size, which spares launches and still fits a CPU's cache.
 _JOINED_BYTES = 1 << 20
@@ -76,10 +77,10 @@ class _PartReader:
             found = [value for state in states for value in state]
             rest = [{**group, "params": len(group["params"])} for group in part.param_groups]
         else:
-            rest = part.state_dict() if has_state_dict(part) else part
+            rest = expanded(part.state_dict() if has_state_dict(part) else part)
         tensors = [value for value in found if isinstance(value, Tensor)]
         others = [v for v in found if not isinstance(v, Tensor)] if found[len(tensors) :] else []
-        values = _values_in([others, rest], tensors)
+        values = values_in([others, rest], tensors)
         return Fingerprint(values, self._summaries([t for t in tensors if not t.is_sparse]))
 
     def _summaries(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -129,14 +130,14 @@ def _in_groups(views: Iterable[Tensor]) -> list[list[Tensor]]:
     return groups
 
 
-def _values_in(value: object, tensors: list[Tensor]) -> object:
+def values_in(value: object, tensors: list[Tensor]) -> object:
     """Something that compares equal while `value` stays the same. Its tensors join `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return None
     if isinstance(value, Mapping):
-        return [*value], _values_in([*value.values()], tensors)
-    if isinstance(value, list | tuple):
+        return [*value], values_in([*value.values()], tensors)
+    if isinstance(value, list | tuple | deque):
         # As text, since NaN does not equal itself.
-        return [repr(v) if type(v) in _PLAIN else _values_in(v, tensors) for v in value]
+        return [repr(v) if type(v) in _PLAIN else values_in(v, tensors) for v in value]
     return value.tobytes() if hasattr(value, "tobytes") else repr(value)

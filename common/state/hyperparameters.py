@@ -1,15 +1,11 @@
 """A resume keeps what training changed, and takes what the user has changed in the code."""
 
+import copy
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
-
 from common.state.values import Tree, alike
-from common.torch_internals import closed_form_rates
 
 # Each changed path, with its old and its new value.
 Changes = dict[str, tuple[object, object]]
@@ -79,17 +75,18 @@ def rescale_rates(
             ours["lr"] = theirs["lr"] * (now / then)
 
 
-def change_schedule(scheduler: LRScheduler, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Many compute each rate from the last, so one that had come to 0 would stay there."""
-    scheduler.load_state_dict(old)
-    formula, last = closed_form_rates(scheduler), scheduler.get_last_lr()
-    # Otherwise something else has had a say in the rate.
-    is_alone = formula and all(
-        math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-12) for a, b in zip(formula, last, strict=True)
-    )
-    scheduler.load_state_dict(new)
-    if is_alone:
-        for group, rate in zip(
-            scheduler.optimizer.param_groups, closed_form_rates(scheduler), strict=False
-        ):
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+def with_first_rates(now: Tree, then: Tree) -> Tree:
+    """A scheduler that is built on a restored optimiser takes the last rate for its first."""
+    if not alike(*(list(_found_under("base_lrs", tree)) for tree in (now, then))):
+        return now
+    now = copy.deepcopy(now)
+    for ours, theirs in zip(*(_found_under("_last_lr", t) for t in (now, then)), strict=False):
+        if all(isinstance(rate, int | float) for rate in theirs):
+            ours[:] = theirs
+    return now
+
+
+def _found_under(key: str, tree: Tree) -> Iterator[Tree]:
+    for name, inner in (_entries(tree) or {}).items():
+        is_found = name == json.dumps(key) and isinstance(inner, list)
+        yield from [inner] if is_found else _found_under(key, inner)

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
-from common.state.parts import Stateful, has_state_dict
+from common.state.nested import has_state_dict
+from common.state.parts import Stateful
 from common.state.state import State
 
 
@@ -36,14 +38,23 @@ def _objections(
         return
     if isinstance(module, nn.parallel.DistributedDataParallel):
         yield "is wrapped in DistributedDataParallel", "Use the module itself: the step sums."
-    if is_embedding and module.max_norm is not None:
-        yield "rewrites the rows that it looks up (max_norm)", "Use torch.renorm after the phase."
     may_span = settings.sync_batch_norm and world.device.type == "cuda"
     if isinstance(module, nn.SyncBatchNorm) and not may_span:
         yield (
             "is a SyncBatchNorm, whose result depends on the number of processes",
             "Use plain BatchNorm; or, on GPUs, accept that with --set sync_batch_norm=true.",
         )
+
+
+def require_on_device(parameters: Mapping[str, Tensor], device: torch.device) -> None:
+    """Those that are trained. An average, or a frozen model, may well stay on the CPU."""
+    for name, parameter in parameters.items():
+        if parameter.requires_grad and parameter.device != device:
+            raise Refusal(
+                f"{name} is on {parameter.device}, but this rank trains on {device}.",
+                f"Move {name.partition('.')[0]} there before you make its optimiser, "
+                "with .to(run.device).",
+            )
 
 
 class HasState(Protocol):

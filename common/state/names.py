@@ -5,6 +5,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from common.errors import Refusal
 
@@ -17,6 +18,7 @@ class StateNames:
         self.parameters: dict[Tensor, str] = {}
         self.part_names: dict[int, str] = {}
         self.optimizers: list[Any] = []
+        self.scalers: list[GradScaler] = []
         self.extend(parts)
 
     def extend(self, parts: Mapping[str, object]) -> None:
@@ -25,6 +27,8 @@ class StateNames:
             self.part_names.setdefault(id(part), name)
             if hasattr(part, "param_groups"):
                 self.optimizers.append(part)
+            if isinstance(part, GradScaler):
+                self.scalers.append(part)
             if isinstance(part, nn.Module):
                 self._owners.update(part.named_modules(prefix=name))
                 for path, parameter in part.named_parameters(prefix=name):

@@ -1,8 +1,9 @@
 """Each kind of thing that a checkpoint holds: how its state is taken, and how it is put back."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeGuard
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,30 +11,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from common.errors import Refusal
-from common.state.hyperparameters import Changes, change_schedule, merged, rescale_rates
+from common.state.generators import Generator, is_generator
+from common.state.hyperparameters import Changes, merged, rescale_rates, with_first_rates
 from common.state.names import StateNames
+from common.state.nested import HasStateDict, absorbed, expanded, has_state_dict
 from common.state.restore_in_place import Originals, restored_in_place
-from common.state.values import Encoder, Tree, alike, decode, without_tensors
-
-# What state.json says of one part. Empty in format 1.
-Record = dict[str, Any]
+from common.state.values import Encoder, Record, Tree, decode, without_tensors
 
 BARE_TENSOR = "value"
 _NEW = "(constructed)"
+_SMALL = 1 << 13
+_CONTAINERS = (dict, list, deque)
 
 
-class HasStateDict(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-Stateful = nn.Module | Optimizer | Tensor | HasStateDict | dict[Any, Any]
-
-
-def has_state_dict(value: object, is_class: bool = False) -> TypeGuard[HasStateDict]:
-    """By its class: an object that answers to every name is not taken for one."""
-    kind = value if is_class else type(value)
-    return all(callable(getattr(kind, n, None)) for n in ("state_dict", "load_state_dict"))
+Stateful = nn.Module | Optimizer | Tensor | HasStateDict | Generator | dict[Any, Any] | list[Any]
 
 
 class Part:
@@ -83,38 +74,57 @@ class ModulePart(Part):
 
 
 class HelperPart(Part):
-    """A scheduler, an average, a dictionary, or anything else with a state_dict."""
+    """A scheduler, an average, a dictionary, a generator, or anything else with a state_dict."""
+
+    # Whether it may have been built on an optimiser that had been restored already.
+    is_built_late = False
 
     def __init__(self, name: str, held: Any, state_names: StateNames, device: torch.device) -> None:
         super().__init__(name, held, state_names, device)
         Encoder(name, device).encode(self._state())  # A refusal then gives the plain path.
         encoder = Encoder(name, device)
-        self._constructed = encoder.encode(self._tunable(self._state()), _NEW)
-        self._constructed_tensors = encoder.tensors
-        self._originals = None if has_state_dict(held) else Originals(held)
+        self.constructed = encoder.encode(self._tunable(self._state()), _NEW)
+        self.constructed_tensors = encoder.tensors
+        self._originals = Originals(held) if isinstance(held, _CONTAINERS) else None
+        # If it has schedulers: its tensors and its record in the checkpoint.
+        self.stored: tuple[Mapping[str, Tensor], Record] | None = None
 
     def capture(self) -> tuple[dict[str, Tensor], Record]:
         encoder = Encoder(self.name, self.device)
-        record = {"constructed": without_tensors(self._constructed)}
+        record = {"constructed": without_tensors(self.constructed)}
         if self._originals and (replaced := self._originals.replaced_in(self.held)):
             record["replaced"] = replaced
         return encoder.tensors, record | self._encoded(self._state(), encoder)
 
     def restore(self, tensors: Mapping[str, Tensor], record: Record, changes: Changes) -> None:
-        state = self._merged(record["state"], tensors, record, changes)
+        if self.is_built_late:
+            self.constructed = with_first_rates(self.constructed, record["constructed"])
+        self.load(self._merged(record["state"], tensors, record, changes), record)
+        self.stored = (tensors, record) if self.schedulers else None
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        held = self.held
+        members = held.values() if isinstance(held, dict) else held if self._originals else [held]
+        return [member for member in members if isinstance(member, LRScheduler)]
+
+    def load(self, state: Any, record: Record) -> None:
+        state = absorbed(state, self._own_state(), self.name)
         if self._originals:
             restored_in_place(self.held, state, set(record.get("replaced", ())))
-        elif isinstance(self.held, LRScheduler) and not alike(
-            record["constructed"], self._constructed
-        ):
-            change_schedule(self.held, decode(record["state"], tensors, self.device), state)
-        else:
+        elif has_state_dict(self.held):
             self.held.load_state_dict(state)
 
     def settle(self) -> None:
-        self._constructed_tensors = {}
+        # Large ones would hold on to what training has replaced.
+        self.constructed_tensors = {
+            key: t for key, t in self.constructed_tensors.items() if t.numel() <= _SMALL
+        }
 
     def _state(self) -> Any:
+        return expanded(self._own_state(), self.names.part_names)
+
+    def _own_state(self) -> Any:
         return self.held.state_dict() if has_state_dict(self.held) else self.held
 
     def _tunable(self, state: Any) -> Any:
@@ -126,19 +136,23 @@ class HelperPart(Part):
     def _merged(
         self, stored: Tree, tensors: Mapping[str, Tensor], record: Record, changes: Changes
     ) -> Any:
-        tree = merged(stored, record["constructed"], self._constructed, self.name, changes)
-        return decode(tree, {**self._constructed_tensors, **tensors}, self.device)
+        tree = merged(stored, record["constructed"], self.constructed, self.name, changes)
+        return decode(tree, {**self.constructed_tensors, **tensors}, self.device)
 
 
 class OptimizerPart(HelperPart):
     """Parameters go by name, so that groups may be added or rearranged during the run."""
+
+    stored_rates: Sequence[Any] = ()
 
     def restore(self, tensors: Mapping[str, Tensor], record: Record, changes: Changes) -> None:
         if record:
             self._require_same_kind(record)
             state = decode(record["state"], tensors, self.device)
             rest = self._merged(record["rest"], tensors, record, changes)
-            rescale_rates(rest, decode(record["rest"], tensors, self.device), self.name, changes)
+            stored = decode(record["rest"], tensors, self.device)
+            rescale_rates(rest, stored, self.name, changes)
+            self.stored_rates = [group.get("lr") for group in stored["param_groups"]]
         else:
             state, rest = _flat_state(tensors), self._tunable(self._state())
         self._load(state, rest, exactly=bool(record))
@@ -210,12 +224,13 @@ def part_for(name: str, held: Stateful, state_names: StateNames, device: torch.d
         kind: type[Part] = ModulePart if isinstance(held, nn.Module) else Part
     elif isinstance(held, Optimizer) and {"state", "param_groups"} <= held.state_dict().keys():
         kind = OptimizerPart
-    elif has_state_dict(held) or isinstance(held, dict):
+    elif has_state_dict(held) or isinstance(held, _CONTAINERS) or is_generator(held):
         kind = HelperPart
     else:
         raise Refusal(
             f"{name} is a {type(held).__name__}, which has no state_dict and load_state_dict.",
-            "Track a module, an optimiser, a tensor or such an object; put numbers in a dict.",
+            "Track a module, an optimiser, a tensor, a generator or such an object; "
+            "put numbers in a dict.",
         )
     return kind(name, held, state_names, device)
 

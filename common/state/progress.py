@@ -8,6 +8,8 @@ from common.state.loss_history import Level, Trend
 
 # Starts the names of metrics that the engine logs by itself.
 UNASKED = "(anyrank) "
+# Names the part of a checkpoint with the modules' attributes, as no tracked object can be named.
+ATTRIBUTES = "module-attributes"
 _GROWTH_INTERVAL = 2000
 _SCALES = (1.0, 2.0**24)
 

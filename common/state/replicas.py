@@ -25,7 +25,7 @@ def require_equal_replicas(
 ) -> None:
     if world.size == 1:
         return
-    captured, own = captured or state.capture(), dict[str, str]()
+    captured, own = (captured or state.capture()).without_attributes(), dict[str, str]()
     for part, record in captured.records.items():
         own |= {f"{part}.{key}": digest_of(t) for key, t in captured.tensors[part].items()}
         own |= {f"{part}.{key}": digest for key, digest in record.get("frozen", {}).items()}
@@ -39,8 +39,8 @@ def require_equal_replicas(
             raise Failure(
                 f"{called} {world.rank} differs from {called.lower()} 0 in {some_of(names)}.",
                 "This state was not saved. Build models after anyrank.Run(), which seeds them, and "
-                "seed nothing by rank. A forward pass must report() what it wants changed, code "
-                "that only one rank runs must change nothing, and all need one kind of hardware.",
+                "seed nothing by rank. Code that only one rank runs must change nothing, and all "
+                "need one kind of hardware.",
             )
 
     world.together(compare)
@@ -49,7 +49,7 @@ def require_equal_replicas(
 def not_finite_in(captured: Captured, trees: tuple[str, ...] = STATE_TREES) -> set[tuple[str, str]]:
     """The name of each tensor or number that is not finite, with "NaN" or "infinite"."""
     found = set()
-    for part, tensors in captured.tensors.items():
+    for part, tensors in captured.without_attributes().tensors.items():
         for key, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.element_size() > 1:
                 found |= _kinds(f"{part}.{key}", _extremes(local(tensor)))

@@ -17,12 +17,12 @@ _CONTAINERS = (dict, list, deque, set)
 class Originals:
     """What was in it when it was tracked. Whatever is still there has been changed in place."""
 
-    def __init__(self, held: dict[Any, Any]) -> None:
+    def __init__(self, held: object) -> None:
         self._at: dict[str, Callable[[], object]] = {
             path: _reference_to(value) for path, value in _mutables(held, "")
         }
 
-    def replaced_in(self, held: dict[Any, Any]) -> list[str]:
+    def replaced_in(self, held: object) -> list[str]:
         now = dict(_mutables(held, ""))
         return [path for path, then in self._at.items() if path in now and now[path] is not then()]
 

@@ -10,10 +10,15 @@ from torch.optim import Optimizer
 
 from common.distributed.slices import as_stored, fitted, is_sharded, local
 from common.errors import Refusal
+from common.state.attributes import Attributes
 from common.state.digests import digest_of
 from common.state.hyperparameters import Changes
 from common.state.names import StateNames
-from common.state.parts import HelperPart, Part, Record, Stateful, part_for
+from common.state.parts import HelperPart, Part, Stateful, part_for
+from common.state.progress import ATTRIBUTES
+from common.state.schedules import follow_new_schedules
+from common.state.slots import Slots
+from common.state.values import Record
 from common.text import some_of
 
 # One dictionary for each part of the state, and so for each file of a checkpoint.
@@ -33,6 +38,12 @@ class Captured:
     records: dict[str, Record] = field(default_factory=dict)
     frozen: Tensors = field(default_factory=dict)
 
+    def without_attributes(self) -> "Captured":
+        """Those may rightly differ between ranks until the next phase, or not be finite."""
+        tensors = {part: of for part, of in self.tensors.items() if part != ATTRIBUTES}
+        records = {part: of for part, of in self.records.items() if part != ATTRIBUTES}
+        return Captured(tensors, records, self.frozen)
+
 
 class State:
     def __init__(
@@ -50,6 +61,10 @@ class State:
         self.names = StateNames(trainer, {})
         # Hyperparameters that this attempt constructed otherwise than the last.
         self.changes: Changes = {}
+        # None until training begins.
+        self.attributes: Attributes | None = None
+        self.is_training = False
+        self._trainer = {"": trainer} if trainer else {}
         self._parts: dict[str, Part] = {}
         # For each module, the digests of the parameters that have not changed so far.
         self._unchanged: dict[str, dict[str, str]] = {}
@@ -57,21 +72,37 @@ class State:
 
     def add(self, parts: Mapping[str, Stateful]) -> None:
         """What cannot be saved is refused here."""
+        is_late = bool(self.names.optimizers)
         self.names.extend(parts)
         for name, held in parts.items():
             if isinstance(held, Optimizer):
                 self.names.names_in(held, name)
-            self._parts[name] = part_for(name, held, self.names, self.device)
-            self._parts[name].capture()
+            part = self._parts[name] = part_for(name, held, self.names, self.device)
+            part.capture()
+            if isinstance(part, HelperPart):
+                part.is_built_late = is_late
             self.parts[name] = held
         if not self.save_frozen:
             self._note_unchanged()  # Only what the program loads by itself may be left out.
 
-    def settle(self) -> None:
-        """Training begins."""
+    def settle(self) -> bool:
+        """Training begins. Returns whether it does for the first time."""
+        is_new = not self.attributes
+        self.is_training = True
         self._note_unchanged()
         for part in self._parts.values():
             part.settle()
+        slots = Slots(self._trainer | self.names.modules, self.names.part_names)
+        self.attributes = self.attributes or Attributes(slots, self.device)
+        return is_new
+
+    def deciding_rates(self) -> list[str]:
+        """The names of the optimisers, and of what is or holds a scheduler."""
+        helpers = ((name, p) for name, p in self._parts.items() if isinstance(p, HelperPart))
+        return [name for name, p in helpers if isinstance(p.held, Optimizer) or p.schedulers]
+
+    def follow_new_schedules(self, has_new_length: bool) -> None:
+        follow_new_schedules(list(self._parts.values()), has_new_length, self.changes)
 
     def follow(self, parts: Mapping[str, Stateful]) -> None:
         """After `self.x = self.x * 2`, the new tensor is the state."""
@@ -105,6 +136,9 @@ class State:
                 captured.frozen[name] = base
             more = {key: value for key, value in (("tied", tied), ("frozen", frozen)) if value}
             captured.records[name] = record | more
+        tensors, record = self.attributes.capture() if self.attributes else ({}, {})
+        if record:
+            captured.tensors[ATTRIBUTES], captured.records[ATTRIBUTES] = tensors, record
         return captured
 
     @torch.no_grad()

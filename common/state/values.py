@@ -16,6 +16,8 @@ from common.errors import Refusal
 
 # JSON. A list or a plain value stands for itself; a dictionary's "type" says what it stands for.
 Tree = Any
+# What state.json says of one part. Empty in format 1.
+Record = dict[str, Any]
 
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}

@@ -10,6 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 
+@dataclasses.dataclass
+class Short:
+    """A micro-batch from which the collate function has dropped items, so that `size` are left."""
+
+    data: Any
+    size: int
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch

@@ -69,6 +69,15 @@ class StepContext:
         self.names.add("(stock layers)", layers)
         return layers
 
+    @cached_property
+    def own_scaler(self) -> torch.amp.GradScaler | None:
+        """The program's own, if it tracks one."""
+        scaler = next((s for s in self.names.scalers if s.is_enabled()), None)
+        if scaler:
+            # It sets itself up at its first loss, which an idle rank never has.
+            scaler.scale(torch.zeros((), device=self.world.device))
+        return scaler
+
     def forecast_for(self, phase: str, repeat: int) -> Forecast | None:
         """None where the sum is not to overlap with the backward pass."""
         world, settings = self.world, self.settings

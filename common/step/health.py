@@ -25,6 +25,8 @@ class Health:
     def note_update(self, loss: float | None, norm: float, largest: float) -> None:
         """`largest` is the gradient's largest element."""
         prefix = self.name and f"{self.name}/"
+        if scaler := self.context.own_scaler:
+            norm, largest = (value / scaler.get_scale() for value in (norm, largest))
         if math.isfinite(norm):
             self.progress.log(UNASKED + prefix + GRADIENT_NORM, norm)
             self._watch_for_spike(prefix + GRADIENT_NORM, norm)
@@ -35,6 +37,9 @@ class Health:
     def note_skip(self, culprits: str, is_scaled: bool) -> None:
         progress, what = self.progress, f"{culprits} of {self.label}"
         progress.skipped_updates += 1
+        if (scaler := self.context.own_scaler) and scaler.get_scale() > 1:
+            log.debug("Overflow in %s, at the loss scale %g.", what, scaler.get_scale())
+            return
         if is_scaled and progress.loss_scale.back_off():
             log.debug("Overflow in %s: the loss scale is now %g.", what, progress.loss_scale.value)
             return

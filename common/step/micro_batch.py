@@ -14,7 +14,10 @@ from common.step.effects import Effects
 Loss = Tensor | Mapping[str, Tensor]
 
 # These start the keys of rows that the phase itself reads. No method's address does.
-LOGGED, WEIGHTED, WEIGHT = "=", "*", "#weight"
+LOGGED, WEIGHTED, MARK = "=", "*", "#"
+WEIGHT = MARK + "weight"
+# The micro-batch may have read what another left behind, so its phase is computed again.
+PROVISIONAL = MARK + "provisional"
 
 
 @dataclass
@@ -26,6 +29,8 @@ class MicroBatch:
     data: Any
     _effects: Effects
     weight: float | Tensor = 1
+    # A draft is computed only for its output, and then once more.
+    _is_draft: bool = False
     _logged: list[tuple[str, Tensor]] = field(default_factory=list)
     _losses: dict[str, Tensor] = field(default_factory=dict)
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from common.distributed.world import World
 from common.step.effects import Effects
 from common.step.gradients import Gradients, LeafGradients
-from common.step.micro_batch import MicroBatch
+from common.step.micro_batch import MARK, MicroBatch
 from common.step.sender import Sender
 from common.step.sums import FlatLayout, GradientSum
 
 # The key of the rows in which ranks say whether a gradient changed after it was taken as final.
-CHANGED = "#changed"
+CHANGED = MARK + "changed"
 
 _BACK_OFF = 8
 

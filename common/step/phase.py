@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from common.distributed.activity import doing, waiting_for_peers
 from common.distributed.slices import local
 from common.errors import Refusal
 from common.settings.run import is_among
+from common.step.batches import Short
 from common.step.context import StepContext
 from common.step.effects import TO_HOST, Effects
 from common.step.gradients import Gradients, LeafGradients, clip_, norms_of, total_of
 from common.step.health import Health
 from common.step.inspector import Extras, Inspector
-from common.step.micro_batch import LOGGED, WEIGHT, WEIGHTED, Loss, MicroBatch, means_of
+from common.step.micro_batch import LOGGED, MARK, WEIGHT, WEIGHTED, Loss, MicroBatch, means_of
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
@@ -27,6 +28,8 @@ from common.step.sums import AllReduceSum, FlatLayout, TreeSum
 from common.step.untraced import is_tracing, untraced
 
 Work = Callable[[MicroBatch], Loss | None]
+# Work that a phase does before its micro-batches.
+Prepare = Callable[[], object]
 
 _TOTAL = "(total)"
 _GRADIENT, _NORM = "the gradient", "its norm"
@@ -54,14 +57,15 @@ class Phase:
         data: Mapping[int, Any],
         optimizers: Sequence[Optimizer],
         parameters: Mapping[str, Tensor] | None = None,
-        inspector: Inspector | None = None,
+        inspectors: Sequence[Inspector] = (),
     ) -> None:
         self.context = context
         self.name = name
         self.label = f"phase {name}" if name else "the step"
         self.data = data
         self.optimizers = optimizers
-        self.inspector = inspector
+        self.inspectors = inspectors
+        self.halts = any(inspector.halts for inspector in inspectors)
         self.device = context.world.device
         self.health = Health(context, name, self.label)
         world, settings, state_names = context.world, context.settings, context.names
@@ -86,11 +90,15 @@ class Phase:
         self.gradients = LeafGradients(
             self.parameters, self.effects.leaves, least_dtype, self.scaled
         )
-        forecast = None if inspector else context.forecast_for(name, repeat)
+        self.own_scaler = context.own_scaler
+        may_overlap = all(inspector.allows_overlap for inspector in inspectors)
+        forecast = context.forecast_for(name, repeat) if may_overlap else None
         self.overlap = Overlap(forecast, world, self.effects, self.gradients, self.sum)
         # Whether gradients were summed too early, so that all ranks must compute the phase again.
         self.must_repeat = False
         self.touched: set[str] = set()
+        # The means of the rows whose keys begin with MARK.
+        self.marks: dict[str, float] = {}
         # The mean loss of the global batch, if `backward` was told of it.
         self.loss: float | None = None
         self._pooled = Pooled({}, [], [])
@@ -100,10 +108,13 @@ class Phase:
         # Waits until the GPU has computed this rank's share.
         self._own_work: Callable[[], object] | None = None
 
-    def compute(self, run: Callable[[MicroBatch], None], weight: float = 1.0) -> None:
-        with closing(self.micro_batches(may_be_edited=False)) as micro_batches:
+    def compute(
+        self, run: Callable[[MicroBatch], None], weight: float = 1.0, prepare: Prepare = bool
+    ) -> None:
+        with closing(self.micro_batches(False, prepare)) as micro_batches:
             for micro in micro_batches:
-                run(micro)
+                if micro.size:
+                    run(micro)
         self.sum_up(weight)
 
     def update(self, before_update: Callable[[], object] | None = None) -> bool:
@@ -118,19 +129,26 @@ class Phase:
         self.commit()
         return True
 
-    def micro_batches(self, may_be_edited: bool = True) -> Generator[MicroBatch, None, None]:
+    def micro_batches(
+        self, may_be_edited: bool = True, prepare: Prepare = bool
+    ) -> Generator[MicroBatch, None, None]:
         """This rank's share. Between its yields, each one's `.grad` is taken into the sum."""
-        context, inspector = self.context, self.inspector
+        context = self.context
         with (
             self._others_frozen(),
             self.effects.recording(),
             context.stock_layers.recomputing_alike(),
         ):
             self.clear()
-            if inspector:
+            for inspector in self.inspectors:
+                inspector.open(self.position)
+            prepare()
+            for inspector in self.inspectors:
                 yield from self._besides_the_sum(inspector.before_share())
+            if self.halts:
+                return
             yield from self.share(may_be_edited)
-            if inspector:
+            for inspector in self.inspectors:
                 yield from self._besides_the_sum(inspector.after_share())
             self._pooled = self.pool_reports()
             # A rank whose micro-batches did not need a shared tensor still needs its update.
@@ -140,7 +158,7 @@ class Phase:
     def backward(self, micro: MicroBatch, loss: Loss | None, retain_graph: bool = False) -> None:
         self.gradients.require_none_unscaled()
         with self._without_autocast():
-            total = micro._total_of(loss, lambda term: f"{self.name}/{term}" if self.name else term)
+            total = micro._total_of(loss, self.name_of)
             if total.requires_grad:
                 if self.context.settings.precision != "fp32" and not is_tracing():
                     # torch 2.9 would give a reentrant checkpoint cached casts without gradients.
@@ -148,6 +166,9 @@ class Phase:
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
                 self._with_loss_scale(total).backward(retain_graph=retain_graph)
         self.gradients.after_backward()
+
+    def name_of(self, term: str) -> str:
+        return f"{self.name}/{term}" if self.name else term
 
     def differentiate(self, work: Work, micro: MicroBatch) -> None:
         with torch.set_grad_enabled(bool(self.optimizers)):
@@ -160,6 +181,8 @@ class Phase:
         self.gradients.clear()
         self.effects.take_unfiled()
         self.context.stock_layers.rewind()
+        for inspector in self.inspectors:
+            inspector.rewind(micro)
         micro._logged, micro._losses = [], {}
         reseed(self.context.world.device, *self.position, micro.index)
 
@@ -168,6 +191,8 @@ class Phase:
 
     def sum_up(self, weight: float = 1.0) -> None:
         """Leaves the global batch's gradient in `.grad`."""
+        if self.halts:
+            return
         context, pooled = self.context, self._pooled
         count, weights = context.settings.micro_batches, pooled.rows.pop(WEIGHT, None)
         total = count if weights is None else count - len(weights) + weights.sum()
@@ -175,8 +200,11 @@ class Phase:
         self._summaries = self._summarize(pooled, largest, self.gradient_norm())
         self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
         self._norm = self._summaries.pop(_NORM)
-        pooled.rows.pop(CHANGED, None)
-        self.must_repeat = not self.learn(bool(self._summaries.pop(CHANGED, 0)))
+        marks = {key: pooled.rows.pop(key) for key in list(pooled.rows) if key.startswith(MARK)}
+        self.marks = {key: self._summaries.get(key, 0.0) for key in marks}
+        self.must_repeat = not self.learn(bool(self.marks.get(CHANGED)))
+        for inspector in self.inspectors:
+            inspector.review(marks, self.marks, self._norm)
         context.world.require_intact()
 
     def hand_out(self) -> bool:
@@ -185,11 +213,13 @@ class Phase:
         reseed(self.context.world.device, *self.position, "commit")
         if is_among(progress.step + 1, self.context.settings.skip_steps):
             self.loss, progress.skipped_updates = math.nan, progress.skipped_updates + 1
+            self._show_the_scaler_an_overflow()
             return False
         if culprits := [key for key, value in self._summaries.items() if not math.isfinite(value)]:
             self.clear()
             losses = [key.removeprefix(LOGGED) for key in culprits if key.startswith(LOGGED)]
             self.health.note_skip(", ".join(losses or culprits[:3]), self.scaled)
+            self._show_the_scaler_an_overflow()
             return False
         doing(f"updating after {self.label}")
         if progress.without_gradient:
@@ -214,6 +244,8 @@ class Phase:
     def commit(self) -> None:
         """Apply what the micro-batches reported."""
         progress = self.context.progress
+        for inspector in self.inspectors:
+            inspector.commit()
         for address in sorted(self.effects.updates):
             for update in self.effects.updates[address]:
                 update()
@@ -236,7 +268,7 @@ class Phase:
                 micro, is_last = self.begin_micro_batch(index, data), count == len(self.data)
                 with (
                     self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
-                    self._computing(micro),
+                    self.computing(micro),
                 ):
                     yield micro
                 # In no variable, which would keep them during the next micro-batch.
@@ -248,7 +280,7 @@ class Phase:
 
     def _besides_the_sum(self, extras: Extras) -> Iterator[MicroBatch]:
         for index, data in extras:
-            with self._computing(micro := self.begin_micro_batch(index, data)):
+            with self.computing(micro := self.begin_micro_batch(index, data)):
                 yield micro
             self.take_gradients(micro)
             self.effects.take_unfiled()
@@ -256,22 +288,28 @@ class Phase:
     def begin_micro_batch(self, index: int, data: Any) -> MicroBatch:
         self.context.world.require_intact()
         doing(f"computing {self.label}, micro-batch {index}")
-        return MicroBatch(index, self.context.settings.micro_batch, data, self.effects)
+        size = self.context.settings.micro_batch
+        if isinstance(data, Short):
+            return MicroBatch(index, data.size, data.data, self.effects, data.size / size)
+        return MicroBatch(index, size, data, self.effects)
 
     @contextmanager
-    def _computing(self, micro: MicroBatch) -> Iterator[None]:
-        with self.context.stock_layers.reporting(), self.context.autocast():
-            reseed(self.device, *self.position, micro.index)
-            if self.inspector:
-                self.inspector.begin(micro)
-            yield
+    def computing(self, micro: MicroBatch) -> Iterator[None]:
+        with ExitStack() as around:
+            for inspector in self.inspectors:
+                around.enter_context(inspector.computing(micro))
+            with self.context.stock_layers.reporting(), self.context.autocast():
+                reseed(self.device, *self.position, micro.index)
+                for inspector in () if micro._is_draft else self.inspectors:
+                    inspector.begin(micro)
+                yield
 
     def take_gradients(self, micro: MicroBatch) -> Gradients:
         """Removes from `.grad` those of a micro-batch that has been computed."""
         gradients = self.gradients.take()
-        if self.inspector:
-            self.inspector.see(gradients)
-            self.inspector.end(micro, self.effects.unfiled)
+        for inspector in self.inspectors:
+            inspector.see(gradients)
+            inspector.end(micro, self.effects.unfiled)
         return gradients
 
     def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients:
@@ -316,6 +354,13 @@ class Phase:
     def learn(self, has_changed: bool) -> bool:
         """Learns from how the sum went. Returns False if the phase must be computed again."""
         return self.overlap.learn(self._layout, has_changed)
+
+    def _show_the_scaler_an_overflow(self) -> None:
+        """A program's own GradScaler expects gradients, and skips the update if one is infinite."""
+        for optimizer in self.optimizers if self.own_scaler else ():
+            held = (p for group in optimizer.param_groups for p in group["params"])
+            if (parameter := next((p for p in held if p.requires_grad), None)) is not None:
+                parameter.grad = torch.full_like(parameter, math.inf)
 
     def _with_loss_scale(self, loss: Tensor) -> Tensor:
         if not self.scaled:

@@ -50,7 +50,7 @@ def _measure(span: Span, dataset_size: int) -> tuple[int, bool]:
 def _known(dataset_size: int) -> int:
     if not dataset_size:
         raise Refusal(
-            "The stream has no length, so there are no epochs to count.",
-            "Count in steps or kimg, or pass anyrank.Stream(dataset, length=N).",
+            "The data has no length, so there are no epochs to count.",
+            "Count in steps or kimg, or give a stream as anyrank.Stream(dataset, length=N).",
         )
     return dataset_size

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,12 +22,21 @@ from common.step.schedule import Schedule
 from common.step.seeds import reseed
 from common.torch_internals import is_profiling
 
+Embed = Callable[[Any], Tensor | Sequence[Tensor]]
+# Computes a phase from `embed` and a loss over the global batch, and returns a check of that.
+ComputeWhole = Callable[..., Callable[[], None]]
+
 
 class StepHost(Protocol):
     """What a step asks of the loop that it belongs to."""
 
-    def inspector(self, step: "Step", phase: str, batch: int, share: Share) -> Inspector | None:
-        """What is to look at each micro-batch of a phase, if anything."""
+    compute_whole: ComputeWhole | None
+
+    def inspectors(self, step: "Step", phase: str, batch: int, share: Share) -> list[Inspector]:
+        """What is to look at each micro-batch of a phase."""
+
+    def halt(self) -> NoReturn:
+        """Ends the attempt in a step that was only begun for an inspector."""
 
     def reread(self, used: dict[int, Share], wanted: Sequence[int]) -> Sequence[Share]:
         """This rank's shares of the `wanted` batches, for a phase that is done again."""
@@ -108,30 +117,50 @@ class Step:
 
         It yields this rank's share of the data. Afterwards `.grad` is the global batch's mean.
         """
-        state_names = self._context.names
-        if name is None:
-            name = "+".join(state_names.part_names.get(id(o), type(o).__name__) for o in optimizers)
-        chosen = optimizers or state_names.optimizers
-        # Without any optimiser, the loop updates the parameters by hand.
-        everything = None if chosen else {path: p for p, path in state_names.parameters.items()}
-        with self._phase(name, batch, chosen, everything) as tries:
+        with self._phase_for(optimizers, name, batch) as tries:
             for phase, joint_work in tries:
                 with joint_work, closing(phase.micro_batches()) as share:
                     for self._micro in share:
-                        for _ in self._runner.tries(phase, self._micro):
+                        for _ in self._runner.tries(phase, self._micro) if self._micro.size else ():
                             yield self._micro.data
                     self._micro = None
                     phase.sum_up()
-            self.skipped = not phase.hand_out()
-            if not self.skipped:
-                phase.commit()
+            self._hand_out(phase)
 
-    def backward(self, loss: Loss, weight: float | Tensor = 1, retain_graph: bool = False) -> None:
+    def backward_whole(
+        self,
+        embed: Embed,
+        loss: Callable[..., Loss],
+        *optimizers: Optimizer,
+        name: str | None = None,
+        batch: int = 0,
+    ) -> None:
+        """One phase, in place of a loop over `micro_batches`, for a loss that couples samples.
+
+        `embed` gives a tensor, or a tuple of them, with a row for each sample of a micro-batch.
+        `loss` gets the global batch's rows, as one argument for each of those tensors.
+        """
+        compute = self._host.compute_whole if self._host else None
+        assert compute, "this step belongs to no run"
+        with self._phase_for(optimizers, name, batch) as tries:
+            for phase, joint_work in tries:
+                with joint_work:
+                    check = compute(phase, embed, loss, partial(setattr, self, "_micro"))
+            self._micro = None
+            check()
+            self._hand_out(phase)
+
+    def backward(
+        self, loss: Loss, weight: float | Tensor | None = None, retain_graph: bool = False
+    ) -> None:
         """Log and differentiate this micro-batch's mean loss, or a dictionary of terms.
 
         With a `weight`, such as a count of tokens, the global batch's mean is weighted.
         """
-        micro, weight = self.micro, float(weight)
+        micro = self.micro
+        weight = (
+            micro.size / self._context.settings.micro_batch if weight is None else float(weight)
+        )
         if micro._losses and weight != micro.weight:
             raise Failure(
                 f"One micro-batch was given the weights {micro.weight:g} and {weight:g}.",
@@ -215,6 +244,22 @@ class Step:
         self.asked[interval] = self._schedule.is_due_next(interval, self.index, self.samples_seen)
         return self.asked[interval]
 
+    def _phase_for(
+        self, optimizers: Sequence[Optimizer], name: str | None, batch: int
+    ) -> AbstractContextManager[Iterator[tuple[Phase, Round]]]:
+        state_names = self._context.names
+        if name is None:
+            name = "+".join(state_names.part_names.get(id(o), type(o).__name__) for o in optimizers)
+        chosen = optimizers or state_names.optimizers
+        # Without any optimiser, the loop updates the parameters by hand.
+        everything = None if chosen else {path: p for p, path in state_names.parameters.items()}
+        return self._phase(name, batch, chosen, everything)
+
+    def _hand_out(self, phase: Phase) -> None:
+        self.skipped = not phase.hand_out()
+        if not self.skipped:
+            phase.commit()
+
     def _run(
         self,
         name: str,
@@ -239,8 +284,8 @@ class Step:
         optimizers: Sequence[Optimizer],
         parameters: Mapping[str, Tensor] | None = None,
     ) -> Iterator[Iterator[tuple[Phase, Round]]]:
-        """Gives the tries at one phase. There are several if ranks are lost in it, or if
-        its sum was begun too early.
+        """Gives the tries at one phase. There are several if ranks are lost in it, if
+        its sum was begun too early, or if an inspector wants another.
         """
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
@@ -254,15 +299,20 @@ class Step:
             while True:
                 self._refresh(batch, self._open is not None, spare)
                 data, self._micro = self._batches[batch], None
-                inspector = host.inspector(self, name, batch, data) if host else None
+                inspectors = host.inspectors(self, name, batch, data) if host else []
                 self._open = self._new_phase(
-                    context, name, repeat, data, optimizers, parameters, inspector
+                    context, name, repeat, data, optimizers, parameters, inspectors
                 )
                 # Reading it again would undo what earlier phases have done to it.
-                is_at_risk = batch in self.batches_summed and self._open.overlap.may_act
+                may_repeat = self._open.overlap.may_act or any(i.may_repeat for i in inspectors)
+                is_at_risk = batch in self.batches_summed and may_repeat
                 spare = copy_of(data) if is_at_risk else None
                 yield self._open, (joint_work := context.world.rounds.round())
-                if joint_work.votes is not None and not self._open.must_repeat:
+                if joint_work.votes is None:
+                    continue
+                if host and self._open.halts:
+                    host.halt()
+                if not (self._open.must_repeat or any(i.wants_repeat() for i in inspectors)):
                     self.batches_summed.add(batch)
                     return
 

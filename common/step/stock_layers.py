@@ -29,6 +29,14 @@ class StockLayers:
             if before:
                 report(self.commit, self._changes_since(before))
 
+    @contextmanager
+    def reporting_once(self) -> Iterator[None]:
+        """Within that, round work on the global batch, whose change is not one of several."""
+        with self.unchanged() as before:
+            yield
+            if before:
+                report(self.commit_once, self._changes_since(before))
+
     def rewind(self) -> None:
         _write(self._buffers(), self._at_start)
 
@@ -81,6 +89,9 @@ class StockLayers:
         ):
             change = rows.mean(0) if buffer.is_floating_point() else rows.amax(0)
             buffer += change.view_as(buffer).to(buffer)
+
+    def commit_once(self, changes: Tensor) -> None:
+        self.commit(changes)
 
     def _changes_since(self, before: list[Tensor]) -> Tensor:
         pairs, device = zip(self._buffers(), before, strict=True), before[0].device

@@ -1,8 +1,11 @@
 """A Trainer's way through the engine. A script's `Run` makes the same calls."""
 
+import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from common.compile.setup import require_repeatable
 from common.data.data_loaders import training_data
@@ -10,7 +13,7 @@ from common.data.dataset import Dataset
 from common.diagnostics.lint import TrainerLint
 from common.distributed.activity import long_work, watched_work
 from common.engine.attempt import Attempt
-from common.engine.loop import Features
+from common.engine.features import Features
 from common.engine.plan import Plan
 from common.engine.program import Definition, Program
 from common.engine.run_writer import RunWriter
@@ -20,13 +23,23 @@ from common.extras import import_quickly
 from common.settings.flags import Request
 from common.settings.run import RunSettings
 from common.sharding.sharding import Sharding
+from common.state.generators import is_generator
 from common.state.state import State
 from common.step.kernels import configure_kernels
 from common.step.seeds import reseed, seeded
 from common.training import wiring
+from common.training.arguments import digests_of_code
 from common.training.discovery import module_of
 from common.training.fine_tuning import source_for, take_from
 from common.training.trainer import AnyTrainer
+
+
+class _Halt(BaseException):
+    """It leaves a step, past any `except Exception` of the trainer's."""
+
+
+def _halt() -> NoReturn:
+    raise _Halt
 
 
 def launch(kind: type[AnyTrainer], request: Request) -> int:
@@ -34,9 +47,10 @@ def launch(kind: type[AnyTrainer], request: Request) -> int:
     try:
         built = BuiltTrainer(kind, attempt.start(lambda: plan_for(kind, request)))
         loop = attempt.begin(built.session, built.features)
-        while step := loop.next_step():
-            built.trainer.step(step)
-            loop.finish_step()
+        with suppress(_Halt):
+            while step := loop.next_step():
+                built.trainer.step(step)
+                loop.finish_step()
         outcome = attempt.finish(loop.conclude())
     except (Exception, SystemExit) as error:
         return attempt.end_with(error)
@@ -87,8 +101,15 @@ class BuiltTrainer:
         trainer, session = self.trainer, self.session
         variant = trainer.trace_variant if trainer.is_traceable() else None
         runner = wiring.runner_for(session, writer, trainer.methods_to_compile, variant)
+        scope = vars(sys.modules.get(type(trainer).__module__, sys))
+        variables = {"self": trainer} | {k: v for k, v in scope.items() if is_generator(v)}
         features = wiring.features_for(
-            session, writer, self._sharding, runner, lambda: [TrainerLint(session, trainer)]
+            session,
+            writer,
+            self._sharding,
+            runner,
+            lambda: [TrainerLint(session, trainer)],
+            variables,
         )
         return replace(features, score=self._score)
 
@@ -120,5 +141,7 @@ def _program_of(trainer: AnyTrainer, settings: RunSettings) -> Program:
         autocasts=trainer.autocasts,
         shows_kimg=trainer.shows_kimg,
         preview=trainer.preview,
+        code=digests_of_code(),
+        halt=_halt,
         flags_to_sample=flags if trainer.can_sample() else None,
     )

@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from common.distributed.signals import STOP_SIGNALS, stop_request
 from common.errors import ExitStatus, ExplainedError
@@ -27,14 +28,23 @@ class ProcessHooks:
         self._on_uncaught = on_uncaught
         self._on_exit = on_exit
         self._excepthook = sys.excepthook
-        self._handlers = {}
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-            stop_request.listen()
+        self._handlers: dict[signal.Signals, Any] = {}
+        self._is_at_a_prompt = False
+        self.take_signals()
         self.take_exceptions()
         atexit.register(self._at_exit, os.getpid())
         # A child of multiprocessing runs neither of those, and would wait for the data's readers.
         self._finalizer = Finalize(None, self._at_exit, (os.getpid(),), exitpriority=100)
+
+    def take_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+            stop_request.listen(spares_the_process=self._is_at_a_prompt)
+
+    def leave_to_the_prompt(self) -> None:
+        """A mistyped line or an interrupt there ends nothing."""
+        self._is_at_a_prompt, sys.excepthook = True, self._excepthook
+        self.restore_signals()
 
     def take_exceptions(self) -> None:
         sys.excepthook = self._at_uncaught
@@ -43,6 +53,8 @@ class ProcessHooks:
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if stop_request.handles_with(handler) else handler)
         self._handlers = {}
+        if self._is_at_a_prompt:
+            stop_request.forget()
 
     def remove(self) -> None:
         sys.excepthook = self._excepthook

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
@@ -17,34 +17,45 @@ from common.data.data_loaders import training_data
 from common.data.dataset import Dataset
 from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
-from common.engine.attempt import Attempt
-from common.engine.loop import Features, Loop
+from common.engine.attempt import Attempt, own_placement
+from common.engine.features import Features
+from common.engine.loop import Loop
 from common.engine.previews import aside
 from common.engine.program import Program
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
-from common.engine.start import load_checkpoint
-from common.errors import ExitStatus, ExplainedError, Interrupted, PeerLost, Refusal, is_transient
+from common.engine.start import load_attributes, load_checkpoint
+from common.errors import (
+    ExitStatus,
+    ExplainedError,
+    Failure,
+    Interrupted,
+    PeerLost,
+    Refusal,
+    is_transient,
+)
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.remote.folder import RemoteFolder
 from common.runs.scores import Goal
 from common.settings.flags import FLAGS_VARIABLE
-from common.sharding.sharding import Blocks, Sharding
+from common.sharding.sharding import Blocks
 from common.state.parts import Stateful
 from common.state.state import State
 from common.step.kernels import configure_kernels
 from common.step.seeds import reseed
 from common.step.step import Step
 from common.training import command, dry_run, wiring
-from common.training.arguments import digest_of_arguments
-from common.training.epochs import Epoch, epochs_of
+from common.training.arguments import digest_of_arguments, digests_of_code
+from common.training.epochs import Epoch, EpochHost, epochs_of
 from common.training.evaluation import Evaluations, explained_to_all
-from common.training.fine_tuning import source_for, take_from
 from common.training.held_loop import HeldLoop, left_by_an_exception
 from common.training.loop_exit import Consumer, LoopExit, is_begun_by_a_for, loop_exit_kind
+from common.training.notebook import Carried, RunEnded, ending_for, is_interactive
 from common.training.process import ProcessHooks, finish_again_at_exit, flush_files_in
-from common.training.script import ScriptPlan, require_name
+from common.training.script import ScriptPlan
+from common.training.tracking import Tracking
 from common.training.validation import Measure, means_over
+from common.walking import callers_variables
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -70,10 +81,16 @@ class Run:
         if isinstance(request, int):
             sys.exit(request)
         own_folder = None if run_dir is None else Path(run_dir).expanduser()
-        make_plan = partial(ScriptPlan, settings, request, own_folder)
+        self._make_plan = partial(ScriptPlan, settings, request, run_dir=own_folder)
         if request.dry_run or request.list_settings:
-            sys.exit(dry_run.describe(make_plan))
+            sys.exit(dry_run.describe(self._make_plan))
+        self._is_interactive = is_interactive() and own_placement().world_size == 1
+        self._carried: Carried | None = None
+        self._open()
+        reseed(self.device, self.settings.seed, "initial state")
 
+    def _open(self) -> None:
+        """Begins an attempt. Only in a notebook does a Run have several."""
         self._loop: Loop | None = None
         self._outcome: Outcome | None = None
         self._held: HeldLoop | None = None
@@ -83,24 +100,45 @@ class Run:
         self._attempt = Attempt(wiring.mirrors_for)
         Run._current, self._hooks = self, ProcessHooks(self._on_uncaught, self.close)
         with self._ending_on_errors():
-            self._start = start = self._attempt.start(make_plan)
-            self._source = source_for(start)
+            self._start = start = self._attempt.start(self._make_plan)
+            self._tracking = Tracking(start)
             with activity.long_work("choosing kernels"):
                 configure_kernels(start.resolved.settings, start.world)
-        # torch has wrapped ours in a hook that holds back stderr, which an exit would then lose.
-        self._hooks.take_exceptions()
         self.world, self.settings = start.world, start.resolved.settings
         self.device = self.world.device
         self.is_main = self.world.is_main
         self.folder = start.plan.folder.path
         finish_again_at_exit(self.folder, ())
-        self._sharding = Sharding(self.world, self.settings)
-        digest = self._sharding.digest_of
-        self._state = State(None, {}, self.device, self.settings.save_frozen, digest)
         # Loading models and data may take long.
         activity.doing("setting up in the script")
         activity.current.long = activity.current.watched = True
-        reseed(self.device, self.settings.seed, "initial state")
+        if self._is_interactive:
+            # A person is there to tell a hang, and to interrupt the cells before the loop.
+            self._attempt.watchdog.close()
+            self._hooks.leave_to_the_prompt()
+            self._make_plan = partial(self._make_plan, run_dir=Path(start.plan.folder.name))
+        else:
+            # torch has wrapped ours in a hook that holds back stderr, which an exit would lose.
+            self._hooks.take_exceptions()
+
+    def _open_again(self, with_what_is_tracked: bool) -> None:
+        """For a notebook's cell that is run again."""
+        tracking = self._tracking
+        if Run._current:
+            with suppress(RunEnded):
+                Run._current.close()
+        self._open()
+        with self._ending_on_errors():
+            if not with_what_is_tracked:
+                self._carried = None
+            elif self._carried:
+                self._carried.into(self._tracking)
+            else:
+                self._tracking.adopt(tracking.state, restores=True)
+
+    @property
+    def _state(self) -> State:
+        return self._tracking.state
 
     def shard(self, model: M | Callable[[], M], blocks: Blocks = ()) -> M:
         """Leave each rank a slice of the model, on its device. Make the optimiser afterwards.
@@ -114,36 +152,54 @@ class Run:
                 isinstance(model, nn.Module) and any(p in known for p in model.parameters())
             ):
                 raise Refusal("run.shard() was called after run.track().", "Shard first.")
-            return self.world.together(lambda: self._sharding.shard(model, blocks))
+            return self.world.together(lambda: self._tracking.sharding.shard(model, blocks))
 
     def track(self, **objects: Stateful) -> None:
         """Have these saved in every checkpoint. On a resume they are restored here."""
+        is_repeated = self._loop or Run._current is not self or objects.keys() & self._state.parts
+        if self._is_interactive and is_repeated:
+            self._open_again(with_what_is_tracked=False)
         with self._ending_on_errors():
             self.world.together(lambda: self._track(objects))
 
-    def steps(self, data: object) -> "Steps":
-        """The steps that are left. On a signal, the program saves and exits between two of them."""
+    def steps(self, data: object = None) -> "Steps":
+        """The steps that are left. On a signal, the program saves and exits between two of them.
+
+        Without `data`, each micro-batch is None, and the loop makes its own.
+        """
+        if self._is_interactive and (self._loop or Run._current is not self):
+            self._open_again(with_what_is_tracked=True)
         with self._ending_on_errors():
             if self._loop:
                 raise _second_loop()
             dataset = self.world.together(lambda: self._checked(data))
+            self._tracking.restore_again("after run.track()")
             program = Program(
                 self._start.plan.definition.name,
                 self.settings,
                 dataset,
                 lambda: self._state.parts,
                 arguments=digest_of_arguments(),
+                code=digests_of_code(),
+                # In a notebook the objects live on, so no step may be begun in vain.
+                halt=None if self._is_interactive else self._halt,
                 restores_later=True,
             )
-            origin = self._source.origin.absolute() if self._source else None
+            origin = source.origin.absolute() if (source := self._tracking.source) else None
             session = self._start.session(program, self._state, origin)
+            if self._is_interactive:
+                self._carried = self._carried or Carried(self._tracking)
+                self._carried.step = None
             self._loop = self._attempt.begin(session, partial(self._features, session))
         return Steps(self, self._loop)
 
     def epochs(self, data: object, start: int = 0) -> Iterator[Epoch]:
         """In place of `steps`: the epochs that are left, numbered from `start`."""
         steps, note_exception = iter(self.steps(data)), partial(setattr, self, "_has_raised", True)
-        return epochs_of(steps, start, lambda: self._outcome is not None, note_exception)
+        assert self._loop
+        restore = partial(self._restore_after_the_top_of_an_epoch, self._loop.session)
+        host = EpochHost(self._loop.session, lambda: bool(self._outcome), note_exception, restore)
+        return epochs_of(steps, start, host)
 
     def evaluate(
         self,
@@ -163,8 +219,11 @@ class Run:
         step = loop.step if loop else None
         timed = loop.reporter.timing.spent_on("other") if loop and step else nullcontext()
         with self._ending_on_errors(), aside(self._state, self.settings.seed, "preview", 0), timed:
-            if step:
+            if loop and step:
                 step.require_whole()
+                if loop.is_glimpsing:
+                    loop.halt()  # There is no time for it.
+            self._require_all_ranks()
             # Unless the step before is saved, this one must end for anything to be kept.
             must_go_on = bool(loop and step) and self._would_lose_steps()
             try:
@@ -228,7 +287,11 @@ class Run:
                 "run.restore() belongs after the loop.",
                 "To end the loop, call run.finish() first. To resume, use --checkpoint.",
             )
-        load_checkpoint(self._state, self._start.plan.folder.checkpoints.choose(str(which)), None)
+        checkpoint = self._start.plan.folder.checkpoints.choose(str(which))
+        load_checkpoint(self._state, checkpoint, None)
+        load_attributes(self._state, checkpoint, modes=False)
+        if self._carried:
+            self._carried.step = None
 
     def close(self) -> None:
         """Leave the folder and the other ranks. The end of the program does this too."""
@@ -241,7 +304,7 @@ class Run:
             self._attempt.withdraw()
             return
         is_finished = self._outcome.state == "finished"
-        if (sharded := self._sharding.models) and is_finished:
+        if (sharded := self._tracking.sharding.models) and is_finished:
             sharded.close()
         is_remote = isinstance(self._start.plan.folder, RemoteFolder)
         if is_remote:
@@ -270,7 +333,9 @@ class Run:
         parts, evaluations = self._state.parts.values(), Evaluations(session)
         runner = wiring.runner_for(session, writer, lambda: forward_methods(parts))
         features = wiring.features_for(
-            session, writer, self._sharding, runner, lambda: [ScriptLint(session), evaluations]
+            *(session, writer, self._tracking.sharding, runner),
+            lambda: [ScriptLint(session), evaluations],
+            callers_variables(),
         )
         self._evaluations = None if features.is_rehearsal else evaluations
         return features
@@ -285,24 +350,40 @@ class Run:
     def _track(self, objects: dict[str, Stateful]) -> None:
         if self._loop:
             raise Refusal("run.track() was called after run.steps().", "Track everything before.")
-        # A compiled wrapper would put a prefix on every key.
-        parts = {name: getattr(held, "_orig_mod", held) for name, held in objects.items()}
-        for name in parts:
-            require_name(name)
-            if name in self._state.parts:
-                raise Refusal(
-                    f"'{name}' is tracked already.", "Give each object a name of its own."
-                )
-        self._state.add(parts)
-        self._sharding.require_usable(self._state.names)
-        self._start.restore(self._state, list(parts))
-        if self._source and parts.keys() & self._state.weights().keys():
-            take_from(self._state, self._source.tensors, self._source.origin, list(parts))
+        self._tracking.track(objects)
+
+    def _restore_after_the_top_of_an_epoch(self, session: Session) -> None:
+        if session.progress.step == session.first_step:
+            with self._ending_on_errors():
+                self._tracking.restore_again("at the top of an epoch that had begun already")
+
+    def _require_all_ranks(self) -> None:
+        def require() -> None:
+            if not self.world.are_all_here():
+                raise failure
+
+        failure = Failure(
+            "run.evaluate() was called on only some ranks.",
+            "It shares the work between them, so call it on all, and not under `if run.is_main`.",
+        )
+        try:
+            self.world.retry_on_peer_loss(require)
+        except PeerLost:
+            if self._outcome:
+                raise failure from None  # The others have gone on to their exit.
+            raise
+
+    def _halt(self) -> NoReturn:
+        assert self._loop
+        with self._ending_on_errors():
+            self._conclude(self._loop)
+        raise AssertionError("an attempt that is stopping has not ended")
 
     def _steps(self, loop: Loop, is_begun_by_a_for: bool) -> Generator[Step, None, None]:
         activity.current.long = activity.current.watched = False
-        is_closing = False
-        with self._ending_on_errors(in_finalizer=lambda: is_closing):
+        if self._is_interactive:
+            self._hooks.take_signals()  # A kernel has put its own back since the last cell.
+        with self._ending_on_errors():
             if self._outcome or loop.step:
                 raise _second_loop()
             self._watch_if_held(loop, Consumer(), is_begun_by_a_for)
@@ -312,11 +393,15 @@ class Run:
                 try:
                     yield step
                 except GeneratorExit:
-                    is_closing = True
-                    self._on_closed(loop)
+                    # In a notebook these end a cell, which is over already.
+                    endings = (RunEnded, KeyboardInterrupt) if self._is_interactive else ()
+                    with suppress(*endings), self._ending_on_errors(in_finalizer=True):
+                        self._on_closed(loop)
                     return
                 if self._outcome:
                     return  # The script has called finish().
+                if loop.is_glimpsing and Run._current is not self:
+                    sys.exit(ExitStatus.STOPPED)  # A bare `except` has caught the first exit.
                 if self._has_raised:
                     raise left_by_an_exception(step.index + 1)
                 self._finish_step(loop)
@@ -339,6 +424,8 @@ class Run:
         # The script goes on, and its end decides what is saved and said.
         self._has_raised = kind is LoopExit.EXCEPTION
         activity.current.long = self.world.size == 1
+        if self._is_interactive:
+            self._end(left_by_an_exception(loop.session.progress.step + 1), at_once=True)
 
     def _end_the_open_loop(self) -> None:
         loop = self._loop
@@ -363,7 +450,9 @@ class Run:
         self._conclude(loop, in_finalizer)
 
     def _conclude(self, loop: Loop, in_finalizer: bool = False) -> None:
-        outcome = self._attempt.finish(loop.conclude())
+        outcome, self._state.is_training = self._attempt.finish(loop.conclude()), False
+        if self._carried:
+            self._carried.step = outcome.step
         if outcome.reason == _UNSURE:
             # The run can go on later, but the script is past its loop and ends by itself.
             outcome = outcome.model_copy(update={"state": "finished"})
@@ -376,16 +465,16 @@ class Run:
         self._forget_the_loop()
 
     @contextmanager
-    def _ending_on_errors(self, in_finalizer: Callable[[], bool] = bool) -> Iterator[None]:
+    def _ending_on_errors(self, in_finalizer: bool = False) -> Iterator[None]:
         try:
             yield
         except (ExplainedError, Interrupted, PeerLost) as error:
             if self._outcome or Run._current is not self:
                 raise
-            self._end(error, at_once=in_finalizer())
+            self._end(error, at_once=in_finalizer)
         except Exception as error:
             # Python would ignore it there, and the script would go on as if it had been saved.
-            if in_finalizer():
+            if in_finalizer and Run._current is self:
                 self._end(error, at_once=True)
             raise
 
@@ -396,6 +485,8 @@ class Run:
         self._exit(self._attempt.end_with(error), at_once)
 
     def _exit(self, status: int, at_once: bool = False) -> NoReturn:
+        if self._is_interactive:
+            raise ending_for(status)
         # A normal exit would wait for threads that may be stuck in a broken collective.
         if at_once or (status == ExitStatus.FAILED and self._attempt.placement.world_size > 1):
             command.exit_at_once(status)
@@ -446,5 +537,7 @@ class Steps:
 def _second_loop() -> Refusal:
     return Refusal(
         "A run has one loop.",
-        "For a loop in each epoch, write `for epoch in run.epochs(data)` round `epoch.steps()`.",
+        "For a loop in each epoch, write `for epoch in run.epochs(data)` round `epoch.steps()`. "
+        "For a stage with other data or another batch, make another anyrank.Run, and track the "
+        "same objects.",
     )

@@ -14,7 +14,6 @@ from typing_extensions import Self
 from common.compile.setup import require_repeatable
 from common.engine.plan import Plan, folder_for
 from common.engine.program import Definition
-from common.errors import Refusal
 from common.runs.folder import numbered
 from common.settings import layers
 from common.settings.flags import Request
@@ -97,8 +96,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def require_name(name: str) -> None:
-    if not name.isidentifier():
-        raise Refusal(f"'{name}' cannot be the name of a checkpoint's file.", "Use a Python name.")

@@ -13,7 +13,8 @@ from common.data.dataset import Dataset
 from common.distributed.world import World
 from common.settings.run import RunSettings
 from common.sharding.sharding import Blocks, shard_for_trainer
-from common.state.parts import Stateful, has_state_dict
+from common.state.nested import has_state_dict
+from common.state.parts import Stateful
 from common.step.step import Step
 from common.training.trainer_roles import Configured, Importing, Sampled, Scored
 from common.training.validation import Measure, means_over

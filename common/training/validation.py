@@ -15,7 +15,7 @@ from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
-from common.step.batches import to_device
+from common.step.batches import Short, to_device
 from common.step.context import autocast_for
 from common.step.seeds import seed_for, seeded
 
@@ -46,7 +46,12 @@ def means_over(
     def sums_of(chunk: range) -> dict[str, tuple[float, int]]:
         position = (settings.seed, "evaluation", chunk.start)
         with around_chunk():
-            batch = dataset.read(np.array(chunk), np.random.default_rng(seed_for(*position)))
+            rng = np.random.default_rng(seed_for(*position))
+            batch = dataset.read_micro_batch(np.array(chunk), rng)
+            if isinstance(batch, Short):
+                if not batch.size:
+                    return {}
+                batch = batch.data
             with seeded(world.device, *position), autocast_for(settings.precision, world.device):
                 values = measure(to_device(batch, world.device))
         _require_rows(values)

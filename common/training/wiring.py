@@ -1,9 +1,12 @@
 """Connects the features to the engine. A new one needs a line here, and none in the core."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
+from common.checks.hidden_state import HiddenState
+from common.checks.inner_loop import InnerLoop
+from common.checks.witness import Witnesses
 from common.compile.modules import Method, ModuleCompiler
 from common.compile.setup import keep_compiled_code
 from common.compile.traced_phases import PhaseTracer
@@ -12,12 +15,13 @@ from common.diagnostics.real_pictures import RealPictures
 from common.diagnostics.replay import Replay
 from common.diagnostics.spot_check import SpotChecks
 from common.distributed.world import World
+from common.engine.features import Features
 from common.engine.hooks import Hook
-from common.engine.loop import Features
 from common.engine.plan import Plan
 from common.engine.run_writer import RunWriter
 from common.engine.session import Session
 from common.engine.strategy import Strategy
+from common.nn.whole_batch import compute_whole
 from common.runs.remote.bucket_mirror import BucketMirror
 from common.runs.remote.folder import RemoteFolder
 from common.runs.remote.mirror import Mirror
@@ -42,19 +46,26 @@ def features_for(
     sharding: Sharding,
     runner: Runner,
     own_hooks: Callable[[], Sequence[Hook]],
+    variables: Mapping[str, object],
 ) -> Features:
-    """`own_hooks` are those that only a trainer has, or only a script."""
+    """`own_hooks` are those that only a trainer has, or only a script. So are `variables`."""
     strategy, folder = _strategy_for(session, sharding), writer.folder
+    inner_loop = InnerLoop(session, variables)
     if plan_file := os.environ.get(REPLAY_VARIABLE):
         plan = ReplayPlan.model_validate_json(Path(plan_file).read_bytes())
-        return Features(strategy, runner, [Replay(session, plan)], is_rehearsal=True)
+        return Features(
+            strategy, runner, [inner_loop, Replay(session, plan)], compute_whole, is_rehearsal=True
+        )
     hooks = [
+        inner_loop,
+        Witnesses(session, writer),
         Profiling(session, folder.profiles),
         SpotChecks(session, writer),
+        HiddenState(session),
         RealPictures(folder.real_pictures if session.world.is_main else None),
         *own_hooks(),
     ]
-    return Features(strategy, runner, hooks)
+    return Features(strategy, runner, hooks, compute_whole)
 
 
 def runner_for(

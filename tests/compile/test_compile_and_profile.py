@@ -91,7 +91,7 @@ class Odd(nn.Module):
             self.forward = lambda x: 2 * self.layers(x)
 
     def forward(self, x):
-        y = self.layers(x.requires_grad_())
+        y = self.layers(x.requires_grad_() if self.kind == "inside" else x)
         if self.kind == "inside" and self.is_penalized:
             return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
         return y

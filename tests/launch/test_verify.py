@@ -1,7 +1,6 @@
 import pytest
 
 from common.runs.folder import RunFolder
-from launch.commands.verify.audit import audit
 from launch.commands.verify.causes import likely_cause
 from launch.commands.verify.comparing import first_difference
 from tests.support.commands import anyrank
@@ -9,23 +8,18 @@ from tests.support.faulty import write_trainer
 
 
 @pytest.mark.parametrize(
-    ("fault", "after_restart", "cause"),
+    ("fault", "repeats_itself", "after_restart", "cause"),
     [
-        ("counts", False, "a forward pass changes seen.value."),
-        ("schedules", True, "self.n changes in a step"),
-        ("hides", True, "self.copies holds modules"),
-        ("seeds", False, "asks for its rank or the number of processes, at "),
-        ("draws", False, "a forward pass changes self.source,"),
-        ("forgets", False, "preview() changes self.model.training"),
-        (None, False, "something depends on the rank"),
+        (None, False, False, "random without a seed"),
+        (None, True, True, "some state is not saved"),
+        ("seeds", True, False, "asks for its rank or the number of processes, at "),
+        (None, True, False, "something depends on the rank"),
     ],
 )
-def test_an_audit_names_the_habit(fault, after_restart, cause, own_folder):
-    write_trainer(own_folder, fault)
-    from mine import MyTrainer
-
-    evidence = audit(MyTrainer, ["--steps=2"])
-    assert cause in likely_cause(evidence, repeats_itself=True, after_restart=after_restart)
+def test_a_likely_cause_is_named(fault, repeats_itself, after_restart, cause, tmp_path):
+    write_trainer(tmp_path, fault)
+    source = str(tmp_path / "mine.py")
+    assert cause in likely_cause(source, repeats_itself=repeats_itself, after_restart=after_restart)
 
 
 def test_the_first_difference_is_found(train, tmp_path):

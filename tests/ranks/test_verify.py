@@ -16,9 +16,8 @@ def test_a_sound_trainer_is_verified(own_folder, processes):
 @pytest.mark.parametrize(
     ("fault", "messages"),
     [
-        ("counts", ["DIFFERENT at step 1", "differs from rank 0 in seen.value", "anyrank.report("]),
-        ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "cause: self.n"]),
-        ("tallies", ["After a restart, self.n is not what it would have been"]),
+        ("counts", ["A micro-batch changes seen.", "Move that line"]),
+        ("schedules", ["DIFFERENT at step 4", "model.1.bias differs by up to", "is not saved"]),
     ],
 )
 def test_a_fault_gets_its_step_tensor_and_cause(fault, messages, own_folder, processes):

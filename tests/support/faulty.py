@@ -11,24 +11,14 @@ STEP = '        step.optimize("denoise"'
 BUILD = "        width = settings.width"
 
 
-PREVIEW = "        clean = torch.stack("
-
-
 # Each fault as what it puts before some lines of the template.
 FAULTS = {
     "counts": {BUILD: "self.seen = torch.zeros(())", LOSS: "self.seen += micro.data.mean()"},
     "schedules": {
-        BUILD: "self.n = 0",
-        STEP: "self.n += 1; self.optimizer.param_groups[0]['lr'] = 0.01 / self.n",
+        BUILD: "globals()['n'] = 0",
+        STEP: "global n; n += 1; self.optimizer.param_groups[0]['lr'] = 0.01 / n",
     },
     "seeds": {LOSS: "import os; torch.manual_seed(int(os.environ.get('RANK', 0)) + micro.index)"},
-    "draws": {
-        BUILD: "self.source = torch.Generator()",
-        LOSS: "torch.rand(1, generator=self.source)",
-    },
-    "tallies": {BUILD: "self.n = 0", STEP: "self.n += 1"},
-    "hides": {BUILD: "self.copies = [nn.Linear(2, 2)]"},
-    "forgets": {PREVIEW: "self.model.eval()"},
 }
 
 

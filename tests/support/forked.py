@@ -26,6 +26,7 @@ _SERVER.set_forkserver_preload(
         "torch._dynamo",
         "torch._inductor.config",
         "common.training.launching",
+        "common.training.run",
         "common.sharding.strategy",
         "common.sharding.models",
     ]

@@ -98,6 +98,17 @@ class Processes:
         command = [*TORCHRUN, f"--nproc_per_node={ranks}", *port, *options, "-m", module, *flags]
         return self.start(*command, **starting)
 
+    def ranks(self, count, *command, env=None):
+        """Runs them to their end without torchrun's agent, and returns all that they said."""
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        meeting |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
+        places = [meeting | dict.fromkeys(["RANK", "LOCAL_RANK"], str(r)) for r in range(count)]
+        started = [
+            self.start(PYTHON, *command, env=(env or {}) | place)
+            for place in (places if count > 1 else [{}])
+        ]
+        return "".join(launched.finish() for launched in started)
+
     def _new_log(self):
         log = self.folder / f"output-{self.mark}-{len(self.launched)}.log"
         log.touch()

@@ -1,6 +1,7 @@
 """anyrank verify"""
 
 import dataclasses
+import inspect
 import itertools
 import math
 import os
@@ -15,27 +16,24 @@ from typer import Argument, Option
 
 from common.distributed.environment import read_placement
 from common.errors import ExitStatus, Failure, Refusal
-from common.runs.folder import RunFolder
 from common.settings.documents import read_document
 from common.settings.flags import parse_flags
 from common.settings.run import RunSettings
-from common.text import some_of
+from launch.commands.verify.causes import likely_cause
 from launch.commands.verify.trials import Trial, Trials
 from launch.flag_words import split_flags, with_flags
 from launch.lookup import require_unhidden, split_trainer, trainer_class
-from launch.sandbox.entering import Unprotected, continue_in_sandbox, forget_changes
+from launch.sandbox.entering import Unprotected, continue_in_sandbox
 from launch.scripts import RUNNER
 from trainers import TRAINERS
 
 if TYPE_CHECKING:
     from common.training.trainer import AnyTrainer
-    from launch.commands.verify.audit import Evidence
     from launch.commands.verify.comparing import Difference
 
 _RANKS = (2, 3)
 _REPLICA_CHECK = "differs from rank 0 in"
 _LOG_LINES = 25
-_AGAIN = "again"
 
 
 def verify(
@@ -69,13 +67,15 @@ def verify(
     print(f"{'1 process':28} the reference", flush=True)
     # An odd step, so that the restart falls inside any interval of two or four.
     halfway = (_last_step(reference) - 1) // 2 | 1
-    evidence = _audited(subject, trials, halfway) if subject else _of_script(target, reference)
+    source = inspect.getfile(subject) if subject else target
+    config = read_document(reference.run.config)
+    _require_micro_batches(RunSettings(batch=config["batch"], micro_batch=config["micro_batch"]))
     omissions = _omissions(reference)
     for ranks in (*_RANKS, None):
         trial = trials.on(ranks) if ranks else trials.restarted(reference, halfway)
         title = f"{ranks} processes" if ranks else f"A restart after step {halfway}"
         omissions += _omissions(trial)
-        if not _matches(title, trial, reference, evidence, trials):
+        if not _matches(title, trial, reference, source, trials):
             print(*(f"Also: {line}\n" for line in dict.fromkeys(omissions)), sep="", end="")
             print(f"The runs and their logs are in {trials.folder}.")
             raise typer.Exit(ExitStatus.FAILED)
@@ -83,13 +83,11 @@ def verify(
         _verify_compiled(
             dataclasses.replace(trials, flags=flags, folder=trials.folder / "compiled"), halfway
         )
+    statuses = filter(None, (run.read_status() for run in reference.runs))
+    for line in [line for status in statuses for line in status.advice]:
+        print(f"Not checked: {line}")
     shutil.rmtree(trials.folder, ignore_errors=True)
-    if lost := evidence.lost_at_a_restart:
-        omissions.append(
-            f"After a restart, {some_of(lost)} is not what it would have been, since no checkpoint "
-            "holds it. Keep it in a tensor, or in an object with state_dict and load_state_dict."
-        )
-    if omissions := list(dict.fromkeys([*evidence.unsaved, *omissions])):
+    if omissions := list(dict.fromkeys(omissions)):
         print("NOT verified: something goes untrained or unsaved.", *omissions, sep="\n  ")
         raise typer.Exit(ExitStatus.FAILED)
     print("Verified: the number of processes and a restart change nothing.")
@@ -113,35 +111,6 @@ def _verify_compiled(trials: Trials, halfway: int) -> None:
                 f"Read it through anyrank.untraced(). The runs are in {trials.folder}.",
             )
         print(f"{title:28} identical", flush=True)
-
-
-def _audited(trainer: "type[AnyTrainer]", trials: Trials, halfway: int) -> "Evidence":
-    """In this process. Attributes that never reach the loss are compared across a restart too."""
-    from launch.commands.verify.audit import audit
-
-    forget_changes()
-    evidence = audit(trainer, trials.flags_for(_AGAIN))
-    if changing := evidence.values_in_a_step:
-        shutil.copytree(trials.folder / _AGAIN, trials.folder / "again-restarted")
-        restarted = audit(trainer, trials.flags_for("again-restarted", f"--checkpoint={halfway}"))
-        ours, theirs = evidence.last_values, restarted.last_values
-        if differing := [name for name in changing if ours.get(name) != theirs.get(name)]:
-            # What differs between any two runs, such as a timer, is no state.
-            forget_changes()
-            third = audit(trainer, trials.flags_for("once-more")).last_values
-            evidence.lost_at_a_restart = [
-                name for name in differing if ours.get(name) == third.get(name)
-            ]
-    return evidence
-
-
-def _of_script(path: str, reference: Trial) -> "Evidence":
-    from launch.commands.verify.audit import Evidence, lines_about_rank
-
-    config = read_document(reference.run.config)
-    _require_micro_batches(RunSettings(batch=config["batch"], micro_batch=config["micro_batch"]))
-    lines = list(lines_about_rank(path))
-    return Evidence(lines_about_rank=lines, unsaved=_omissions(reference), is_of_script=True)
 
 
 def _omissions(trial: Trial) -> list[str]:
@@ -208,10 +177,7 @@ def _finished(trial: Trial) -> Trial:
     )
 
 
-def _matches(
-    title: str, trial: Trial, reference: Trial, evidence: "Evidence", trials: Trials
-) -> bool:
-    from launch.commands.verify.causes import likely_cause
+def _matches(title: str, trial: Trial, reference: Trial, source: str, trials: Trials) -> bool:
     from launch.commands.verify.comparing import first_difference
 
     pairs = zip(trial.runs, reference.runs, strict=False)
@@ -222,10 +188,10 @@ def _matches(
         print(f"{title:28} identical", flush=True)
         return True
     print(f"{title:28} DIFFERENT at step {difference.step if difference else trial.outcome.step}")
-    lines = _describe(difference, evidence.tensors_in_a_pass) if difference else [reason]
-    again = trials.on(1, _AGAIN).run if evidence.is_of_script else RunFolder(trials.folder / _AGAIN)
+    lines = _describe(difference) if difference else [reason]
+    again = trials.on(1, "again").run
     cause = likely_cause(
-        evidence,
+        source,
         repeats_itself=not first_difference(again, reference.run),
         after_restart=trial.run.path.name == "restarted",
     )
@@ -233,10 +199,10 @@ def _matches(
     return False
 
 
-def _describe(difference: "Difference", suspects: list[str]) -> list[str]:
+def _describe(difference: "Difference") -> list[str]:
     lines = []
     if gaps := difference.tensors:
-        first = next((name for name in suspects if name in gaps), next(iter(gaps)))
+        first = next(iter(gaps))
         others = f", and so do {len(gaps) - 1} more tensors" if len(gaps) > 1 else ""
         gap = "in a number or a name" if math.isnan(gaps[first]) else f"by up to {gaps[first]:.3g}"
         lines.append(f"{first} differs {gap}{others}.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from common.runs.folder import RunFolder
 from common.runs.frozen import CHECKSUM
 from common.runs.tensor_files import read_parts, read_records
+from common.state.progress import ATTRIBUTES
 
 _TIMED = "samples_per_second"
 
@@ -55,9 +56,12 @@ def _tensors(run: RunFolder, step: int) -> dict[str, Tensor]:
 
 
 def _values(run: RunFolder, step: int) -> dict[str, object]:
-    """The state that is no tensors."""
-    records = read_records(run.checkpoints.path(step)).items()
-    return {part: record | {"constructed": None, CHECKSUM: None} for part, record in records}
+    """The state that is no tensors. Attributes may be timers, so only their effect counts."""
+    records, ignored = (
+        read_records(run.checkpoints.path(step)),
+        {"constructed": None, CHECKSUM: None},
+    )
+    return {part: record | ignored for part, record in records.items() if part != ATTRIBUTES}
 
 
 def _differ(a: dict[str, Tensor], b: dict[str, Tensor], name: str) -> bool:

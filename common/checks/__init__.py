@@ -1,0 +1,1 @@
+"""The checks that hold ordinary code to the promise, or stop it."""
