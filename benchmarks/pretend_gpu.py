@@ -150,7 +150,7 @@ def pretend_gpu(cards: int = 2) -> Iterator[PretendGPU]:
         get_device_capability=lambda device: (9, 0),
         device=lambda device: contextlib.nullcontext(),
         manual_seed=lambda seed: None,
-        get_rng_state=lambda device: None,
+        get_rng_state=lambda device: torch.zeros(16, dtype=torch.uint8),
         set_rng_state=lambda state, device: None,
     )
     with (

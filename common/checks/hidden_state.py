@@ -6,7 +6,7 @@ and then computes its first micro-batch again. Most such variables only serve fo
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -57,7 +57,7 @@ class _Again(Inspector):
         self._before = {} if phase in owner.changing else digests_of(_plain_variables())
         self._measure: Measure | None = None
         self._first: float | None = None
-        self._is_provisional = False
+        self._is_provisional = self._is_repeated = False
 
     def begin(self, micro: MicroBatch) -> None:
         self._measure = Measure(micro) if micro.index == self.index else None
@@ -82,6 +82,13 @@ class _Again(Inspector):
         yield self.index, self._data
         for container, items in zip(containers, kept, strict=True):
             refill(container, items)
+        self._is_repeated = True
+
+    def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
+        # Not before, since a sharded model computes nonsense in a try that has lost a rank.
+        first, names = self._first, self.owner.changing[self.phase]
+        if first is None or not self._is_repeated:
+            return
         is_exact = self.owner.session.world.device.type == "cpu" and not has_compiled()
         tolerance = _ON_CPU if is_exact else _ON_GPU
         again = self._measure.value() if self._measure else None

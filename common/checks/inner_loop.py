@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from common.checks.fixed_state import FixedState, changed_parameters
+from common.checks.fixed_state import FixedState, require_undoable
 from common.checks.merging import merges_in
 from common.data.generators import generators_in, seeded_too
 from common.distributed.isolation import forbidding_collectives
@@ -27,8 +27,8 @@ from common.engine.hooks import Hook
 from common.engine.session import Session
 from common.errors import Failure
 from common.state.attributes import with_whole_owners
-from common.state.copies import MOST_BYTES, Copies, within_budget
-from common.state.slots import ABSENT, ATTRIBUTE, PARAMETER, TRANSIENT, Address, Slot
+from common.state.copies import Copies, within_budget
+from common.state.slots import ABSENT, ATTRIBUTE, TRANSIENT, Address, Slot
 from common.step.context import Share
 from common.step.inspector import Inspector
 from common.step.micro_batch import MARK, PROVISIONAL, MicroBatch
@@ -36,8 +36,10 @@ from common.step.seeds import seed_for
 from common.step.step import Step
 from common.text import some_of
 
-# Keys of rows: the ranks have notes to compare; a write went unnoticed; a change to be averaged.
-_NOTED, _MISSED, _MEAN = MARK + "noted", MARK + "missed", MARK + "mean "
+# Keys of rows: the ranks have notes to compare; a change to be averaged.
+_NOTED, _MEAN = MARK + "noted", MARK + "mean "
+# Keys of rows: a write through `.data` to a buffer; one to what must not change.
+_MISSED, _WRITTEN = MARK + "missed", MARK + "written"
 # In a phase's first turns, and at spot checks, contents are compared too.
 _CAREFUL_TURNS = 2
 _VARIABLES_DEPTH = 4
@@ -74,6 +76,7 @@ class InnerLoop(Hook):
         self.on_trial: dict[Address, tuple[Slot, Copies]] = {}
         self.trial: tuple[object, float, list[Notes]] | None = None
         self.set_outside: dict[Address, Slot] = {}
+        self.has_seen_changes = False
         # Once needed: comparing buffers after every micro-batch, and attributes before every phase.
         self.compares_contents = self.aligns_attributes = False
         self._copies: Copies | None = None
@@ -197,10 +200,11 @@ class _Try(Inspector):
         self._everyones: list[Notes] = []
         self._conflicts: list[Address] = []
         self._around = ExitStack()
+        self._has_missed = self._is_past_the_last = False
 
     def open(self, position: tuple[int | str, ...]) -> None:
         loop, session = self.loop, self.loop.session
-        self.position = position
+        self.position, self.slots.looks_closely = position, self.is_careful
         loop.refresh()
         if loop.aligns_attributes:
             loop.align_attributes()
@@ -208,9 +212,10 @@ class _Try(Inspector):
         elif loop.set_outside:
             self.notes.set_outside.update(loop.digests_of_those_set())
         self.copies = loop.take_copies()
-        others = (slot for slot in self.slots.with_tensors if not self.copies.covers(slot))
-        closely = [*self.slots.parameters, *others] if self.is_careful else []
-        closely = [slot for slot in closely if not loop.is_scratch(slot)]
+        closely = []
+        if self.is_careful:
+            others = (s for s in self.slots.with_tensors if not self.copies.covers(s))
+            closely = [*self.slots.parameters, *(s for s in others if not loop.is_scratch(s))]
         self.fixed = FixedState(session.state, session.program.state(), self.slots, closely)
 
     @contextmanager
@@ -226,15 +231,22 @@ class _Try(Inspector):
         except BaseException:
             # The step before may yet be saved, unless the device has failed.
             with suppress(RuntimeError):
-                self._undo(by_contents=True)
+                self._undo()
             raise
-        self.fixed.require_unwritten()
-        self._take_changes(micro)
+        # While no micro-batch has changed anything, one look after the last is enough.
+        if self.is_careful or loop.has_seen_changes or micro._is_draft or self._is_past_the_last:
+            self._take_changes(micro)
+        elif micro.index == self.last and (written := self._written(by_contents=False)):
+            require_undoable(written, self.copies.covers)
+            for slot in written:
+                self.copies.put_back(slot)
+            micro._effects.add_rows(_MISSED, torch.tensor(True))
         if micro._is_draft:
             return
         if micro.size:
             self.notes.computed.add(micro.index)
         if micro.index == self.last:
+            self._is_past_the_last = True
             self._look_closely(micro)
         if loop.on_trial:
             micro._effects.add_rows(PROVISIONAL, torch.tensor(True))
@@ -249,12 +261,14 @@ class _Try(Inspector):
         self._take_changes(micro, is_of_whole_batch=True)
 
     def rewind(self, micro: MicroBatch) -> None:
-        self._undo(by_contents=True)
+        self._undo()
         self._seed(micro.index)
 
     def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
         self._norm, self._has_missed = norm, bool(means.get(_MISSED))
         self._changes = {key: rows for key, rows in marks.items() if key.startswith(_MEAN)}
+        if means.get(_WRITTEN):
+            self.fixed.require_same_contents(but=self.loop.on_trial)
         if _NOTED not in marks:
             return
         for address in self.loop.on_trial:
@@ -279,8 +293,9 @@ class _Try(Inspector):
     def wants_repeat(self) -> bool:
         loop, everyones = self.loop, self._everyones
         if self._has_missed:
-            loop.compares_contents, loop.trial = True, None
-            self._undo(by_contents=True)
+            loop.compares_contents = loop.has_seen_changes = True
+            loop.trial = None
+            self._undo()
             return True
         if any(notes.set_outside != everyones[0].set_outside for notes in everyones):
             loop.aligns_attributes, loop.trial = True, None
@@ -323,6 +338,7 @@ class _Try(Inspector):
             is_declared = address.kind == TRANSIENT and address.owner in loop.merges
             if not address.is_soft or is_declared or address in loop.attributes.stateful:
                 found.append(slot)
+                loop.has_seen_changes = True
                 loop.compares_contents |= slot in uncounted
             elif getattr(slot.now.value, "grad_fn", None):
                 loop.attributes.scratch.add(address)  # Such as an auxiliary loss.
@@ -332,14 +348,15 @@ class _Try(Inspector):
             self.slots.forget_writes()
         return found
 
-    def _undo(self, by_contents: bool) -> None:
-        for slot in self._written(by_contents):
+    def _undo(self) -> None:
+        for slot in self._written(by_contents=True):
             self.copies.put_back(slot)
 
-    @torch.no_grad()
     def _take_changes(self, micro: MicroBatch, is_of_whole_batch: bool = False) -> None:
-        written = self._written(self.is_careful or self.loop.compares_contents)
-        self._require_undoable(written)
+        written = self._written(self._compares_contents)
+        if not written:
+            return
+        require_undoable(written, self.copies.covers)
         # All are read before any is undone, since two may share a tensor.
         news = [(s, s.now.digest, s.is_rebound, _copy_of(s.now.value)) for s in written]
         for slot in written:
@@ -356,24 +373,18 @@ class _Try(Inspector):
                     self._values[address] = micro.index, value
 
     def _look_closely(self, micro: MicroBatch) -> None:
-        """After the rank's last micro-batch."""
-        loop = self.loop
+        """After the rank's last micro-batch. The answers come with the phase's one wait."""
+        loop, add = self.loop, micro._effects.add_rows
+        self.fixed.require_unwritten()
         self.fixed.require_same_values(loop.session.program.state())
-        changed = self.fixed.changed_contents()
-        self._require_undoable([slot for slot in changed if slot.address not in loop.on_trial])
-        if not (self.is_careful or loop.compares_contents or loop.on_trial):
-            for differs in self.copies.differences():
-                micro._effects.add_rows(_MISSED, differs)
+        for differs in self.fixed.differences():
+            add(_WRITTEN, differs)
+        for differs in () if self._compares_contents else self.copies.differences():
+            add(_MISSED, differs)
 
-    def _require_undoable(self, slots: list[Slot]) -> None:
-        if parameters := [slot for slot in slots if slot.address.kind == PARAMETER]:
-            raise changed_parameters(parameters)
-        if large := [s.address for s in slots if not self.copies.covers(s) and s.is_intact()]:
-            raise Failure(
-                f"A micro-batch changes {_names(large)}. That cannot be undone, since only "
-                f"{MOST_BYTES >> 20} MiB of buffers are copied unasked.",
-                'Before the loop, call anyrank.merge_buffers(module, "first") on its module.',
-            )
+    @property
+    def _compares_contents(self) -> bool:
+        return self.loop.compares_contents or bool(self.loop.on_trial)
 
 
 def _generators_of(session: Session, variables: Mapping[str, object]) -> dict[str, Any]:
@@ -401,7 +412,7 @@ def _difference(new: Any, old: Any) -> Tensor | None:
     if not (isinstance(new, Tensor) and isinstance(old, Tensor) and new.shape == old.shape):
         return None
     wide = torch.promote_types(old.dtype, torch.float32 if old.is_floating_point() else torch.int64)
-    return torch.where(new == old, 0, new.to(wide) - old.to(wide))
+    return torch.where(new == old, 0, new.to(wide) - old.detach().to(wide))
 
 
 def _from_rank(world: World, source: int, value: Any) -> Any:

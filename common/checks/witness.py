@@ -6,6 +6,7 @@ Every doubt is settled in favour of going on, since a false alarm would stop an 
 import logging
 import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -114,12 +115,10 @@ class Witnesses(Hook):
             self._is_glimpse = world.retry_on_peer_loss(lambda: world.on_main(lambda: has_time))
         return self._is_glimpse
 
-    def receive(self, now: Witness, phase: str, batch: int) -> None:
+    def compare(self, now: Witness, phase: str, batch: int) -> None:
         """On the rank that has computed the first micro-batch."""
-        if self.session.progress.step > self.session.first_step:
-            self._write(now)
-        elif self._expected:
-            then, self._expected = self._expected, None
+        if then := self._expected:
+            self._expected = None
             self._check(then, now, phase, batch)
 
     def _check(self, then: Witness, now: Witness, phase: str, batch: int) -> None:
@@ -167,10 +166,10 @@ class Witnesses(Hook):
             return _BY_CHECKPOINT.validate_json(self.writer.folder.witnesses.read_bytes())
         return {}
 
-    def _write(self, witness: Witness) -> None:
+    def write(self, witness: Witness) -> None:
         folder = self.writer.folder
         with suppress(OSError):  # It is optional.
-            if self.writer.holds_lease:
+            if witness.step > self.session.first_step and self.writer.holds_lease:
                 saved = set(folder.checkpoints.steps()) - {witness.step}
                 kept = {key: old for key, old in self._read().items() if old.step in saved}
                 text = _BY_CHECKPOINT.dump_json(kept | {self._key: witness})
@@ -183,7 +182,7 @@ class _Look(Inspector):
         self.halts = halts
         self._variables = digests_of(own_variables()) if 0 in share else {}
         self._measure: Measure | None = None
-        self._is_done = False
+        self._witness: Witness | None = None
 
     def before_share(self) -> Extras:
         return [(0, self.share[0])] if self.halts and 0 in self.share else []
@@ -200,9 +199,9 @@ class _Look(Inspector):
 
     def end(self, micro: MicroBatch, reported: list[Row]) -> None:
         measure, self._measure = self._measure, None
-        if not measure or self._is_done:
+        if not measure or self._witness:
             return
-        session, world, self._is_done = self.owner.session, self.owner.world, True
+        session, world = self.owner.session, self.owner.world
         settings, noise = session.settings, _noise_on(world.device)
         kernels = [
             *(torch.__version__, world.members[world.rank].hardware),
@@ -210,7 +209,7 @@ class _Look(Inspector):
             *((settings.cuda.tf32, settings.cuda.autotune) if world.device.type == "cuda" else ()),
             settings.deterministic or world.group_size > 1,
         ]
-        witness = Witness(
+        self._witness = Witness(
             step=session.progress.step,
             data=self._data[0],
             mass=self._data[1],
@@ -223,7 +222,16 @@ class _Look(Inspector):
             is_compiled=settings.compile or has_compiled(),
             variables=self._variables,
         )
-        self.owner.receive(witness, self.phase, self.batch)
+
+    def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
+        # Not before, since a sharded model computes nonsense in a try that has lost a rank.
+        if self._witness:
+            self.owner.compare(self._witness, self.phase, self.batch)
+
+    def wants_repeat(self) -> bool:
+        if self._witness:
+            self.owner.write(self._witness)
+        return False
 
 
 _SAID = {

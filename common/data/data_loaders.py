@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data as torch_data
 
-from common.data.dataset import Dataset, NoData
+from common.data.dataset import Dataset
 from common.data.order import Weighted
 from common.data.shards.dataset import Shards
 from common.data.streams.dataset import Stream
@@ -30,7 +30,7 @@ def training_data(data: object, settings: RunSettings, world: World | None = Non
             )
         if data.worker_init_fn:
             log.warning("The DataLoader's worker_init_fn is not called. Seeding is taken care of.")
-    return NoData() if data is None else dataset_of(data, world)
+    return dataset_of(data, world)
 
 
 def dataset_of(data: object, world: World | None = None) -> Dataset:

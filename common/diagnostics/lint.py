@@ -170,11 +170,14 @@ class ScriptLint(TrainingLint):
 
     def _require_tracked(self) -> None:
         """Later on a stop would cost steps, and no checkpoint would fit the mended script."""
+
+        def gather() -> list[str]:
+            return max(world.gather_objects(own)) if world.any([bool(own)])[0] else []
+
         world, own = self.session.world, sorted(self._untracked.certain)
-        everyones = world.retry_on_peer_loss(lambda: world.gather_objects(own))
-        if found := next(filter(None, everyones), None):
+        if found := world.retry_on_peer_loss(gather):
             self.can_salvage = False
-            names = ", ".join(f"{path.rpartition('.')[2]}={path}" for path in found)
+            names = ", ".join(map(_keyword_for, found))
             raise Failure(
                 f"{some_of(found)} changes in training but is not tracked, "
                 "so a resume would lose it.",
@@ -214,3 +217,9 @@ def _rebound(name: str) -> tuple[str, str]:
         f"{name} is now another tensor than the one that is tracked, so a resume would lose it.",
         f"Change it in place, as with {name}.copy_().",
     )
+
+
+def _keyword_for(path: str) -> str:
+    """Of `self.ema` or `schedulers.0`."""
+    code = re.sub(r"\.(\d+)", r"[\1]", path)
+    return f"{path.removeprefix('self.').replace('.', '_')}={code}"

@@ -73,6 +73,8 @@ class ShardedPhase(Phase):
         self.collectives.receiver = self
         try:
             yield from super().micro_batches(may_be_edited, prepare)
+            if self.halts:
+                self.collectives.serve_until_idle()
         finally:
             self.collectives.receiver = None
 

@@ -1,8 +1,11 @@
 """The strategy under which no rank holds the whole state, so that all take part in a save."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+
+from torch import Tensor
 
 from common.distributed.activity import SAVING, long_work
 from common.distributed.slices import is_sharded
@@ -13,9 +16,9 @@ from common.engine.session import Session
 from common.engine.strategy import Strategy
 from common.errors import Failure, Refusal
 from common.sharding.checkpoint_writer import ShardedCheckpointWriter, whole_of
-from common.sharding.collectives import GroupCollectives
 from common.sharding.models import ShardedModels
 from common.sharding.phase import ShardedPhase
+from common.state.digests import summary_of
 from common.state.replicas import require_equal_replicas, require_finite
 from common.state.state import Captured, Tensors
 from common.step.step import Step
@@ -32,13 +35,26 @@ class Sharded(Strategy):
     def __init__(self, session: Session, models: ShardedModels) -> None:
         self.session = session
         self.models = models
+        self.undone_writes: Counter[str] = Counter()
         self.new_phase = partial(ShardedPhase, models.collectives, set[str]())
 
     def checkpointer(self, session: Session, writer: RunWriter) -> Checkpointer:
-        return ShardedCheckpointer(session, writer, self.models.collectives)
+        return ShardedCheckpointer(session, writer, self)
 
-    def previewing(self) -> AbstractContextManager[object]:
-        return self.models.previewing()
+    @contextmanager
+    def previewing(self) -> Iterator[None]:
+        """One rank may swap weights in it, if it swaps them back."""
+        weights = _sharded_in(self.session.state.weights())
+        before = {name: (t._version, summary_of(t)) for name, t in weights.items()}
+        try:
+            with self.models.previewing():
+                yield
+        finally:
+            for name, (writes, summary) in before.items():
+                if (tensor := weights[name])._version != writes and summary.equal(
+                    summary_of(tensor)
+                ):
+                    self.undone_writes[name] += tensor._version - writes
 
     def describe(self) -> dict[str, str]:
         size, groups = (world := self.session.world).group_size, world.size // world.group_size
@@ -47,9 +63,25 @@ class Sharded(Strategy):
 
     def after_step(self, step: Step) -> bool:
         if self.session.progress.step - self.session.first_step <= _CHECKED_STEPS:
-            world, state = self.session.world, self.session.state
-            world.retry_on_peer_loss(lambda: _require_same_writes(state.tensors(), world))
+            tensors = self.session.state.tensors()
+            self.session.world.retry_on_peer_loss(lambda: self.require_same_writes(tensors))
         return False
+
+    def require_same_writes(self, tensors: Tensors) -> None:
+        """No rank holds another's rows to compare with, but all must have written theirs alike."""
+
+        def compare() -> None:
+            if names := [name for name in own | main if own.get(name) != main.get(name)]:
+                raise Failure(
+                    f"Only some ranks have changed {some_of(names)}. Each holds other rows of "
+                    "that, so only some rows have changed.",
+                    "Run that line on every rank, and not under `if run.is_main`.",
+                )
+
+        own = {n: t._version - self.undone_writes[n] for n, t in _sharded_in(tensors).items()}
+        self.session.world.barrier()  # A rank that evaluates alone can tell that from a vote.
+        main = self.session.world.on_main(lambda: own)
+        self.session.world.together(compare)
 
     def before_report(self, is_last: bool) -> None:
         if self.models.guards.has_summed and self.session.settings.deterministic:
@@ -62,9 +94,13 @@ class Sharded(Strategy):
 class ShardedCheckpointer(Checkpointer):
     writer: ShardedCheckpointWriter
 
-    def __init__(self, session: Session, writer: RunWriter, collectives: GroupCollectives) -> None:
+    def __init__(self, session: Session, writer: RunWriter, strategy: Sharded) -> None:
         super().__init__(session, writer)
-        self.collectives, world = collectives, session.world
+        self.strategy, self.collectives, world = (
+            strategy,
+            strategy.models.collectives,
+            session.world,
+        )
         disks = [disk for mirror in writer.mirrors for disk in mirror.disks] or [0]
         _require_a_disk_for_each_group(disks, world)
         keep, one_disk = self.settings.keep_checkpoints, len(set(disks)) == 1
@@ -75,7 +111,7 @@ class ShardedCheckpointer(Checkpointer):
     def require_equal(self, captured: Captured | None = None) -> None:
         state, captured = self.session.state, captured or self.capture()
         require_equal_replicas(state, self.world, whole_of(captured))
-        _require_same_writes(captured.tensors, self.world)
+        self.strategy.require_same_writes(captured.tensors)
         tensors = captured.tensors.items()
         slices = {part: {k: t for k, t in of.items() if is_sharded(t)} for part, of in tensors}
         sliced, across = (
@@ -115,25 +151,10 @@ class ShardedCheckpointer(Checkpointer):
             self.writer.start_together(captured, self._manifest(interim))
 
 
-def _require_same_writes(tensors: Tensors, world: World) -> None:
-    """No rank holds another's rows to compare with, but all must have written theirs as often."""
-    own = {
-        f"{part}.{key}": tensor._version
-        for part, of_part in tensors.items()
-        for key, tensor in of_part.items()
-        if is_sharded(tensor)
+def _sharded_in(tensors: Tensors) -> dict[str, Tensor]:
+    return {
+        f"{p}.{k}": t for p, of_part in tensors.items() for k, t in of_part.items() if is_sharded(t)
     }
-    main = world.on_main(lambda: own)
-
-    def compare() -> None:
-        if names := [name for name in own | main if own.get(name) != main.get(name)]:
-            raise Failure(
-                f"Only some ranks have changed {some_of(names)}. Each holds other rows of that, "
-                "so only some rows have changed.",
-                "Run that line on every rank, and not under `if run.is_main`.",
-            )
-
-    world.together(compare)
 
 
 def _require_a_disk_for_each_group(disks: Sequence[int], world: World) -> None:

@@ -1,6 +1,7 @@
 """Names for modules, methods and parameters that mean the same on every rank."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import is_not
 from types import MethodType
 from typing import Any
 
@@ -38,6 +39,7 @@ class StateNames:
             ):
                 parameters.setdefault(part, name)
         self._paths = {id(owner): path for path, owner in reversed(self._owners.items())}
+        self._optimized: dict[int, tuple[list[Tensor], dict[str, Tensor]]] = {}
         self._orders: dict[tuple[str, ...], list[str]] = {}
 
     @property
@@ -83,5 +85,10 @@ class StateNames:
         return [self.parameters[parameter] for parameter in parameters]
 
     def optimized_by(self, optimizer: Any) -> dict[str, Tensor]:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        return dict(zip(self.names_in(optimizer), parameters, strict=True))
+        """It is asked for in every phase, and must not be changed."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        then, named = self._optimized.get(id(optimizer), ([], {}))
+        if len(then) != len(parameters) or any(map(is_not, then, parameters)):
+            named = dict(zip(self.names_in(optimizer), parameters, strict=True))
+            self._optimized[id(optimizer)] = parameters, named
+        return named

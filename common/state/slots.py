@@ -4,11 +4,10 @@ This goes by identity and by torch's count of writes. `Copies` adds the contents
 """
 
 import hashlib
-from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import accumulate, chain, compress, count
+from itertools import chain
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
@@ -128,6 +127,8 @@ class Slots:
     def __init__(self, owners: Mapping[str, object], tracked: Container[int]) -> None:
         self.owners = owners
         self.tracked = tracked
+        # If False, only what is likely to change is looked at in torch's own layers.
+        self.looks_closely = True
         self._readings = [_Reading(path, owner, tracked) for path, owner in owners.items()]
         self._join()
 
@@ -150,7 +151,7 @@ class Slots:
         changed = self._changed_in(touched)
         for number in touched:
             old = self._readings[number]
-            self._readings[number] = _Reading(old.path, old.owner, self.tracked)
+            self._readings[number] = _Reading(old.path, old.owner, self.tracked, has_changed=True)
         if touched:
             self._join()
         elif changed:
@@ -185,9 +186,8 @@ class Slots:
     def _join(self) -> None:
         """One flat list of everything is compared far faster than each module's own."""
         readings = self._readings
-        self._views = [*chain.from_iterable(reading.views for reading in readings)]
-        self._items = [*chain.from_iterable(reading.items for reading in readings)]
-        self._ends = [*accumulate(len(reading.items) for reading in readings)]
+        self._look = _Look.of_all([reading.look for reading in readings])
+        self._glance = _Look.of_all([reading.glance for reading in readings])
         # Each tensor's slot, in the order of the tensors.
         self.with_tensors = [*chain.from_iterable(reading.with_tensors for reading in readings)]
         self._tensors = [*chain.from_iterable(reading.tensors for reading in readings)]
@@ -196,14 +196,10 @@ class Slots:
         self.forget_writes()
 
     def _touched(self) -> list[int]:
-        items = [*chain.from_iterable(self._views)]
-        if len(items) != len(self._items):
-            return [n for n, reading in enumerate(self._readings) if reading.is_touched()]
-        if not any(map(is_not, items, self._items)):
+        if (self._look if self.looks_closely else self._glance).is_same():
             return []
-        places = compress(count(), map(is_not, items, self._items))
-        numbers = {bisect_right(self._ends, place) for place in places}
-        return [number for number in sorted(numbers) if self._readings[number].is_touched()]
+        looks = (r.look if self.looks_closely else r.glance for r in self._readings)
+        return [number for number, look in enumerate(looks) if not look.is_same()]
 
     def _changed_in(self, touched: list[int]) -> list[Slot]:
         found = [slot for n in touched for slot in self._readings[n].changed(self.tracked)]
@@ -213,25 +209,59 @@ class Slots:
         return list(dict.fromkeys(found))
 
 
+class _Look(NamedTuple):
+    """Enough to tell, without a Python loop, that no slot has been added, rebound or refilled."""
+
+    holders: list[dict[str, Any]]
+    keys: list[str]
+    values: list[Any]
+    sized: list[Any]
+    sizes: list[int]
+    # Of the containers that the values hold.
+    views: list[Iterable[Any]]
+    items: list[Any]
+
+    @classmethod
+    def at(cls, slots: list[Slot], holders: Iterable[dict[str, Any]]) -> "_Look":
+        containers = [live for slot in slots for live, _ in slot.containers]
+        sized, views = [*holders, *containers], list(map(_items, containers))
+        return cls(
+            *([s.holder for s in slots], [s.address.key for s in slots], [s.value for s in slots]),
+            *(sized, list(map(len, sized)), views, [*chain.from_iterable(views)]),
+        )
+
+    @classmethod
+    def of_all(cls, looks: list["_Look"]) -> "_Look":
+        return cls(
+            *([*chain.from_iterable(look[n] for look in looks)] for n in range(len(cls._fields)))
+        )
+
+    def is_same(self) -> bool:
+        return (
+            list(map(len, self.sized)) == self.sizes
+            and not any(map(is_not, map(dict.get, self.holders, self.keys), self.values))
+            and not any(map(is_not, chain.from_iterable(self.views), self.items))
+        )
+
+
 class _Reading:
     """The slots of one module, or of the trainer."""
 
-    def __init__(self, path: str, owner: object, tracked: Container[int]) -> None:
+    def __init__(
+        self, path: str, owner: object, tracked: Container[int], has_changed: bool = False
+    ) -> None:
         self.path, self.owner = path, owner
         holders = _holders_of(owner)
         self.slots = {a: Slot(a, holders[a.kind]) for a in _addresses_in(path, owner, tracked)}
-        slots = self.slots.values()
-        live = [holders[kind] for kind in holders if kind != TRANSIENT]
-        self.views = list(map(_items, [*live, *(c for s in slots for c, _ in s.containers)]))
-        self.items = [*chain.from_iterable(self.views)]
+        slots = list(self.slots.values())
+        growing = [holders[kind] for kind in (ATTRIBUTE, BUFFER) if kind in holders]
+        self.look = self.glance = _Look.at(slots, growing)
+        if type(owner).__module__.startswith("torch.nn.") and not has_changed:
+            self.glance = _Look.at(list(filter(_may_be_set, slots)), ())
         self.parameters = [s for s in slots if s.address.kind == PARAMETER and s.tensors]
         others = [slot for slot in slots if slot.address.kind != PARAMETER]
         self.with_tensors = [slot for slot in others for _ in slot.tensors]
         self.tensors = [tensor for slot in others for tensor in slot.tensors]
-
-    def is_touched(self) -> bool:
-        items = [*chain.from_iterable(self.views)]
-        return len(items) != len(self.items) or any(map(is_not, items, self.items))
 
     def changed(self, tracked: Container[int]) -> Iterator[Slot]:
         for slot in self.slots.values():
@@ -244,6 +274,12 @@ class _Reading:
                 new = Slot(address, {})
                 new.holder = holders[address.kind]
                 yield new
+
+
+def _may_be_set(slot: Slot) -> bool:
+    """In a layer of torch's: its mode, a rate such as dropout's, or a buffer; but not its sizes."""
+    _, kind, key = slot.address
+    return kind != PARAMETER and (key == "training" or isinstance(slot.value, float | Tensor))
 
 
 def _holders_of(owner: object) -> dict[str, dict[str, Any]]:

@@ -69,11 +69,9 @@ class Phase:
         self.device = context.world.device
         self.health = Health(context, name, self.label)
         world, settings, state_names = context.world, context.settings, context.names
-        self.parameters = dict(parameters or {}) or {
-            path: p
-            for optimizer in optimizers
-            for path, p in state_names.optimized_by(optimizer).items()
-        }
+        self.parameters = dict(parameters or {})
+        for optimizer in () if parameters else optimizers:
+            self.parameters |= state_names.optimized_by(optimizer)
         self.position = (settings.seed, context.progress.step, name, repeat)
         self.scaled = settings.precision == "fp16" and bool(self.parameters)
         self.scale = context.progress.loss_scale.value if self.scaled else 1.0
@@ -411,7 +409,7 @@ class Phase:
         frozen = [
             parameter
             for parameter, path in self.context.names.parameters.items()
-            if parameter.requires_grad and path not in self.parameters
+            if path not in self.parameters and parameter.requires_grad
         ]
         for parameter in frozen:
             parameter.requires_grad_(False)

@@ -310,9 +310,10 @@ class Step:
                 yield self._open, (joint_work := context.world.rounds.round())
                 if joint_work.votes is None:
                     continue
+                repeats = self._open.must_repeat or any(i.wants_repeat() for i in inspectors)
                 if host and self._open.halts:
                     host.halt()
-                if not (self._open.must_repeat or any(i.wants_repeat() for i in inspectors)):
+                if not repeats:
                     self.batches_summed.add(batch)
                     return
 

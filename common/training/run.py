@@ -14,7 +14,7 @@ from torch import nn
 from common.compile.modules import forward_methods
 from common.credentials import without_credentials
 from common.data.data_loaders import training_data
-from common.data.dataset import Dataset
+from common.data.dataset import Dataset, NoData
 from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
 from common.engine.attempt import Attempt, own_placement
@@ -324,7 +324,7 @@ class Run:
         self.close()
 
     def _checked(self, data: object) -> Dataset:
-        dataset = training_data(data, self.settings, self.world)
+        dataset = NoData() if data is None else training_data(data, self.settings, self.world)
         if not self._state.parts:
             raise Refusal("Nothing is tracked.", "Call run.track(model=..., optimizer=...) first.")
         return dataset
@@ -366,6 +366,7 @@ class Run:
             "run.evaluate() was called on only some ranks.",
             "It shares the work between them, so call it on all, and not under `if run.is_main`.",
         )
+        activity.doing("in run.evaluate(), which every rank must call")
         try:
             self.world.retry_on_peer_loss(require)
         except PeerLost:

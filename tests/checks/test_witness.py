@@ -51,7 +51,7 @@ def test_a_stop_leaves_a_witness_and_no_other_trace(plainly, tmp_path, ends, cap
     [
         ({"factor": 1.001}, "its result is not. The first micro-batch's loss is"),
         ({"factor": 1.01, "plainly": True}, "The first micro-batch's gradient's norm is"),
-        ({"factor": 2.0}, "These variables differ too: factor."),
+        ({"factor": 2.0}, "These variables differ too: factor"),
         ({"draws": 4}, "it draws other random numbers"),
         ({"data": Shifted(1)}, "its data is other"),
     ],
@@ -108,7 +108,7 @@ def test_only_kept_checkpoints_keep_a_witness_and_none_outlives_its_history(run_
     assert steps[0] > 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ANYRANK_FLAGS", "--checkpoint 4")
-        patch.setattr("common.checks.witness.Witnesses._write", lambda *_: None)
+        patch.setattr("common.checks.witness.Witnesses.write", lambda *_: None)
         train(run_dir, factor=2.0, accept_difference=4)
         patch.setenv("ANYRANK_FLAGS", "--checkpoint 5")
         train(run_dir, factor=2.0)

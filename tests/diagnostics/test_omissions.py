@@ -9,8 +9,8 @@ from torch.optim.swa_utils import AveragedModel
 
 import anyrank as api
 from launch.lookup import trainer_class
-from tests.support.runs import status_of
-from tests.support.scripts import X, fit, loop, network, start
+from tests.support.runs import saved_steps, status_of
+from tests.support.scripts import X, fit, loop, network, start, tracked
 from trainers import TRAINERS
 
 
@@ -18,9 +18,8 @@ def omissions(run_dir):
     return "\n".join(status_of(run_dir)["omissions"])
 
 
-@pytest.mark.parametrize("tracks", [True, False])
-def test_what_a_script_uses_but_does_not_track_is_named(tracks, run_dir):
-    with start(run_dir) as run:
+def uses_helpers(run_dir, untracked=None, steps=4):
+    with start(run_dir, steps) as run:
         model, teacher = network(), network()
         optimizer = torch.optim.Adam(model[0].parameters())
         second = torch.optim.Adam(model[2].parameters())
@@ -35,7 +34,9 @@ def test_what_a_script_uses_but_does_not_track_is_named(tracks, run_dir):
             "ema": ema,
             "by_hand": by_hand,
         }
-        run.track(model=model, optimizer=optimizer, **others if tracks else {})
+        run.track(
+            model=model, optimizer=optimizer, **{n: o for n, o in others.items() if n != untracked}
+        )
         del others
         for step in run.steps(X):
             fit(step, wrapper, optimizer, second)
@@ -46,8 +47,25 @@ def test_what_a_script_uses_but_does_not_track_is_named(tracks, run_dir):
             for name, parameter in model.named_parameters():
                 by_hand[name].lerp_(parameter.detach(), 0.1)
             losses.append(torch.tensor(step.loss))
-    named = sorted(line.split()[0] for line in status_of(run_dir)["omissions"])
-    assert named == ([] if tracks else ["average", "by_hand", "chain", "ema", "second"])
+
+
+def test_what_is_tracked_is_not_named(run_dir):
+    uses_helpers(run_dir)
+    assert not omissions(run_dir)
+
+
+@pytest.mark.parametrize("name", ["average", "by_hand", "chain", "ema", "second"])
+def test_what_is_not_tracked_stops_a_new_run(name, run_dir, ends):
+    assert f"Add run.track({name}={name})," in ends(1, lambda: uses_helpers(run_dir, name))
+    assert not saved_steps(run_dir)
+
+
+def test_an_existing_run_is_only_warned(run_dir, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("common.diagnostics.untracked.Untracked.look", lambda self: None)
+        uses_helpers(run_dir, "ema")
+    uses_helpers(run_dir, "ema", 6)
+    assert omissions(run_dir).startswith("ema (EMAModel) changes in training but is not tracked")
 
 
 @pytest.mark.parametrize("patterns", [(), ("spare.*",)])
@@ -64,8 +82,11 @@ def test_a_parameter_without_gradient_is_named_unless_that_is_meant(patterns, ru
 
 
 def test_an_optimiser_that_never_steps_is_named(run_dir):
-    loop(run_dir, build=lambda model: {"idle": torch.optim.Adam(model.parameters())})
-    assert omissions(run_dir).startswith("idle.step() was never called")
+    with start(run_dir) as run:
+        model, _ = tracked(run)
+        for step in run.steps(X):
+            fit(step, model)
+    assert "Its step() may never be called" in omissions(run_dir)
 
 
 def test_averages_of_half_precision_move_or_are_named(run_dir):
@@ -90,16 +111,26 @@ def test_the_bundled_trainers_omit_nothing(name, train, run_dir):
     assert not omissions(run_dir)
 
 
-def test_a_scheduler_is_named_before_its_first_step(run_dir):
+def test_a_scheduler_is_named_before_its_first_step(run_dir, ends):
+    def work():
+        with start(run_dir) as run:
+            kept = [StepLR(tracked(run)[1], 1)]
+            list(run.steps(X))
+        return kept
+
+    assert "Add run.track(kept_0=kept[0])" in ends(1, work)
+
+
+def test_one_that_has_no_name_gets_a_warning(run_dir):
     kept = []
 
     def build(model):
         optimizer = torch.optim.Adam(model.parameters())
-        kept.append(StepLR(optimizer, 1))
+        kept.append([[StepLR(optimizer, 1)]])
         return {"optimizer": optimizer}
 
     loop(run_dir, build=build)
-    assert "(StepLR) changes in training but is not tracked" in omissions(run_dir)
+    assert "Some StepLR changes in training but is not tracked" in omissions(run_dir)
 
 
 def test_a_tracked_tensor_that_is_bound_anew_is_named(run_dir):
@@ -108,7 +139,7 @@ def test_a_tracked_tensor_that_is_bound_anew_is_named(run_dir):
         run.track(model=model, center=center, total=total)
         for step in run.steps(X):
             fit(step, model)
-            center = 0.9 * center + step.loss
+            center = 0.9 * center + step.loss if step.index else center
             total += step.loss
     assert [line.split()[0] for line in status_of(run_dir)["omissions"]] == ["center"]
 
@@ -116,8 +147,8 @@ def test_a_tracked_tensor_that_is_bound_anew_is_named(run_dir):
 @pytest.mark.parametrize(
     ("rate", "update", "message"),
     [
-        (0, lambda step, o: o.step(), "optimizer.step() has changed no weight"),
-        (0.1, lambda step, o: (o.zero_grad(), o.step()), "optimizer.step() has changed no weight"),
+        (0, lambda step, o: o.step(), "No weight of optimizer has changed"),
+        (0.1, lambda step, o: (o.zero_grad(), o.step()), "No weight of optimizer has changed"),
         (0.1, lambda step, o: step.every(2) and o.step(), "Many steps have no optimizer.step()"),
         (0.1, lambda step, o: step.index == 1 or o.step(), ""),
     ],

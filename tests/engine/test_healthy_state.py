@@ -232,7 +232,7 @@ def test_a_write_that_torch_does_not_count_is_never_saved_by_half(edit, in_the_p
                 if step.index == 5 and not in_the_phase:
                     UNCOUNTED[edit](model, optimizer, notes)
                 for x in step.micro_batches():
-                    if (step.index, step.micro.index, in_the_phase) == (5, 0, True):
+                    if (step.index, step.micro.index, in_the_phase, fails) == (5, 0, True, True):
                         UNCOUNTED[edit](model, optimizer, notes)
                     step.backward(model(x).square().mean())
                     assert not (fails and step.index == 5)

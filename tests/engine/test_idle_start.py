@@ -57,7 +57,7 @@ def test_so_are_a_scripts_other_arguments(run_dir, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         scripts.loop(run_dir)
     assert "the script's arguments" in "".join(capsys.readouterr())
-    assert "noise" not in (run_dir / "attempts.jsonl").read_text()
+    assert "noise=" not in (run_dir / "attempts.jsonl").read_text()
 
 
 def test_a_changed_rate_is_recorded_once_a_step_has_used_it(train, run_dir):

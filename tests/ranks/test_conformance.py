@@ -51,6 +51,6 @@ def test_the_suite_catches_seeding_by_rank(processes):
 
 
 def test_the_suite_catches_a_forward_pass_that_changes_a_buffer(processes):
-    with pytest.raises(AssertionError, match=r"Rank 1 differs from rank 0 in memory\.codes\."):
+    with pytest.raises(AssertionError, match=r"change memory\.codes in different ways"):
         Conformance(processes, TOY, "--set", "fault=changes-a-buffer").same_on(2)
     assert not list(processes.folder.glob("on-2/checkpoints/step-*"))

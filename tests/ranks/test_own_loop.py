@@ -17,7 +17,7 @@ def test_a_sound_loop_is_verified(processes):
 
 def test_verify_fails_for_an_average_that_is_not_tracked(processes):
     output = processes.start(*ANYRANK, "verify", SCRIPT, "--", "--fault", "forgets").finish(1)
-    assert "average (AveragedModel) changes in training but is not tracked" in output
+    assert "average changes in training but is not tracked" in output
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,12 @@ def test_a_sharded_run_opens_whole(run_dir, monkeypatch, capsys):
     runpy.run_path(str(STORED / "sharded_script.py"))["run"].close()
     assert "resuming from step 3" in capsys.readouterr().out
     assert_took_the_recorded_step(run_dir, stored)
+
+
+def test_a_run_with_attributes_and_a_witness_opens_whole(run_dir, monkeypatch, capsys):
+    stored = STORED / "script-attributes"
+    shutil.copytree(stored / "run", run_dir)
+    monkeypatch.setenv("ANYRANK_FLAGS", f"--run-dir {run_dir}")
+    runpy.run_path(str(STORED / "attributes_script.py"))["run"].close()
+    assert "The resume is checked: step 4" in capsys.readouterr().out
+    assert_took_the_recorded_step(run_dir, stored)

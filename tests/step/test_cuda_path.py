@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks.pretend_gpu import pretend_gpu
+from common.checks import witness
 from common.data.dataset import Dataset
 from common.data.loader import Loader
 from common.distributed.bootstrap import refuse_together
@@ -50,17 +51,22 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
 ):
     trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
     train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
-    finish_step, run_phase, evaluate = Loop.finish_step, Phase.compute, Scoring.evaluate
+    finish_step, run_phase = Loop.finish_step, Phase.compute
 
     def counted_step(loop):
         steps[-1]["waits"] += len(gpu.waits)
         finish_step(loop)
         steps.append({"phases": 0, "waits": -len(gpu.waits)})
 
-    def between_steps(loop):
-        before, evaluation = len(gpu.waits), evaluate(loop)
-        del gpu.waits[before:]
-        return evaluation
+    def uncounted(method):
+        """For what comes only with a save: scores, and the next step's witness."""
+
+        def call(*arguments):
+            before, result = len(gpu.waits), method(*arguments)
+            del gpu.waits[before:]
+            return result
+
+        return call
 
     def counted_phase(*arguments):
         steps[-1]["phases"] += 1
@@ -69,7 +75,9 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     with monkeypatch.context() as patch, pretend_gpu() as gpu:
         patch.setattr(Loop, "finish_step", counted_step)
         patch.setattr(Phase, "compute", counted_phase)
-        patch.setattr(Scoring, "evaluate", between_steps)
+        patch.setattr(Scoring, "evaluate", uncounted(Scoring.evaluate))
+        for name in ("__init__", "begin", "end"):
+            patch.setattr(witness._Look, name, uncounted(getattr(witness._Look, name)))
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)
         assert "cuda:1" in train("--steps", 5, trainer=trainer)

@@ -119,6 +119,11 @@ HABITS = {
         f"buffer_c={_ZEROS}",
         "late.c",
     ),
+    "a count that begins late": _layer(
+        "tardy",
+        "if step.index > 3: self.n += 1\nreturn x * self.n.item()",
+        "buffer_n=torch.tensor(1)",
+    ),
     "a queue": _layer("queue", _QUEUE, "buffer_q=torch.zeros(8, 4)", "queue.q"),
     "a queue of the first micro-batch": _layer(
         "first", _QUEUE, "buffer_q=torch.zeros(8, 4)", build="anyrank.merge_buffers(first, 'first')"

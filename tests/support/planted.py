@@ -48,7 +48,7 @@ def main():
     model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Dropout(0.05), nn.Conv2d(4, 1, 1))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.5)
     run.track(model=model, optimizer=optimizer)
-    own = random.Random()
+    own = random.SystemRandom()
     for step in run.steps(Files(options.folder, fault == "unreadable")):
         now = fault if step.index + 1 >= options.since else ""
         time.sleep(0.1 * (now == "slow"))

@@ -15,6 +15,7 @@ import pathlib, time, torch, anyrank
 run = anyrank.Run(run_dir=FOLDER, batch=8, micro_batch=4, steps=12, log_every=1, hang_timeout=1)
 """
 BUILD = """
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.1))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

@@ -85,10 +85,7 @@ def test_what_follows_an_epoch_is_saved_with_its_last_step(first_length, tmp_pat
     assert by_epochs(tmp_path / "straight", "3 epochs") == {1: [0, 1, 2], 2: [3, 4], 3: [5, 6, 7]}
     by_epochs(tmp_path / "resumed", first_length)
     assert by_epochs(tmp_path / "resumed", "3 epochs")[2] == [3, 4]
-    # It is built on the restored optimiser, and notes that one's rate.
-    assert_identical(
-        tmp_path / "resumed", tmp_path / "straight", but=["state.scheduler.constructed"]
-    )
+    assert_identical(tmp_path / "resumed", tmp_path / "straight")
 
 
 def test_only_a_break_from_the_loop_over_epochs_finishes(tmp_path, ends):

@@ -100,12 +100,11 @@ def test_a_finished_run_refuses_other_data(data, other, steps, run_dir, ends):
     assert [train(run_dir, data, length)[1] for length in (4, 5)] == [0, 1]
 
 
-def test_an_unfinished_run_says_so(run_dir, ends, capsys, monkeypatch):
+def test_so_does_an_unfinished_run(run_dir, ends, monkeypatch):
     monkeypatch.setattr(stop_request, "_reason", None)
     ends(75, lambda: train(run_dir, fold(0), stop_at=2))
     stop_request._reason = None
-    train(run_dir, fold(1))
-    assert "not those that the last attempt had" in capsys.readouterr().err
+    assert "had up to step 2" in ends(2, lambda: train(run_dir, fold(1)))
 
 
 @pytest.mark.parametrize("noise", [lambda: torch.randn(4), lambda: os.urandom(1)[0]])
