@@ -37,7 +37,7 @@ def seconds_of_steps(micro_batches: int, folder: str) -> dict[bool, list[float]]
             optimizer.step()
             if step.index >= _WARM_UP:
                 seconds[loop.hooks is checked].append(time.thread_time() - began)
-                loop.hooks = unchecked if loop.hooks is checked else checked  # type: ignore[assignment]
+                loop.hooks = unchecked if loop.hooks is checked else checked
             began = time.thread_time()
     return seconds
 

@@ -4,6 +4,7 @@ Each has another number of processes or threads, and now and then another precis
 """
 
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -63,9 +64,9 @@ def resume_often(name, count, seed, folder, is_deterministic=False):
             if attempt:
                 is_announced = "Training goes on, since you changed precision." in output
                 is_checked = "The resume is checked" in output
-                tally[
-                    "checked" if is_checked else "announced" if is_announced else "unchecked"
-                ] += 1
+                outcome = "checked" if is_checked else "announced" if is_announced else "unchecked"
+                tally[outcome] += 1
+                print(*re.findall(r"This resume is unchecked.*\n", output), sep="", end="")
     return tally
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from common.checks.inner_loop import MISSED
 from common.checks.measure import Measure
 from common.checks.variables import CONTAINERS, differing, digests_of, own_variables
 from common.engine.hooks import Hook
@@ -87,7 +88,7 @@ class _Again(Inspector):
     def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
         # Not before, since a sharded model computes nonsense in a try that has lost a rank.
         first, names = self._first, self.owner.changing[self.phase]
-        if first is None or not self._is_repeated:
+        if first is None or not self._is_repeated or means.get(MISSED):
             return
         is_exact = self.owner.session.world.device.type == "cpu" and not has_compiled()
         tolerance = _ON_CPU if is_exact else _ON_GPU
@@ -99,8 +100,8 @@ class _Again(Inspector):
         ):
             raise Failure(
                 f"A micro-batch's {self._measure.name} was {first:.6g}, and is {again:.6g} "
-                f"when it is computed again. The inner loop changes {some_of(names)}, so "
-                "each rank would compute with its own.",
+                "when it is computed again, so each rank would get its own result. "
+                f"The inner loop changes these variables: {some_of(names)}.",
                 "Count with step.index and step.micro.index, and give all data to run.steps(). "
                 "Keep a pool or a queue in a buffer, and change it with anyrank.report().",
             )

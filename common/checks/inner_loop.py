@@ -39,7 +39,7 @@ from common.text import some_of
 # Keys of rows: the ranks have notes to compare; a change to be averaged.
 _NOTED, _MEAN = MARK + "noted", MARK + "mean "
 # Keys of rows: a write through `.data` to a buffer; one to what must not change.
-_MISSED, _WRITTEN = MARK + "missed", MARK + "written"
+MISSED, _WRITTEN = MARK + "missed", MARK + "written"
 # In a phase's first turns, and at spot checks, contents are compared too.
 _CAREFUL_TURNS = 2
 _VARIABLES_DEPTH = 4
@@ -71,7 +71,8 @@ class InnerLoop(Hook):
         assert state.attributes
         self.attributes, self.slots = state.attributes, state.attributes.slots
         self.merges = merges_in(state.names.modules)
-        self.generators = _generators_of(session, variables)
+        self.generators, self._loose_generators = _generators_of(session, variables)
+        self._around_the_step = ExitStack()
         # The attributes on trial, each with what undoes it, and the try that they came out of.
         self.on_trial: dict[Address, tuple[Slot, Copies]] = {}
         self.trial: tuple[object, float, list[Notes]] | None = None
@@ -89,6 +90,10 @@ class InnerLoop(Hook):
     def before_step(self) -> None:
         self.refresh()
         self._since_the_step_began, self._is_in_step = {}, True
+        if self._loose_generators:
+            seed = seed_for(self.session.settings.seed, self.session.progress.step)
+            self._around_the_step.close()
+            self._around_the_step.enter_context(seeded_too(self._loose_generators, seed))
 
     def inspector(self, step: Step, phase: str, batch: int, share: Share) -> Inspector:
         self._turns[phase] += 1
@@ -105,7 +110,11 @@ class InnerLoop(Hook):
 
     def after_step(self, step: Step) -> bool:
         self._is_in_step = False
+        self._around_the_step.close()
         return False
+
+    def close(self, has_failed: bool) -> None:
+        self._around_the_step.close()
 
     def undo_step(self) -> None:
         self.refresh()
@@ -240,7 +249,7 @@ class _Try(Inspector):
             require_undoable(written, self.copies.covers)
             for slot in written:
                 self.copies.put_back(slot)
-            micro._effects.add_rows(_MISSED, torch.tensor(True))
+            micro._effects.add_rows(MISSED, torch.tensor(True))
         if micro._is_draft:
             return
         if micro.size:
@@ -265,7 +274,7 @@ class _Try(Inspector):
         self._seed(micro.index)
 
     def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
-        self._norm, self._has_missed = norm, bool(means.get(_MISSED))
+        self._norm, self._has_missed = norm, bool(means.get(MISSED))
         self._changes = {key: rows for key, rows in marks.items() if key.startswith(_MEAN)}
         if means.get(_WRITTEN):
             self.fixed.require_same_contents(but=self.loop.on_trial)
@@ -314,8 +323,7 @@ class _Try(Inspector):
             address = Address(*json.loads(key.removeprefix(_MEAN)))
             old = self.slots.at(address).value
             change = rows.sum(0) / count if rows.is_floating_point() else rows.amax(0)
-            new = old + (change.to(old) if isinstance(old, Tensor) else change.item())
-            self._results.setdefault(address, (new, False))
+            self._results.setdefault(address, (_changed_by(change, old), False))
         for address, (value, is_rebound) in self._results.items():
             self.slots.put(address, value, is_rebound)
         if self._results:
@@ -380,25 +388,35 @@ class _Try(Inspector):
         for differs in self.fixed.differences():
             add(_WRITTEN, differs)
         for differs in () if self._compares_contents else self.copies.differences():
-            add(_MISSED, differs)
+            add(MISSED, differs)
 
     @property
     def _compares_contents(self) -> bool:
         return self.loop.compares_contents or bool(self.loop.on_trial)
 
 
-def _generators_of(session: Session, variables: Mapping[str, object]) -> dict[str, Any]:
-    """Each micro-batch seeds them by its position, as it does the default ones."""
+def _generators_of(
+    session: Session, variables: Mapping[str, object]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that each micro-batch seeds by its position, as it does the default ones, and those
+    that each step seeds, since no checkpoint holds them.
+    """
     state = session.state
     assert state.attributes
     held = {str(slot.address): slot.value for slot in state.attributes.slots if slot.has_generator}
     tracked = {name: part for name, part in state.parts.items() if not hasattr(part, "parameters")}
-    found = generators_in(tracked, _VARIABLES_DEPTH)
+    saved = generators_in(tracked, _VARIABLES_DEPTH)
+    every = generators_in({**variables, **held, **saved}, _VARIABLES_DEPTH)
+    of_data = generators_in({"data": session.program.data})
+    of_parts = generators_in({**state.parts, **held}, _VARIABLES_DEPTH)
+
+    def without(generators: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
+        known = {id(other) for of in others for other in of.values()}
+        return {path: one for path, one in generators.items() if id(one) not in known}
+
     # With one micro-batch a step, no rank can draw otherwise than another would have.
-    if session.settings.micro_batches > 1:
-        found = generators_in({**variables, **held, **found}, _VARIABLES_DEPTH)
-    of_data = set(map(id, generators_in({"data": session.program.data}).values()))
-    return {path: generator for path, generator in found.items() if id(generator) not in of_data}
+    inner = every if session.settings.micro_batches > 1 else saved
+    return without(inner, of_data), without(every, of_data, of_parts)
 
 
 def _copy_of(value: Any) -> Any:
@@ -408,11 +426,23 @@ def _copy_of(value: Any) -> Any:
 def _difference(new: Any, old: Any) -> Tensor | None:
     """None unless a mean of such differences makes sense."""
     if isinstance(new, float) and isinstance(old, float | int):
-        return torch.tensor(new - old, dtype=torch.float64)
+        new, old = torch.tensor(new, dtype=torch.float64), torch.tensor(old, dtype=torch.float64)
     if not (isinstance(new, Tensor) and isinstance(old, Tensor) and new.shape == old.shape):
         return None
     wide = torch.promote_types(old.dtype, torch.float32 if old.is_floating_point() else torch.int64)
-    return torch.where(new == old, 0, new.to(wide) - old.detach().to(wide))
+    return torch.where(new == old, 0, new.to(wide) - _finite(old.detach()).to(wide))
+
+
+def _changed_by(change: Tensor, old: Any) -> Any:
+    if not isinstance(old, Tensor):
+        return _changed_by(change, torch.tensor(old, dtype=torch.float64)).item()
+    change = change.to(old)
+    return torch.where(change == 0, old, _finite(old) + change)
+
+
+def _finite(old: Tensor) -> Tensor:
+    """A running minimum begins at infinity, from which no difference can be taken."""
+    return old.nan_to_num(0, 0, 0) if old.is_floating_point() else old
 
 
 def _from_rank(world: World, source: int, value: Any) -> Any:

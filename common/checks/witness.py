@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,8 @@ from torch import Tensor
 
 from common.checks.measure import Measure
 from common.checks.variables import differing, digests_of, own_variables, short_digest
-from common.data.agreement import digest_of_batch
+from common.data.agreement import digest_of_batch, mass_of
+from common.data.probe import processor
 from common.engine.hooks import Hook
 from common.engine.resume_checks import how_to_accept
 from common.engine.run_writer import RunWriter
@@ -25,7 +25,6 @@ from common.engine.session import Session
 from common.errors import Failure
 from common.files import write_atomically
 from common.state.digests import digest_of
-from common.step.batches import map_tensors
 from common.step.context import Share
 from common.step.effects import Row
 from common.step.gradients import Gradients
@@ -44,7 +43,7 @@ log = logging.getLogger("anyrank")
 
 
 class Witness(BaseModel):
-    """Of the first micro-batch of a step's first phase."""
+    """Of the first micro-batch of a phase."""
 
     step: int
     data: str
@@ -75,15 +74,18 @@ class Witnesses(Hook):
             not session.settings.sync_batch_norm
         )
         self._key = self._key_now()
-        self._expected: Witness | None = None
+        # By the phase's number in the step, and its name.
+        self._expected: dict[str, Witness] = {}
         self._wanted_at = 0
         # The longest time from a step's beginning to its first phase, and a micro-batch's.
         self._began = self._lead = self._micro_seconds = 0.0
-        self._is_glimpse = False
+        # How long the last step took, and the fewest phases that one has had.
+        self._step_seconds, self._fewest_phases = 0.0, 0
+        # The number of the phase in which a glimpse ends.
+        self._halts_in = 0
         if session.first_step:
-            self._expected, session.edits = self.world.on_main(
-                lambda: (self._read().get(self._key), session.edits)
-            )
+            found, session.edits = self.world.on_main(lambda: (self._read(), session.edits))
+            self._expected = {k: w for k, w in found.items() if k.split()[0] == self._key}
             self._wanted_at = session.first_step if self._expected else 0
 
     def before_step(self) -> None:
@@ -93,16 +95,18 @@ class Witnesses(Hook):
             log.info("This resume is unchecked, since step %d has no witness.", step)
 
     def inspector(self, step: Step, phase: str, batch: int, share: Share) -> Inspector | None:
-        if step.phases_begun > 1:
-            return None
-        self._lead = max(self._lead, time.monotonic() - self._began)
+        if (number := step.phases_begun) == 1:
+            self._lead = max(self._lead, time.monotonic() - self._began)
         if not (self.is_on and step.index and step.index == self._wanted_at):
             return None
-        return _Look(self, phase, batch, share, self._is_glimpse)
+        key = self._key if number == 1 else f"{self._key} {number} {phase}"
+        return _Look(self, key, phase, batch, share, halts=number == self._halts_in)
 
     def after_step(self, step: Step) -> bool:
         shares = max(1, len(self.session.loader.share)) * max(1, step.phases_begun)
-        self._micro_seconds, self._expected = (time.monotonic() - self._began) / shares, None
+        self._step_seconds, self._expected = time.monotonic() - self._began, {}
+        self._micro_seconds = self._step_seconds / shares
+        self._fewest_phases = min(self._fewest_phases or step.phases_begun, step.phases_begun)
         return False
 
     def before_save(self) -> None:
@@ -111,28 +115,31 @@ class Witnesses(Hook):
     def wants_a_glimpse(self) -> bool:
         session, world = self.session, self.world
         if self.is_on and session.program.halt and self._wanted_at == session.progress.step:
-            has_time = self._lead + self._micro_seconds < _MOST_SECONDS
-            self._is_glimpse = world.retry_on_peer_loss(lambda: world.on_main(lambda: has_time))
-        return self._is_glimpse
+            phases = int(self._lead + self._micro_seconds < _MOST_SECONDS)
+            if phases and self._step_seconds < _MOST_SECONDS and not world.takeovers:
+                phases = self._fewest_phases
+            self._halts_in = world.retry_on_peer_loss(lambda: world.on_main(lambda: phases))
+        return bool(self._halts_in)
 
-    def compare(self, now: Witness, phase: str, batch: int) -> None:
+    def compare(self, key: str, now: Witness, phase: str, batch: int) -> None:
         """On the rank that has computed the first micro-batch."""
-        if then := self._expected:
-            self._expected = None
-            self._check(then, now, phase, batch)
-
-    def _check(self, then: Witness, now: Witness, phase: str, batch: int) -> None:
-        session, step = self.session, now.step
+        if not (then := self._expected.pop(key, None)):
+            return
+        session, step, is_first = self.session, now.step, key == self._key
         level = session.progress.levels.get(f"{phase}/loss" if phase else "loss")
-        tolerance = self._tolerance(then, now)
+        tolerance = self._tolerance(then, now, is_first)
         what = _difference(then, now, tolerance, level.deviation if level else 0)
+        if what:
+            self._expected = {}
         if what == "data" and digest_of_batch(session.loader.read_now(batch, [0])[0]) != now.data:
-            log.info("This resume is unchecked, since the data's items are random without a seed.")
+            log.info("This resume is unchecked, since an item differs each time that it is read.")
             return
         if not what:
-            log.info("The resume is checked: step %d begins as it did before.", step + 1)
+            if not self._expected:
+                log.info("The resume is checked: step %d begins as it did before.", step + 1)
             return
-        cause = f"Step {step + 1} does not begin as it did before this resume: {_SAID[what]}"
+        subject = f"Step {step + 1}" if is_first else f"A later phase of step {step + 1}"
+        cause = f"{subject} does not begin as it did before this resume: {_SAID[what]}"
         if what == "model":
             measure = "gradient's norm" if now.is_norm else "loss"
             cause += (
@@ -147,12 +154,13 @@ class Witnesses(Hook):
             suspects = f"These variables differ too: {some_of(names, 8)}. " if names else ""
             raise Failure(cause, f"{suspects}{_LIKELY[what]}\n{how_to_accept(step)}")
 
-    def _tolerance(self, then: Witness, now: Witness) -> float:
+    def _tolerance(self, then: Witness, now: Witness, is_first: bool) -> float:
+        """A later phase follows an update, which may have been summed in another order."""
         settings = self.session.settings
         if (then.kernels, then.threads) == (now.kernels, now.threads):
             if settings.deterministic and not (then.is_compiled or now.is_compiled):
                 return 0
-            if now.device == "cpu" and not (then.is_compiled or now.is_compiled):
+            if is_first and now.device == "cpu" and not (then.is_compiled or now.is_compiled):
                 return _SAME if now.threads == 1 else _THREADED
         return _OTHER if settings.precision == "fp32" else _OTHER_IN_HALF
 
@@ -166,19 +174,23 @@ class Witnesses(Hook):
             return _BY_CHECKPOINT.validate_json(self.writer.folder.witnesses.read_bytes())
         return {}
 
-    def write(self, witness: Witness) -> None:
+    def write(self, key: str, witness: Witness) -> None:
         folder = self.writer.folder
         with suppress(OSError):  # It is optional.
             if witness.step > self.session.first_step and self.writer.holds_lease:
-                saved = set(folder.checkpoints.steps()) - {witness.step}
-                kept = {key: old for key, old in self._read().items() if old.step in saved}
-                text = _BY_CHECKPOINT.dump_json(kept | {self._key: witness})
+                saved = {*folder.checkpoints.steps(), witness.step}
+                if key == self._key:
+                    saved.remove(witness.step)
+                kept = {name: old for name, old in self._read().items() if old.step in saved}
+                text = _BY_CHECKPOINT.dump_json(kept | {key: witness})
                 write_atomically(folder.witnesses, text)
 
 
 class _Look(Inspector):
-    def __init__(self, owner: Witnesses, phase: str, batch: int, share: Share, halts: bool) -> None:
-        self.owner, self.phase, self.batch, self.share = owner, phase, batch, share
+    def __init__(
+        self, owner: Witnesses, key: str, phase: str, batch: int, share: Share, halts: bool
+    ) -> None:
+        self.owner, self.key, self.phase, self.batch, self.share = owner, key, phase, batch, share
         self.halts = halts
         self._variables = digests_of(own_variables()) if 0 in share else {}
         self._measure: Measure | None = None
@@ -190,7 +202,7 @@ class _Look(Inspector):
     def begin(self, micro: MicroBatch) -> None:
         if micro.index == 0 and 0 in self.share:
             self._measure = Measure(micro)
-            self._data = digest_of_batch(self.share[0]), _mass_of(micro.data)
+            self._data = digest_of_batch(self.share[0]), mass_of(micro.data)
             self._noise = _noise_on(self.owner.world.device)
 
     def see(self, gradients: Gradients) -> None:
@@ -205,7 +217,7 @@ class _Look(Inspector):
         settings, noise = session.settings, _noise_on(world.device)
         kernels = [
             *(torch.__version__, world.members[world.rank].hardware),
-            torch.backends.cpu.get_cpu_capability(),
+            processor(),
             *((settings.cuda.tf32, settings.cuda.autotune) if world.device.type == "cuda" else ()),
             settings.deterministic or world.group_size > 1,
         ]
@@ -226,11 +238,11 @@ class _Look(Inspector):
     def review(self, marks: Mapping[str, Tensor], means: Mapping[str, float], norm: float) -> None:
         # Not before, since a sharded model computes nonsense in a try that has lost a rank.
         if self._witness:
-            self.owner.compare(self._witness, self.phase, self.batch)
+            self.owner.compare(self.key, self._witness, self.phase, self.batch)
 
     def wants_repeat(self) -> bool:
         if self._witness:
-            self.owner.write(self._witness)
+            self.owner.write(self.key, self._witness)
         return False
 
 
@@ -282,15 +294,3 @@ def _noise_on(device: torch.device) -> str:
         states.append(torch.cuda.get_rng_state(device))
     _, key, *rest = np.random.get_state()
     return short_digest((list(map(digest_of, states)), np.asarray(key).tobytes(), rest))
-
-
-def _mass_of(data: Any) -> float | None:
-    sums: list[float] = []
-
-    def add(tensor: Tensor) -> Tensor:
-        with suppress(RuntimeError):
-            sums.append(float(tensor.detach().float().abs().nan_to_num(0, 0).sum()))
-        return tensor
-
-    map_tensors(add, data)
-    return sum(sums) if math.isfinite(sum(sums)) else None

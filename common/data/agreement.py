@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,7 @@ from common.data.processes import ReadingProcesses
 from common.distributed.world import World
 from common.errors import Refusal
 from common.state.digests import digest_of
+from common.step.batches import map_tensors
 from common.text import some_of
 
 # Each round reads twice as much as the last. None begins after this many seconds.
@@ -63,14 +65,17 @@ def compare_datasets(
 
 @contextmanager
 def reading_digests(
-    data: Dataset, size: int, workers: int, may_fail: bool
+    data: Dataset, size: int, workers: int, may_fail: bool, masses: list[float | None] | None = None
 ) -> Iterator[Callable[[int], str]]:
     """Gives a function from a position in one fixed shuffle to the digest of the items there."""
 
     def digest_at(start: int) -> str:
         with suppress(*[Exception] * may_fail):
             rows = _rows_at(start, size, data)
-            return digest_of_batch(reader.read(rows, np.random.default_rng(start)))
+            batch = reader.read(rows, np.random.default_rng(start))
+            if masses is not None:
+                masses.append(mass_of(batch))
+            return digest_of_batch(batch)
         return "unreadable"
 
     with ExitStack() as stack:
@@ -123,6 +128,19 @@ def digest_of_batch(batch: Any) -> str:
     if isinstance(batch, str) and batch.startswith("/"):
         batch = batch.rpartition("/")[2]
     return repr(batch) if isinstance(batch, str | bytes | int | float | np.generic) else ""
+
+
+def mass_of(batch: Any) -> float | None:
+    """The sum of its tensors' magnitudes, which rounding hardly changes."""
+    sums: list[float] = []
+
+    def add(tensor: torch.Tensor) -> torch.Tensor:
+        with suppress(RuntimeError):
+            sums.append(float(tensor.detach().float().abs().nan_to_num(0, 0).sum()))
+        return tensor
+
+    map_tensors(add, batch)
+    return sum(sums) if sums and math.isfinite(sum(sums)) else None
 
 
 def _refusal(cause: str) -> Refusal:

@@ -2,7 +2,11 @@
 
 import hashlib
 import itertools
+import math
+import re
 import time
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,7 @@ from common.data.dataset import Dataset
 
 _SECONDS = 0.3
 _MOST_BYTES = 1 << 30
+_MOST_MASSES = 32
 _MOST_ROWS = 100_000
 _ORDER_POSITIONS = 4096
 
@@ -28,6 +33,19 @@ class Probe(BaseModel):
     arrays: str
     # Transforms may round otherwise on another processor or torch release.
     platform: str
+    masses: list[float | None] = []
+
+    def differs_by_rounding(self, other: "Probe") -> bool:
+        """As features may that a script computes anew at each start."""
+        pairs = list(zip(self.masses, other.masses, strict=False))
+        return bool(pairs) and all(a and b and math.isclose(a, b, rel_tol=1e-3) for a, b in pairs)
+
+
+@cache
+def processor() -> str:
+    """Its model, since makers' libraries choose their kernels by more than its instructions."""
+    model = re.search(r"^(model name|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return f"{model and model[2]} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def probe(data: Dataset, size: int, workers: int, like: Probe | None = None) -> Probe:
@@ -35,7 +53,8 @@ def probe(data: Dataset, size: int, workers: int, like: Probe | None = None) -> 
     size, deadline = like.size if like else size, time.monotonic() + _SECONDS
     arrays = _short(_in_memory(getattr(data, "dataset", None)))
     starts, digests = range(0, len(data), size), []
-    with reading_digests(data, size, workers, may_fail=True) as digest_at:
+    masses: list[float | None] = []
+    with reading_digests(data, size, workers, True, masses) as digest_at:
         for start in starts[: like.chunks] if like else starts:
             digests.append(digest_at(start))
             if not like and time.monotonic() > deadline:
@@ -46,7 +65,8 @@ def probe(data: Dataset, size: int, workers: int, like: Probe | None = None) -> 
         chunks=len(digests),
         digest=_short([digests, order]),
         arrays=arrays,
-        platform=f"{torch.backends.cpu.get_cpu_capability()} {torch.__version__}",
+        platform=f"{processor()} {torch.__version__}",
+        masses=masses[:_MOST_MASSES],
     )
 
 

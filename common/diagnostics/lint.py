@@ -36,6 +36,7 @@ class TrainingLint(Hook):
         self.first_step = session.first_step
         self._skipped_before = self.progress.skipped_updates
         self._weights_before = self._optimized_weights()
+        self._keys = self._keys_of_weights()
         if self.progress.without_gradient is None:
             self.progress.without_gradient = self._optimized()
         session.note_omissions(*self._averages_in_half_precision(), *self._unsaved())
@@ -51,6 +52,19 @@ class TrainingLint(Hook):
             self.session.note_omissions(*self._untrained())
         if self._weights_before and (is_last or step == self.first_step + _PATIENCE_STEPS):
             self._look_at_the_updates()
+
+    def before_save(self) -> None:
+        before, self._keys = self._keys, self._keys_of_weights()
+        if new := sorted(self._keys - before):
+            log.warning(
+                "These have appeared in training: %s. A resume is refused unless the program makes "
+                "them before its loop, as prune.identity() does for pruning.",
+                some_of(new),
+            )
+
+    def _keys_of_weights(self) -> set[str]:
+        parts = self.state.weights().items()
+        return {f"{part}.{key}" for part, of in parts for key in of if not key.startswith("extra/")}
 
     def _unsaved(self) -> Iterator[str]:
         """A sentence for each thing that a resume would lose."""
@@ -139,6 +153,7 @@ class TrainerLint(TrainingLint):
         super().__init__(session)
 
     def before_save(self) -> None:
+        super().before_save()
         self.session.note_omissions(*self._unsaved())
 
     def _unsaved(self) -> Iterator[str]:
@@ -164,6 +179,11 @@ class ScriptLint(TrainingLint):
             self._untracked.look()
             self._require_tracked()
         return False
+
+    def before_save(self) -> None:
+        super().before_save()
+        self._untracked.follow_aliases()
+        self.session.note_omissions(*(" ".join(_rebound(n)) for n in self._untracked.rebound))
 
     def close(self, has_failed: bool) -> None:
         self._hook.remove()
@@ -214,8 +234,9 @@ class ScriptLint(TrainingLint):
 
 def _rebound(name: str) -> tuple[str, str]:
     return (
-        f"{name} is now another tensor than the one that is tracked, so a resume would lose it.",
-        f"Change it in place, as with {name}.copy_().",
+        f"{name} is now another object than the one that is tracked, so a resume would lose it.",
+        f"Change a tensor in place, as with {name}.copy_(). Make and track every optimiser and "
+        "scheduler before the loop.",
     )
 
 

@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -30,8 +29,8 @@ class Untracked:
         self.found: dict[int, str] = {}
         # The script's names for those of which more has changed than batch norm's statistics.
         self.certain: set[str] = set()
-        # The script's variables for tracked tensors, and those that it has bound to others since.
-        self._aliases: dict[str, Tensor] | None = None
+        # The script's variables for tracked parts, and those that it has bound to others since.
+        self._aliases: set[str] | None = None
         self.rebound: set[str] = set()
         self._before: dict[int, tuple[Callable[[], object], object]] = {}
 
@@ -39,7 +38,7 @@ class Untracked:
         tensors = (t for of_part in self.state.tensors().values() for t in of_part.values())
         saved = {local(tensor).data_ptr() for tensor in tensors}
         variables, before, self._before = callers_variables(), self._before, {}
-        self._follow_aliases(variables)
+        self.follow_aliases()
         names = {id(held): path for path, held in reachable(variables, 2)}
         for held, reference, contents in (*self._stateful(), *self._copies_of_weights(variables)):
             # It is the user's object, in whatever condition, and only being looked at.
@@ -54,17 +53,17 @@ class Untracked:
                         self.certain.add(name)
                 self._before[id(held)] = (reference, summary)
 
-    def _follow_aliases(self, variables: Mapping[str, object]) -> None:
-        tensors = {name: held for name, held in variables.items() if isinstance(held, Tensor)}
+    def follow_aliases(self) -> None:
+        tracked, kinds = set(map(id, self.state.parts.values())), (Tensor, Optimizer, LRScheduler)
+        named = {name: id(v) for name, v in callers_variables().items() if isinstance(v, kinds)}
         if self._aliases is None:
-            parts = self.state.parts
-            self._aliases = {n: t for n, t in tensors.items() if id(t) in map(id, parts.values())}
-        self.rebound |= {n for n, then in self._aliases.items() if tensors.get(n, then) is not then}
+            self._aliases = {name for name in named if named[name] in tracked}
+        self.rebound |= {
+            name for name in self._aliases & named.keys() if named[name] not in tracked
+        }
 
     def _will_change(self, held: object) -> bool:
         """A scheduler may step only once an epoch, long after `anyrank verify` has ended."""
-        if isinstance(held, GradScaler):
-            return held.is_enabled()
         tracked = self.state.names.part_names
         return isinstance(held, LRScheduler) and id(held.optimizer) in tracked
 

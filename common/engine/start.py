@@ -112,6 +112,8 @@ class Start:
             # Items that are random in a way that cannot be seeded prove nothing.
             is_proven = earlier.arrays != now.arrays or read(earlier) == now
             session.has_other_data = True if is_proven else None
+            if now.differs_by_rounding(earlier):
+                session.edits.append("the data a little")
 
     def _begin_stream(self, stream: Stream, session: Session) -> None:
         def begin() -> None:

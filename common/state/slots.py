@@ -226,15 +226,19 @@ class _Look(NamedTuple):
         containers = [live for slot in slots for live, _ in slot.containers]
         sized, views = [*holders, *containers], list(map(_items, containers))
         return cls(
-            *([s.holder for s in slots], [s.address.key for s in slots], [s.value for s in slots]),
-            *(sized, list(map(len, sized)), views, [*chain.from_iterable(views)]),
+            holders=[slot.holder for slot in slots],
+            keys=[slot.address.key for slot in slots],
+            values=[slot.value for slot in slots],
+            sized=sized,
+            sizes=list(map(len, sized)),
+            views=views,
+            items=[*chain.from_iterable(views)],
         )
 
     @classmethod
     def of_all(cls, looks: list["_Look"]) -> "_Look":
-        return cls(
-            *([*chain.from_iterable(look[n] for look in looks)] for n in range(len(cls._fields)))
-        )
+        fields = range(len(cls._fields))
+        return cls._make([*chain.from_iterable(look[n] for look in looks)] for n in fields)
 
     def is_same(self) -> bool:
         return (

@@ -68,6 +68,7 @@ class State:
         self._parts: dict[str, Part] = {}
         # For each module, the digests of the parameters that have not changed so far.
         self._unchanged: dict[str, dict[str, str]] = {}
+        self._first_shapes: dict[str, dict[str, torch.Size]] = {}
         self.add(parts)
 
     def add(self, parts: Mapping[str, Stateful]) -> None:
@@ -81,7 +82,7 @@ class State:
             part.capture()
             if isinstance(part, HelperPart):
                 part.is_built_late = is_late
-            self.parts[name] = held
+            self.parts[name], self._first_shapes[name] = held, _shapes_of_buffers(held)
         if not self.save_frozen:
             self._note_unchanged()  # Only what the program loads by itself may be left out.
 
@@ -134,8 +135,10 @@ class State:
             captured.tensors[name] = {key: t for key, t in once.items() if key not in frozen}
             if self.save_frozen and (base := {key: t for key, t in once.items() if key in frozen}):
                 captured.frozen[name] = base
-            more = {key: value for key, value in (("tied", tied), ("frozen", frozen)) if value}
-            captured.records[name] = record | more
+            first, shapes = self._first_shapes[name], _shapes_of_buffers(self.parts[name])
+            resized = [key for key in first if key in tensors and shapes.get(key) != first[key]]
+            more = {"tied": tied, "frozen": frozen, "resized": resized}
+            captured.records[name] = record | {key: value for key, value in more.items() if value}
         tensors, record = self.attributes.capture() if self.attributes else ({}, {})
         if record:
             captured.tensors[ATTRIBUTES], captured.records[ATTRIBUTES] = tensors, record
@@ -187,6 +190,9 @@ class State:
         read_whole: Callable[[str], dict[str, Tensor]],
     ) -> dict[str, Tensor]:
         """With its frozen weights, which need no reading where the program has loaded them."""
+        for key in self._first_shapes[part.name].keys() & record.get("resized", ()) & stored.keys():
+            buffer = part.held.get_buffer(key)
+            buffer.data = buffer.new_empty(stored[key].shape)
         live, frozen = part.capture()[0], record.get("frozen", {})
         tensors = frozen_in(live, record, digest_of=self.digest) | stored
         if frozen.keys() - tensors.keys():
@@ -268,6 +274,12 @@ def _ties(
             if (first := first_names.setdefault(place, [part, key])) != [part, key]:
                 ties[key] = first
     return ties
+
+
+def _shapes_of_buffers(held: object) -> dict[str, torch.Size]:
+    """Training may change them, as a quantisation observer or a growing memory does."""
+    buffers = held.named_buffers() if isinstance(held, nn.Module) else ()
+    return {key: buffer.shape for key, buffer in buffers if not nn.parameter.is_lazy(buffer)}
 
 
 def _misfit(misfits: list[str]) -> Refusal:

@@ -14,6 +14,7 @@ ON_RANKS = [
     ("a centre with its own all-reduce", "a queue of the first micro-batch"),
     ("a count of calls in a number", "a cache that grows"),
     ("eval() on the first rank only", "a timer in an attribute"),
+    ("an array in a module", "a cache that grows"),
     ("a pool of fakes",),
     ("an all-reduce for logging",),
 ]

@@ -75,6 +75,12 @@ def test_other_data_is_refused_until_it_is_accepted(run_dir, ends):
     assert saved_steps(run_dir) == [3, 6]
 
 
+def test_data_that_differs_by_rounding_raises_no_alarm(run_dir, ends):
+    ends(75, lambda: train(run_dir, 3, deterministic=True))
+    train(run_dir, data=X * (1 + 1e-5), deterministic=True)
+    assert saved_steps(run_dir) == [3, 6]
+
+
 @pytest.mark.parametrize("edit", ["setting", "code"])
 def test_a_change_on_purpose_is_only_announced(edit, run_dir, ends, capsys, monkeypatch):
     code = {"the script": "old"}
@@ -122,7 +128,7 @@ def test_items_that_are_random_without_a_seed_raise_no_alarm(run_dir, ends, caps
 
     ends(75, lambda: train(run_dir, 3, Unseeded(0)))
     train(run_dir, data=Unseeded(0))
-    assert "random without a seed" in capsys.readouterr().out
+    assert "an item differs each time that it is read" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from diffusers.training_utils import EMAModel
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.lr_scheduler import ConstantLR, SequentialLR, StepLR
 from torch.optim.swa_utils import AveragedModel
 
@@ -172,3 +173,37 @@ def test_weights_that_change_after_they_were_scored_get_one_warning(swaps, run_d
             run.evaluate(X, lambda x: {"error": (model(x) - x).square()}, best="error")
             model[0].bias.data += swaps
     assert "".join(capsys.readouterr()).count("changed after run.evaluate") == swaps
+
+
+def test_an_optimiser_that_is_replaced_is_named_at_the_next_save(run_dir):
+    with start(run_dir, 6, save_every=3) as run:
+        model, optimizer = tracked(run)
+        for step in run.steps(X):
+            if step.index == 2:
+                optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            fit(step, model)
+            optimizer.step()
+            if step.index == 3:
+                assert "optimizer is now another object" in "".join(run._loop.session.omissions)
+
+
+def test_the_scaler_of_an_earlier_run_is_not_named(tmp_path):
+    with start(tmp_path / "first") as run:
+        model, optimizer = tracked(run)
+        run.track(scaler=(scaler := torch.amp.GradScaler("cpu")))
+        for step in run.steps(X):
+            for x in step.micro_batches():
+                scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    loop(tmp_path / "second")
+    assert not omissions(tmp_path / "second")
+
+
+def test_weights_that_appear_in_training_are_named(run_dir, capsys):
+    def prune_once(step, parts):
+        if step.index == 1:
+            prune.l1_unstructured(parts["model"][0], "weight", 0.2)
+
+    loop(run_dir, each=prune_once)
+    assert "appeared in training: model.0.weight_mask" in "".join(capsys.readouterr())

@@ -251,7 +251,31 @@ HABITS = {
         inner="x = x * factor",
     ),
     "an untracked generator between steps": Habit(
-        "coin", track="coin = random.Random(2)", top="shift = coin.random()", inner="x = x + shift"
+        track="coin = random.Random(2)", top="shift = coin.random()", inner="x = x + shift"
+    ),
+    "an untracked generator after the update": Habit(
+        track="jitter = np.random.default_rng(0)", after="net[0].bias.data.add_(jitter.normal())"
+    ),
+    "an untracked weight of a second phase": Habit(
+        "gamma",
+        track="gamma = 1.0",
+        after="""
+            for x in step.micro_batches():
+                step.backward(gamma * net(x).square().mean())
+            optimizer.step()
+            gamma += 0.1""",
+    ),
+    "a buffer that grows between steps": _layer(
+        "memory",
+        "return x + self.rows.mean(0)",
+        "buffer_rows=torch.zeros(1, 4)",
+        after="memory.rows = torch.cat([memory.rows, net[0].weight.detach()[:1]])",
+    ),
+    "a declared minimum that begins at infinity": _layer(
+        "lowest",
+        "self.low.copy_(torch.minimum(self.low, x.detach().min()))\nreturn x - self.low.item()",
+        "buffer_low=torch.tensor(math.inf)",
+        build="anyrank.merge_buffers(lowest, 'mean')",
     ),
     # What a resume must restore.
     "weights loaded after track": Habit(
