@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -11,14 +11,15 @@ from typing import IO, Any
 from braceexpand import braceexpand
 
 from common.credentials import without_credentials
+from common.data.shards.splits import METADATA, Download
 from common.errors import Refusal
 from common.files import is_litter
 from common.text import some_of
 from common.urls import address_of, file_system, os_errors
 
 _SHARD = re.compile(r".*\.(tar(\.\w+)?|tgz|parquet)", re.IGNORECASE | re.DOTALL)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|eval(uation)?|dev)(?![a-z])")
+_PICTURE = re.compile(r".*\.(jpe?g|png|webp)", re.IGNORECASE)
+_CHAIN = re.compile(r"([a-z]+::)*([a-z]+|(zip|tar|libarchive):/[^:]*)")
 _MOST_SHARDS = 200_000
 # What the file systems call the facts that change with a file.
 _STAMP = ("size", "mtime", "created", "ETag", "etag", "LastModified", "generation")
@@ -27,11 +28,12 @@ _REMEDY = "Name a folder of .tar or .parquet files, or a pattern such as 'train-
 
 @dataclass(frozen=True)
 class ShardFiles:
-    """`paths` are those of the address's file system. Both may hold credentials."""
+    """Each path is one of the file system of its address in `homes`. All may hold credentials."""
 
     address: str
     paths: list[str]
     stamp: list[list[str]]
+    homes: list[str]
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -41,18 +43,19 @@ class ShardFiles:
     @property
     def are_visible(self) -> bool:
         """From this node."""
-        return bool(address_of(self.address)) or os.path.exists(self.paths[0])
+        one_of_each = dict(zip(self.homes, self.paths, strict=True))
+        return all(address_of(home) or os.path.exists(path) for home, path in one_of_each.items())
 
     @contextmanager
     def open(self, shard: int) -> Iterator[IO[bytes]]:
-        files, _ = file_system(self.address)
+        files, _ = file_system(self.homes[shard])
         with os_errors():
             file = files.open(self.paths[shard], "rb")
         with file:
             yield file
 
     def read(self, shard: int, start: int, stop: int) -> bytes:
-        files, _ = file_system(self.address)
+        files, _ = file_system(self.homes[shard])
         with os_errors():
             return bytes(files.cat_file(self.paths[shard], start=start, end=stop))
 
@@ -63,30 +66,65 @@ def is_shard(name: str) -> bool:
 
 
 def is_pattern(path: str | os.PathLike[str]) -> bool:
-    return bool(re.search(r"[{*]", without_credentials(os.fspath(path)))) and not os.path.exists(
-        path
-    )
+    is_several = re.search(r"[{*]", without_credentials(os.fspath(path))) or _parts_of(path)[1:]
+    return bool(is_several) and not os.path.exists(path)
+
+
+def without_side_tables(names: Sequence[str]) -> list[str]:
+    """The shards, but no Parquet file that only describes the tar or the pictures beside it."""
+    shards = list(filter(is_shard, names))
+    described = {re.sub(r"\.(tar(\.\w+)?|tgz)$", "", n) for n in shards if not _is_parquet(n)}
+    folders = {name.rpartition("/")[0] for name in names}
+    described |= folders & {n.removesuffix("_stats.json") for n in names if "_stats." in n}
+    is_alone = len(shards) == 1 and not any(map(_PICTURE.fullmatch, names))
+    return [
+        name
+        for name in shards
+        if name.removesuffix(".parquet") not in described
+        and (is_alone or os.path.basename(name) not in METADATA)
+    ]
 
 
 def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
-    address = address_of(path) or os.path.abspath(os.path.expanduser(path))
-    remedy = _REMEDY + " Other data must be copied to a local path." * bool(address_of(path))
-    found, notices = dict[str, Any](), list[str]()
+    addresses = [address_of(p) or os.path.abspath(os.path.expanduser(p)) for p in _parts_of(path)]
+    notices = list[str]()
+    found = [(home, *shard) for home in addresses for shard in _listed(home, notices).items()]
+    address, paths = "::".join(addresses), [name for _, name, _ in found]
+    if len(set(map(_is_parquet, paths))) > 1:
+        raise Refusal(f"{address} has both tar and Parquet files.", "Name one kind, by a pattern.")
+    stamp = [[name, *(str(info.get(key)) for key in _STAMP)] for _, name, info in found]
+    return ShardFiles(address, paths, stamp, [home for home, _, _ in found], notices)
+
+
+def _parts_of(path: str | os.PathLike[str]) -> list[str]:
+    """WebDataset joins a list with `::`. So does fsspec a chain, which stays whole."""
+    parts = list[str]()
+    for part in re.split(r"::(?![\da-fA-F:.]*\])", os.fspath(path)):
+        if parts and _CHAIN.fullmatch(parts[-1]) and (":" in parts[-1] or address_of(part)):
+            parts[-1] += f"::{part}"
+        else:
+            parts.append(part)
+    if len(parts) > 1 and not all(parts):
+        raise Refusal(f"{path} has nothing on one side of a '::'.", "Write it as a.tar::b.tar.")
+    return parts
+
+
+def _listed(address: str, notices: list[str]) -> dict[str, Any]:
+    remedy = _REMEDY + " Other data must be copied to a local path." * bool(address_of(address))
+    found = dict[str, Any]()
     try:
         with os_errors():
             for name in _expanded(address):
-                found |= _shards_at(*file_system(name), notices)
+                found |= _shards_at(name, notices)
     except OSError as error:
         what = "it does not exist" if isinstance(error, FileNotFoundError) else error
         if address.startswith("http"):
             remedy += " A run keeps no password or token: give the whole address each time."
         raise Refusal(f"Cannot read {name}: {what}.", remedy) from None
     if not found:
+        remedy += " Pictures that lie as files are for --data, or a Dataset of your own."
         raise Refusal(f"{address} holds no shards.", remedy)
-    if len(set(map(_is_parquet, found))) > 1:
-        raise Refusal(f"{address} has both tar and Parquet files.", "Name one kind, by a pattern.")
-    stamp = [[name, *(str(info.get(key)) for key in _STAMP)] for name, info in found.items()]
-    return ShardFiles(address, list(found), stamp, notices)
+    return found
 
 
 def _without_query(name: str) -> str:
@@ -112,34 +150,29 @@ def _expanded(address: str) -> list[str]:
     return names
 
 
-def _shards_at(files: Any, path: str, notices: list[str]) -> dict[str, Any]:
+def _shards_at(address: str, notices: list[str]) -> dict[str, Any]:
+    files, path = file_system(address)
     if "*" in path and is_pattern(path):
         names = [name for name in files.glob(path) if not is_litter(os.path.basename(name))]
+        names = without_side_tables(names)
     elif (info := files.info(path))["type"] != "directory":
         return {path: info} if is_shard(path) else {}
     else:
         below = [name.lstrip("/").removeprefix(path.strip("/") + "/") for name in files.find(path)]
-        shards = [n for n in below if is_shard(n) and not any(map(is_litter, n.split("/")))]
-        names = [f"{path.rstrip('/')}/{name}" for name in _for_training(shards, notices)]
+        below = [name for name in below if not any(map(is_litter, name.split("/")))]
+        download = Download(address, below, lambda n: files.cat_file(f"{path.rstrip('/')}/{n}"))
+        names = [f"{path.rstrip('/')}/{name}" for name in _for_training(download, notices)]
     # One at a time, since a listing describes a link and not its file.
-    return {name: files.info(name) for name in sorted(filter(is_shard, names), key=_naturally)}
+    return {name: files.info(name) for name in sorted(names, key=_naturally)}
 
 
-def _for_training(names: list[str], notices: list[str]) -> list[str]:
-    """Hugging Face keeps all splits in one folder."""
-    held_out = set(filter(_is_held_out, names))
-    if not held_out or len(held_out) == len(names):
-        return names
-    notices.append(f"Left out the shards of other splits: {some_of(sorted(held_out))}.")
-    return [name for name in names if name not in held_out]
-
-
-def _is_held_out(name: str) -> bool:
-    """By the last part of its path that names a split."""
-    for part in reversed(name.lower().split("/")):
-        if _TRAINING.search(part) or _HELD_OUT.search(part):
-            return not _TRAINING.search(part)
-    return False
+def _for_training(download: Download, notices: list[str]) -> list[str]:
+    shards = without_side_tables(download.names)
+    listed = download.listed_files()
+    kept = download.training_files(shards, True) if listed is None else listed.intersection(shards)
+    if others := sorted(set(shards).difference(kept)):
+        notices.append(f"Left out the shards of other splits: {some_of(others)}.")
+    return list(kept)
 
 
 def _naturally(name: str) -> list[tuple[int, str]]:

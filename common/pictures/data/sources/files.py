@@ -12,11 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from common.data.cache.cache import key_of, stamp_of
+from common.data.shards.splits import METADATA
 from common.errors import Refusal
 from common.files import is_litter
 from common.pictures.data.decoding import Unreadable
 from common.pictures.data.settings import PictureSettings
 from common.pictures.data.sources.base import PictureSource, require_modest_expansion
+from common.pictures.data.sources.downloads import left_out
 from common.pictures.data.sources.label_files import LabelFiles
 from common.pictures.data.sources.labels import Labels, path_parts
 from common.pictures.data.sources.names import is_camera_raw, is_picture
@@ -36,6 +38,9 @@ class Files(PictureSource):
         # The order of the parts, without a list of them for each of a million names.
         self.names.sort(key=lambda name: "\0".join(path_parts(name)))
         self.ignored.sort()
+        self._left_out: set[str] = set()
+        if not self._are_chosen():
+            self._keep_the_training_split()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -49,7 +54,8 @@ class Files(PictureSource):
         return self._contents(self.names[index])
 
     def labels(self) -> Labels:
-        labels, self.names = LabelFiles(self, self.names, self._contents).read_labels()
+        files = LabelFiles(self, self.names, self._contents, self._left_out)
+        labels, self.names = files.read_labels()
         return labels
 
     @property
@@ -71,6 +77,22 @@ class Files(PictureSource):
         with suppress(OSError, Unreadable):
             return self._read(name, 16)
         return b""
+
+    def _are_chosen(self) -> bool:
+        """By a list that the user names, unless it is the metadata of the whole repository."""
+        file = Path(self.settings.labels).expanduser().absolute()
+        is_of_all = file.name in METADATA and file.parent == self.path.absolute()
+        return self.settings.labels not in ("auto", "folders", "none") and not is_of_all
+
+    def _keep_the_training_split(self) -> None:
+        try:
+            out = left_out(str(self.path), self.names, self.ignored, self._contents, self.warnings)
+        except Unreadable as error:
+            cause = f"Cannot read the README.md of {self.path}: {error}."
+            raise Refusal(cause, "Repair or remove it.") from None
+        self.names = [name for name in self.names if name not in out]
+        self.ignored = [name for name in self.ignored if name not in out]
+        self._left_out = out
 
     def _ignore_developed_raws(self) -> None:
         if raws := set(filter(is_camera_raw, self.names)):

@@ -4,7 +4,8 @@ import stat
 import zipfile
 from pathlib import Path
 
-from common.data.shards.listing import is_pattern, is_shard
+from common.data.shards.listing import is_pattern, is_shard, without_side_tables
+from common.data.shards.splits import METADATA
 from common.distributed.world import World
 from common.errors import Refusal
 from common.files import is_litter
@@ -35,7 +36,8 @@ def unless_shards(
     path: Path, settings: PictureSettings, names: list[str] | None = None
 ) -> PictureSource | None:
     """None for shards, which all ranks open together."""
-    if address_of(path) or is_pattern(path) or (is_shard(path.name) and not path.is_dir()):
+    is_one_shard = is_shard(path.name) and path.name not in METADATA and not path.is_dir()
+    if address_of(path) or is_pattern(path) or is_one_shard:
         return None
     try:
         source = _open(path, settings, names)
@@ -47,6 +49,8 @@ def unless_shards(
     shards = list(filter(is_shard, source.ignored)) if isinstance(source, Folder) else []
     if shards and len(source) == 0:
         return None
+    if shards and isinstance(source, Folder):
+        shards = without_side_tables([*source.names, *source.ignored])
     if len(shards) >= len(source) > 0:
         source.warnings.append(
             f"The pictures beside {some_of(shards)} are read, not those inside. For shards, "
@@ -54,7 +58,7 @@ def unless_shards(
         )
     if len(source) == 0:
         others = f", only {some_of(source.ignored)}" if source.ignored else ""
-        raise Refusal(f"{path} holds no pictures{others}.", _REMEDY)
+        raise Refusal(" ".join([f"{path} holds no pictures{others}.", *source.warnings]), _REMEDY)
     return source
 
 

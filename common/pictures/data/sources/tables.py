@@ -15,6 +15,7 @@ from common.pictures.data.sources.labels import (
     is_free_text,
 )
 from common.pictures.data.sources.matching import Matcher
+from common.pictures.data.sources.records import RECORD_SUFFIXES, rows_of_records
 from common.text import WINDOWS, decode_table, some_of
 
 Rows = list[list[str]]
@@ -42,6 +43,8 @@ def parse_table(
     raw: bytes, matcher: Matcher, origin: str, column: str | None, encoding: str = WINDOWS
 ) -> Table | None:
     """None if it names none of the pictures."""
+    if origin.lower().endswith(RECORD_SUFFIXES):
+        return _from_records(raw, matcher, origin, column, encoding)
     try:
         text = decode_table(raw, encoding)
         for delimiter in DELIMITERS:
@@ -58,6 +61,28 @@ def parse_table(
         raise Refusal(f"Cannot read {origin}: {error}.", "Save it as CSV UTF-8.") from None
     found = _file_column(rows, matcher, origin, least=1)
     return _table(rows, *found, column, origin, "\t") if found else None
+
+
+def _from_records(
+    raw: bytes, matcher: Matcher, origin: str, column: str | None, encoding: str
+) -> Table | None:
+    try:
+        heading, *body = rows = rows_of_records(raw, origin, column, encoding)
+    except ValueError as error:
+        raise Refusal(f"Cannot read {origin}: {error}.", f"Repair it; {WITHOUT_CLASSES}") from None
+    if "file_name" in heading:
+        files = heading.index("file_name")
+        found = (files, 1) if any(matcher.find(row[files]) is not None for row in body) else None
+    else:
+        found = _file_column(rows, matcher, origin, least=1)
+    try:
+        return _table(rows, found[0], 1, column, origin, ",") if found else None
+    except AmbiguousColumn:
+        if column or _headed(heading, CLASS_HEADING) or not found:
+            raise
+        # Captions come with sizes, sources and licences, none of which is meant as a class.
+        others = [title for n, title in enumerate(heading) if n != found[0]]
+        return Table([row[found[0]] for row in body], None, ", ".join(others), False)
 
 
 def _file_column(
