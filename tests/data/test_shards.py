@@ -201,7 +201,7 @@ def test_webdatasets_own_files_are_read_and_no_pickle_is_opened(tmp_path):
 @pytest.mark.parametrize(
     ("files", "damage", "message"),
     [
-        (["a.png", "b.png"], gzip.compress, "compressed"),
+        (["a.png", "b.png"], lambda raw: gzip.compress(raw)[:-9], "cannot be unpacked"),
         (["a.png", "b.png"], lambda raw: raw[:1024], "cut short"),
         (["a.png", "b.png"], lambda raw: raw[:1600], "no whole tar file"),
         (["a.png", "b.png"], lambda raw: raw[:1030] + b"?" + raw[1031:], "damaged at byte 1,024"),

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,17 @@ import numpy as np
 from common.data.order import InOrder, SampleOrder
 from common.data.shards.index import ShardIndex
 from common.data.shards.reader import ShardReader
-from common.data.shards.samples import collate_with_pictures, from_parquet, from_tar
+from common.data.shards.samples import (
+    collate_with_pictures,
+    from_parquet,
+    from_tar,
+    in_any_format,
+    stand_ins_of,
+)
 from common.data.torch_data import ItemData
 from common.distributed.world import World
 from common.errors import Failure, Refusal
+from common.step.batches import Short
 
 log = logging.getLogger("anyrank")
 
@@ -41,19 +49,27 @@ class Shards(ItemData):
                 "Shards takes one path.", "Name a folder, or a pattern such as '{a,b}.tar'."
             )
         super().__init__(collate, transform=transform)
+        self._collates_itself = collate is collate_with_pictures
         self.path = path
         self.transform = transform
         self.shuffle = shuffle
         self.decode = decode
         self._reader: ShardReader | None = None
         self._lanes = 1
+        self._stand_ins: dict[str, list[str]] = {}
         if world:
             self.open(world)
 
     def open(self, world: World) -> ShardReader:
         if not self._reader:
-            self._reader = ShardReader(ShardIndex(self.path, world))
-            for notice in self._reader.index.files.notices:
+            index = ShardIndex(self.path, world, has_form=True)
+            self._reader, self._stand_ins = ShardReader(index), stand_ins_of(index.form)
+            if self._collates_itself:
+                as_stored = not self.transform and (self.decode or index.files.are_parquet)
+                self.collate = partial(
+                    collate_with_pictures, stored=index.form, as_stored=as_stored
+                )
+            for notice in index.notices:
                 log.warning("%s", notice)
         return self._reader
 
@@ -75,16 +91,24 @@ class Shards(ItemData):
     def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
         return list(map(self.reader.name_of, indices.tolist()))
 
+    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        batch = super().read_micro_batch(indices, rng)
+        # Ours drops no item, though a ragged column's short tensors make it look so.
+        return batch.data if self._collates_itself and isinstance(batch, Short) else batch
+
     def _items(self, wanted: Any) -> list[Any]:
         samples = self.for_worker(wanted) if isinstance(wanted, np.ndarray) else wanted
         items = map(self._decoded, samples)
         return list(map(self.transform, items) if self.transform else items)
 
     def _decoded(self, sample: dict[str, Any]) -> Any:
+        are_parquet = self.reader.index.files.are_parquet
         if not self.decode:
-            return copy.deepcopy(sample)
+            return copy.deepcopy(sample) if are_parquet else in_any_format(sample, self._stand_ins)
         try:
-            return (from_parquet if self.reader.index.files.are_parquet else from_tar)(sample)
+            if are_parquet:
+                return from_parquet(sample)
+            return in_any_format(from_tar(sample), self._stand_ins)
         except (OSError, ValueError, SyntaxError) as error:
             raise Failure(
                 f"{sample.get('__key__', 'A sample')} in {self.path} cannot be decoded: {error}.",

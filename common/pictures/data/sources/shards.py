@@ -34,10 +34,14 @@ class ShardPictures(PictureSource):
 
     def __init__(self, path: Path, settings: PictureSettings, world: World) -> None:
         super().__init__(path, settings)
-        self.index = ShardIndex(path, world)
+        # A column's name, or a list of all classes, speaks of the samples as they are stored.
+        as_stored = "." in (settings.image_column or "") or ARRAY_NAME.fullmatch(settings.labels)
+        self.index = ShardIndex(
+            path, world, each_picture=not as_stored, max_expansion=settings.max_expansion
+        )
         self.shards = ShardReader(self.index)
         self.origin = without_credentials(self.index.files.address)
-        self.warnings = list(self.index.files.notices)
+        self.warnings = list(self.index.notices)
         self.classes: list[str] = []
         self.column, self._fields = world.on_main(self._choose_column)
 
