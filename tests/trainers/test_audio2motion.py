@@ -21,12 +21,13 @@ from common.settings import layers
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of, tensors_of
 from tests.support.takes import SKELETON, as_bvh, write_takes
-from trainers.audio2motion.data.skeletons import bones_of, parse_bvh
+from trainers.audio2motion.data.skeletons import bones_of, format_bvh, parse_bvh
 from trainers.audio2motion.data.tables import parse_motion
 from trainers.audio2motion.denoiser import Denoiser, Shapes
 from trainers.audio2motion.guide.sampling import from_nucleus
 from trainers.audio2motion.guide.trainer import PoseGuide
 from trainers.audio2motion.metrics import motion_scores
+from trainers.audio2motion.normalizer import Normalizer
 from trainers.audio2motion.optimizing import OptimizerSettings
 from trainers.audio2motion.sampling import MotionSampler, window_starts
 from trainers.audio2motion.settings import DiffusionSettings
@@ -190,6 +191,65 @@ def test_a_model_of_bvh_takes_writes_bvh(smoke, run_dir, tmp_path):
     motion = parse_bvh((tmp_path / "o/take0-seed0-000.bvh").read_bytes())
     assert (motion.skeleton, motion.fps) == (SKELETON, 25)
     assert np.array_equal([motion.values.astype(np.float32)], motions_in(tmp_path / "o"))
+
+
+def facing_backwards(folder, heading=180):
+    """BVH takes whose hips sway by 5 degrees around that heading."""
+    for file in write_takes(folder, count=6, channels=9).glob("*.npy"):
+        motion = np.load(file)
+        motion[:, 5] = (heading + 10 * motion[:, 5] - 5 + 180) % 360 - 180
+        np.save(file, motion)
+    return as_bvh(folder)
+
+
+def test_wrapped_angles_go_into_a_model_and_come_back(smoke, run_dir, tmp_path):
+    takes = facing_backwards(tmp_path / "takes")
+    smoke(1, "--data", takes)
+    given = parse_bvh((takes / "take0.bvh").read_bytes()).values
+    (tmp_path / "fast.bvh").write_text(format_bvh(given.repeat(2, 0), SKELETON, 50))
+    for out, keyframes in (("a", takes / "take0.bvh"), ("b", tmp_path / "fast.bvh")):
+        flags = "--audio", takes / "take0.wav", "--keyframes", keyframes
+        anyrank("sample", run_dir, *flags, "--out", tmp_path / out)
+    (motion,) = motions_in(tmp_path / "a")
+    assert motions_in(tmp_path / "b")[0] == pytest.approx(motion, abs=1e-3)
+    assert np.abs(motion[:, 5] % 360 - 180).max() < 30
+    written = parse_bvh((tmp_path / "a/take0-seed0-000.bvh").read_bytes()).values
+    assert np.abs(written).max() <= 180
+    assert bones_of(SKELETON, written) == pytest.approx(bones_of(SKELETON, motion), abs=1e-4)
+    # Neither of these folders wraps, and one lies a turn away from the model's range.
+    for heading in (174, -174):
+        other = facing_backwards(tmp_path / str(heading), heading)
+        report = anyrank("evaluate", run_dir, "--data", other, "--json").stdout
+        assert json.loads(report)["scores"]["validation_loss"] < 20
+
+
+def test_settings_stored_without_a_reader_version_keep_the_first():
+    stored = DiffusionSettings().model_dump(mode="json")
+    assert layers.parse(DiffusionSettings, stored, "a run").data.reader_version == 2
+    del stored["data"]["reader_version"]
+    assert layers.parse(DiffusionSettings, stored, "a run").data.reader_version == 1
+
+
+def test_keyframes_may_lead_a_joint_round_many_times():
+    class Following:
+        """Joins the keyframes, but only within the range that a clip has in training."""
+
+        shapes = Shapes(1, 1, 10, 10, 1)
+
+        def conditions(self, _, keyframes, *rest):
+            return keyframes.clamp(-2.5, 2.5)
+
+        def __call__(self, x, t, keyframes):
+            return keyframes
+
+    statistics = {"mean": [10], "scale": [100], "low": [-250], "high": [250]}
+    normalizer = Normalizer(statistics | {"feature_mean": [0], "feature_scale": [1]})
+    settings = DiffusionSettings(sampling={"respacing": "3", "guidance": 1, "clamp": True})
+    facts = {"fps": 100, "angles": [[[0], 0, [0], [0], [-180]]]}
+    sampler = MotionSampler({"generator": Following(), "statistics": normalizer}, settings, facts)
+    spin = 9 * torch.arange(200.0)[:, None]
+    motion = sampler.sample(torch.zeros(200, 1), 200, spin, torch.Generator())
+    assert motion.numpy() == pytest.approx(spin.numpy(), abs=0.01)
 
 
 @pytest.mark.parametrize("has_skeleton", [True, False])

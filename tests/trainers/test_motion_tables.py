@@ -102,6 +102,43 @@ def test_a_sign_that_may_group_thousands_is_not_guessed(text, decimal, value):
             parse_motion(text.encode())
 
 
+@pytest.mark.parametrize("sign", " \u00a0\u202f\u2009'\u2019")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a;b\n1_000,5;-2_000\n12_345_678,25;1_000,125\n",
+        "a\tb\n1_000.5\t\u22122_000\n12_345_678.25\t1_000.125\n",
+        'a,b\n"1_000,5",-2_000\n"12_345_678,25","1_000,125"\n',
+        "1_000.5,-2_000\n12_345_678.25,1_000.125\n",
+    ],
+)
+def test_thousands_that_are_set_apart_are_read(text, sign):
+    values = parse_motion(text.replace("_", sign).encode()).values
+    assert values.tolist() == [[1000.5, -2000], [12345678.25, 1000.125]]
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{} 00,5", "{},23,456.5", "{}_000", "${}", "({}.5)", "{} kg", "{}.5f", "\u2013{}", "'{}"],
+)
+def test_numbers_in_an_unknown_notation_are_refused_by_name(form):
+    with pytest.raises(ValueError, match=r"line 2 has .* in column b; write plain numbers"):
+        parse_motion(f"a;b\n1;{form.format(1)}\n2;{form.format(2)}\n".encode())
+
+
+@pytest.mark.parametrize(
+    "form", ["take {}", "00{}.png", "2024-01-0{}", "0{}.01.2024", "12A", "TRUE"]
+)
+def test_a_column_of_text_is_left_out_with_a_warning(form):
+    motion = parse_motion(f"a;b\n1;{form.format(1)}\n2;{form.format(2)}\n".encode())
+    assert motion.names == ["a"]
+    assert motion.warnings == ("column b holds no numbers, so is no channel",)
+
+
+def test_an_earlier_run_keeps_the_channels_that_it_had():
+    assert parse_motion(b"a;b\n1;1 000,0\n2;2 000,0\n", version=1).names == ["a"]
+
+
 @pytest.mark.parametrize(
     ("heading", "stamp"),
     [

@@ -2,21 +2,25 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+from scipy.spatial.transform import Rotation
 
 from common.distributed.world import World
 from common.errors import Refusal
 from tests.support.commands import anyrank
 from tests.support.takes import SKELETON, as_bvh, beep_at, tiny_wav2vec2, write_scenes, write_takes
 from tests.support.threads import on_ranks
+from trainers.audio2motion.data.angles import Angles, unwrap_takes
 from trainers.audio2motion.data.audio import SoundFile
 from trainers.audio2motion.data.clips import open_clips
 from trainers.audio2motion.data.features import FeatureExtractor
 from trainers.audio2motion.data.settings import FeatureSettings, TakeSettings
+from trainers.audio2motion.data.skeletons import bones_of, format_bvh
 from trainers.audio2motion.data.tables import format_motion, parse_motion
 
 CPU = torch.device("cpu")
@@ -84,12 +88,157 @@ def test_bvh_is_read_with_its_skeleton_and_rate(tmp_path):
     text = file.read_text()
     for wrong, message in (
         (text.replace("3 Zrotation Xrotation", "3 Xrotation Zrotation"), "order of their channels"),
-        (text.rstrip().rpartition("\n")[0], "it declares"),
+        (text.rstrip().rsplit("\n", 3)[0], "it declares 50 frames .* but has 47"),
         (text.replace("CHANNELS 3", "CHANELS 3"), "hierarchy cannot be understood"),
     ):
         file.write_text(wrong)
         with pytest.raises(Refusal, match=message):
             opened(tmp_path)
+
+
+def write_hips(folder, *takes, rates=None):
+    """Each take is the hips' Z, X and Y angles, [frames, 3]. The other channels stand still."""
+    motions = [np.pad(angles, [(0, 0), (3, 3)]).astype(np.float32) for angles in takes]
+    for n, (motion, fps) in enumerate(zip(motions, rates or [25] * len(takes), strict=True)):
+        soundfile.write(folder / f"{n}.wav", np.full(round(8000 * len(motion) / fps), 0.1), 8000)
+        (folder / f"{n}.bvh").write_text(format_bvh(motion, SKELETON, fps))
+    return motions
+
+
+def swaying(*around, frames=100, fps=25, start=-180):
+    angles = np.add(around, 5 * np.sin(np.arange(frames)[:, None] / fps * [2, 3, 5]))
+    return (angles - start) % 360 + start
+
+
+def as_exported(angles, order="ZXY"):
+    """With the middle angle within 90 degrees, and in gimbal lock the last one 0."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Gimbal lock")
+        return Rotation.from_euler(order, angles, degrees=True).as_euler(order, degrees=True)
+
+
+def assert_same_poses(motion, other):
+    assert bones_of(SKELETON, motion) == pytest.approx(bones_of(SKELETON, other), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("takes", "start"),
+    [
+        ([swaying(0, 0, 180)], -180),
+        ([swaying(0, 20, 0, start=0)], 0),
+        ([swaying(0, 0, 174), swaying(0, 0, -174)], -180),
+        ([swaying(6, 20, 20, start=0), swaying(354, 20, 20, start=0)], 0),
+        ([as_exported(swaying(10, 90, 20))], -180),
+        ([as_exported(swaying(10, 84, 20)), as_exported(swaying(10, 96, 20))], -180),
+        ([swaying(180, 0, 90), swaying(175, 0, 95), swaying(185, 0, 85)], -180),
+    ],
+)
+def test_a_sway_is_a_sway_wherever_its_angles_wrap_or_flip(tmp_path, takes, start):
+    given = write_hips(tmp_path, *takes)
+    clips = opened(tmp_path, window=20)
+    assert np.ptp(np.concatenate(clips.motions), axis=0).max() < 23
+    assert clips.statistics["scale"].max() < 8
+    assert not clips.survey.warnings
+    angles = Angles.of(json.loads(json.dumps(clips.facts)))
+    for motion, original in zip(clips.motions, given, strict=True):
+        assert_same_poses(motion, original)
+        assert_same_poses(written := angles.wrapped(motion), original)
+        assert start <= written.min() <= written.max() <= start + 360
+        assert angles.adopted(original) == pytest.approx(motion, abs=1e-3)
+
+
+@pytest.mark.parametrize("order", ["XYZ", "YZX", "ZXY", "ZYX", "XZY", "YXZ"])
+@pytest.mark.parametrize("lock", [90, -90])
+def test_a_joint_passes_smoothly_through_gimbal_lock(order, lock):
+    angles = np.linspace([30, lock - 20, 100], [50, lock + 20, 110], 21)
+    motion = as_exported(angles, order)
+    unwrap_takes([motion], [f"Arm.{axis}rotation" for axis in order])
+    assert np.abs(np.diff(motion, axis=0)).max() < 2.01
+    found, true = (Rotation.from_euler(order, each, degrees=True) for each in (motion, angles))
+    assert (found * true.inv()).magnitude().max() < 1e-6
+
+
+def test_people_who_face_each_other_keep_one_heading_each(tmp_path):
+    write_hips(tmp_path, *(swaying(0, 0, heading) for heading in (0, 0, 0, 174, -174, 180)))
+    clips = opened(tmp_path, window=10, validation=[])
+    headings = clips.read(np.arange(600), np.random.default_rng(0)).motion[..., 5].numpy()
+    assert np.ptp(headings[:300]) < 11
+    assert np.ptp(headings[300:]) < 23
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_root_that_turns_many_times_is_learned_within_one_turn(tmp_path, axis):
+    spin = swaying(0, 0, 0, frames=1000) * (axis == 2)
+    spin[:, axis] = 7.3 * np.arange(1000) + 1
+    (given,) = write_hips(tmp_path, as_exported(spin))
+    clips = opened(tmp_path, window=10)
+    assert np.diff(clips.motions[0][:, 3 + axis]) == pytest.approx(7.3, abs=0.01)
+    assert_same_poses(clips.motions[0], given)
+    batch = clips.read(np.arange(500), np.random.default_rng(0)).motion.numpy()
+    assert np.abs(np.diff(batch, axis=1)).max() < 7.4
+    assert np.ptp(batch[..., 3 + axis]) < 360 + 73
+    assert clips.statistics["scale"].max() < 115
+
+
+def test_angles_that_do_not_wrap_keep_their_bits(tmp_path):
+    counted = np.arange(100)[:, None] * [0, 0, 30.1]
+    for takes in (
+        [swaying(-100, 80, 0), swaying(100, -80, 170), -np.zeros((100, 3))],
+        [swaying(0, 0, 0) + 730],
+        [counted, counted + counted[-1]],
+    ):
+        (folder := tmp_path / str(len(takes))).mkdir()
+        given, clips = write_hips(folder, *takes), opened(folder)
+        assert np.concatenate(clips.motions).tobytes() == np.concatenate(given).tobytes()
+        assert not clips.angles.unwrapped
+
+
+def test_angles_are_unwrapped_across_missing_frames(tmp_path):
+    angles = swaying(0, 0, 180)
+    angles[[0, 14, 15, 16, 17]] = np.nan
+    write_hips(tmp_path, angles)
+    headings = opened(tmp_path).motions[0][:, 5]
+    assert np.flatnonzero(np.isnan(headings)).tolist() == [0, 14, 15, 16, 17]
+    assert np.nanmax(headings) - np.nanmin(headings) < 10.1
+
+
+def test_jumps_that_remain_are_named(tmp_path):
+    (given,) = write_hips(tmp_path, swaying(0, 0, 180))
+    as_before = opened(tmp_path, reader_version=1)
+    assert np.array_equal(as_before.motions[0], given)
+    assert "jumps in Hips.Yrotation of about 360" in as_before.survey.warnings[0]
+    write_hips(tmp_path, np.r_[swaying(0, 0, 0), swaying(120, 0, 0)])
+    assert "jumps in Hips.Zrotation of over 90" in opened(tmp_path).survey.warnings[0]
+
+
+@pytest.mark.parametrize("fps", [None, 25, 60])
+def test_takes_at_other_rates_are_resampled_after_unwrapping(tmp_path, fps):
+    rates = [24, 30, 120]
+    write_hips(tmp_path, *(swaying(0, 9, 180, frames=4 * r, fps=r) for r in rates), rates=rates)
+    clips, rate = opened(tmp_path, fps=fps), fps or 30
+    assert (clips.survey.fps, clips.survey.converted["resampled from 120 fps"]) == (rate, 1)
+    assert [take.frames for take in clips.survey.takes] == [4 * rate] * 3
+    for motion in clips.motions:
+        # The last frames may lie beyond the file's last.
+        found = clips.angles.wrapped(motion)[:-2, 3:6]
+        error = found - swaying(0, 9, 180, frames=4 * rate - 2, fps=rate)
+        assert np.abs((error + 180) % 360 - 180).max() < 0.05
+
+
+def test_a_wrong_frame_time_is_not_hidden_by_resampling(tmp_path):
+    (given,) = write_hips(tmp_path, swaying(0, 0, 0))
+    (tmp_path / "0.bvh").write_text(format_bvh(given, SKELETON, 50))
+    with pytest.raises(Refusal, match=r"2\.00 s at 50 fps, but the sound lasts 4\.00 s"):
+        opened(tmp_path, fps=25)
+
+
+@pytest.mark.parametrize("declared", [98, 99, 101])
+def test_a_frame_count_that_is_slightly_off_gives_way_to_the_rows(tmp_path, declared):
+    (given,), file = write_hips(tmp_path, swaying(0, 0, 0)), tmp_path / "0.bvh"
+    file.write_text(file.read_text().replace("Frames: 100", f"Frames: {declared}"))
+    clips = opened(tmp_path)
+    assert np.array_equal(clips.motions[0], given)
+    assert "In 0.bvh, the count after Frames" in clips.survey.warnings[0]
 
 
 def test_a_rate_is_never_made_up_to_fit_the_lengths(tmp_path):

@@ -25,6 +25,7 @@ from anyrank import (
 )
 from trainers.audio2motion import originals
 from trainers.audio2motion.curves import draw_curves
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.clips import Clip, Clips, open_clips, tokens_in
 from trainers.audio2motion.data.settings import FeatureSettings
 from trainers.audio2motion.data.splits import Stretch
@@ -175,6 +176,8 @@ class MotionTrainer(Trainer[S, Clips]):
         if not other and data.facts["fingerprint"] != model.facts["fingerprint"]:
             raise Refusal(f"{data.survey.origin} is not what the model was trained on.", remedy)
         data.arrange_channels(model.facts["channel_names"])
+        if other:
+            data.adopt_angles(Angles.of(model.facts))
         require_same_hearing(settings, model, data.facts)
         stretches = data.split.training if other else data.split.test or data.split.validation
         if not data.windows(stretches):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from anyrank import Refusal, SampleRequest, StoredModel, find_model
-from trainers.audio2motion.data.agreement import columns_named, unnamed
+from trainers.audio2motion.data.agreement import columns_named, resampled, unnamed
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.audio import Recording
 from trainers.audio2motion.data.layouts import read_motion
 from trainers.audio2motion.flags import MotionFlags
@@ -44,6 +44,7 @@ class Guide:
                 f"Name one of {PoseGuide.name}; it holds its codebook.",
             )
         self.settings = model.settings(GuideSettings)
+        self.angles, self.body_angles = Angles.of(model.facts), Angles.of(body.facts)
         agree = {
             "channels": self.model.facts["channel_names"] == body.facts["channel_names"],
             "frame rate": self.model.facts["fps"] == body.facts["fps"],
@@ -61,7 +62,15 @@ class Guide:
         fps = self.model.facts["fps"]
         first = round(frames.start * self.settings.features.tokens_per_second / fps)
         features = features_for(recording, self.settings, self.model, self.device)[first:]
-        return partial(propose_keyframes, self.settings, self.parts, fps, features, len(frames))
+
+        def propose(source: torch.Generator) -> Tensor:
+            poses = propose_keyframes(self.settings, self.parts, fps, features, len(frames), source)
+            if self.angles == self.body_angles:
+                return poses
+            as_in_files = self.angles.wrapped(poses.cpu().numpy())
+            return torch.from_numpy(self.body_angles.adopted(as_in_files))
+
+        return propose
 
 
 def requested_keyframes(
@@ -88,17 +97,20 @@ def _keyframes_in(
     names, every = body.facts["channel_names"], settings.data.keyframe_every
     count, fps = -(-frames // every), body.facts["fps"]
     try:
-        motion = read_motion(path, settings.data.encoding, settings.data.decimal)
+        motion = read_motion(path, settings.data)
         values = motion.values
         if motion.names and names != unnamed(len(names)):
             values = columns_named(names, values, motion.names)
         if values.shape[1] != len(names):
             raise ValueError(f"it has {values.shape[1]} channels")
+        values, rate = Angles.of(body.facts).adopted(values), motion.fps
         is_sparse = abs(len(values) - count) <= 1
+        if rate and motion.skeleton and settings.data.reader_version > 1 and not is_sparse:
+            values, rate = resampled(values, rate, fps), fps
         if not is_sparse and abs(len(values) - frames) > 1 + settings.data.tolerance * fps:
             raise ValueError(f"it has {len(values)} rows")
-        if motion.fps and abs(motion.fps * (every if is_sparse else 1) / fps - 1) > 0.01:
-            raise ValueError(f"its times are at {motion.fps:.5g} fps")
+        if rate and abs(rate * (every if is_sparse else 1) / fps - 1) > 0.01:
+            raise ValueError(f"its times are at {rate:.5g} fps")
         values = values if is_sparse else values[::every]
     except (OSError, ValueError) as error:
         raise Refusal(

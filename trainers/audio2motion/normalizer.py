@@ -29,7 +29,7 @@ class Normalizer(nn.Module):
     def features(self, tokens: Tensor) -> Tensor:
         return ((tokens - self.feature_mean) / self.feature_scale).nan_to_num()
 
-    def restored(self, motion: Tensor, clamp: bool = False) -> Tensor:
+    def restored(self, motion: Tensor, clamp: bool | Tensor = False) -> Tensor:
         """A channel that never moved in training stays where it was."""
         values = motion.float() * self.scale + self.mean
         is_still = self.high - self.low <= 1e-6 * self.scale

@@ -1,7 +1,7 @@
 """`anyrank sample` for motion: what is heard, and the files that are written."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from common.data.cache.rows import save_array
 from common.pacing import Pace
 from trainers.audio2motion.base import require_same_hearing
 from trainers.audio2motion.curves import draw_curves
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.audio import Recording, SoundFile
 from trainers.audio2motion.data.features import FeatureExtractor
 from trainers.audio2motion.data.skeletons import format_bvh
@@ -57,12 +58,12 @@ def features_for(
 def write_motions(
     request: SampleRequest,
     speech: Speech,
-    names: list[str],
+    facts: Mapping[str, Any],
     fps: float,
     make: Callable[[torch.Generator], Tensor],
-    skeleton: str | None = None,
 ) -> None:
     """Each as .npy, as CSV and as a picture, and with a skeleton as BVH."""
+    names, skeleton = facts["channel_names"], facts.get("skeleton")
     request.out.mkdir(parents=True, exist_ok=True)
     pace = Pace("Sampling", request.count)
     for index in range(request.count):
@@ -72,7 +73,8 @@ def write_motions(
         save_array(motion, request.out / f"{stem}.npy")
         write_atomically(request.out / f"{stem}.csv", format_motion(motion, names, fps).encode())
         if skeleton:
-            write_atomically(request.out / f"{stem}.bvh", format_bvh(motion, skeleton, fps))
+            text = format_bvh(Angles.of(facts).wrapped(motion), skeleton, fps)
+            write_atomically(request.out / f"{stem}.bvh", text)
         if request.own(SpeechFlags).video:
             write_video(request.out / f"{stem}.mp4", speech.recording, motion, names, fps, skeleton)
         seconds = (0, len(motion) / fps)

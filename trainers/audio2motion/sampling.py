@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from anyrank import GENERATOR, Refusal
 from common.settings.layers import suggestion
 from common.text import some_of
 from trainers.audio2motion.base import STATISTICS, Parts
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.clips import Clip
 from trainers.audio2motion.denoiser import Conditions, Denoiser, Shapes
 from trainers.audio2motion.diffusion import ddim_step, kept_steps, signal_shares
@@ -50,6 +51,19 @@ def style_number(settings: DiffusionSettings, facts: Mapping[str, Any]) -> int:
     return takes.index(name)
 
 
+class Turn(NamedTuple):
+    """Takes the earlier turns off a window's normalised angles, as is done for a training clip."""
+
+    signs: Tensor | int = 1
+    shifts: Tensor | int = 0
+
+    def apply(self, motion: Tensor, signal_share: float = 1) -> Tensor:
+        return self.signs * motion + math.sqrt(signal_share) * self.shifts
+
+    def undo(self, motion: Tensor) -> Tensor:
+        return self.signs * (motion - self.shifts)
+
+
 class MotionSampler:
     """All windows are denoised together, and at each timestep their predictions are cross-faded.
 
@@ -63,6 +77,7 @@ class MotionSampler:
         self.settings = settings
         self.tokens_per_frame = settings.features.tokens_per_second / facts["fps"]
         self.style = style_number(settings, facts)
+        self.angles = Angles.of(facts)
 
     def sample(
         self, features: Tensor, frames: int, keyframes: Tensor | None, source: torch.Generator
@@ -73,8 +88,13 @@ class MotionSampler:
         noise = torch.randn(starts[-1] + shapes.frames, shapes.channels, generator=source)
         noise *= self.settings.sampling.temperature
         poses = None if keyframes is None else normalizer.motion(keyframes.to(device))
-        motion = self.denoise(noise.to(device), starts, normalizer.features(features), poses)
-        return normalizer.restored(motion[:frames], self.settings.sampling.clamp)
+        turns = self._turns(starts, keyframes)
+        motion = self.denoise(noise.to(device), starts, normalizer.features(features), poses, turns)
+        # Keyframes may lead a joint round and round, beyond the range of any one window.
+        is_bounded = torch.ones_like(normalizer.mean, dtype=torch.bool)
+        for turn in turns.values():
+            is_bounded &= turn.shifts == 0
+        return normalizer.restored(motion[:frames], is_bounded & self.settings.sampling.clamp)
 
     def like(self, clip: Clip, source: torch.Generator) -> Tensor:
         """For a clip's sound, and for its true keyframes if the model takes any."""
@@ -85,11 +105,18 @@ class MotionSampler:
 
     @torch.no_grad()
     def denoise(
-        self, x: Tensor, starts: list[int], features: Tensor, keyframes: Tensor | None
+        self,
+        x: Tensor,
+        starts: list[int],
+        features: Tensor,
+        keyframes: Tensor | None,
+        turns: Mapping[int, Turn] | None = None,
     ) -> Tensor:
+        """All are normalised. `turns` has, by their starts, the windows that need one."""
+        turn_at = {start: (turns or {}).get(start, Turn()) for start in starts}
         size, window = self.settings.micro_batch, self.shapes.frames
         groups = [starts[n : n + size] for n in range(0, len(starts), size)]
-        conditions = [self._conditions(group, features, keyframes) for group in groups]
+        conditions = [self._conditions(group, features, keyframes, turn_at) for group in groups]
         fade = (torch.linspace(0, math.pi, window + 2, device=x.device)[1:-1, None]).sin().square()
         steps, shares = (
             kept_steps(self.settings.sampling.respacing),
@@ -98,18 +125,29 @@ class MotionSampler:
         for position in reversed(range(len(steps))):
             total, weight = torch.zeros_like(x), torch.zeros_like(x[:, :1])
             for group, given in zip(groups, conditions, strict=True):
-                windows = torch.stack([x[start : start + window] for start in group])
+                share = shares[steps[position]]
+                windows = torch.stack([turn_at[n].apply(x[n : n + window], share) for n in group])
                 for start, predicted in zip(
                     group, self._predict(windows, steps[position], given), strict=True
                 ):
-                    total[start : start + window] += fade * predicted
+                    total[start : start + window] += fade * turn_at[start].undo(predicted)
                     weight[start : start + window] += fade
             next_share = shares[steps[position - 1]] if position else 1.0
             x = ddim_step(x, total / weight, shares[steps[position]], next_share)
         return x
 
+    def _turns(self, starts: list[int], keyframes: Tensor | None) -> dict[int, Turn]:
+        if keyframes is None or not self.angles.unwrapped:
+            return {}
+        mean, scale, turns = self.normalizer.mean, self.normalizer.scale, {}
+        for start in starts:
+            held = keyframes[start // self.shapes.keyframe_every :][: self.shapes.keyframes]
+            signs, offsets = map(mean.new_tensor, self.angles.turn(held.cpu().numpy()))
+            turns[start] = Turn(signs, ((signs - 1) * mean + offsets) / scale)
+        return turns
+
     def _conditions(
-        self, starts: list[int], features: Tensor, keyframes: Tensor | None
+        self, starts: list[int], features: Tensor, keyframes: Tensor | None, turns: dict[int, Turn]
     ) -> list[Conditions]:
         """With everything, and where guidance needs it also with nothing."""
         shapes, poses = self.shapes, keyframes
@@ -119,6 +157,11 @@ class MotionSampler:
             rows_from(features, round(n * self.tokens_per_frame), shapes.tokens) for n in starts
         ]
         held = [rows_from(poses, n // shapes.keyframe_every, shapes.keyframes) for n in starts]
+        # A missing keyframe is all zeros, and stays so.
+        held = [
+            turns[n].apply(rows).where(rows.any(1, keepdim=True), rows)
+            for n, rows in zip(starts, held, strict=True)
+        ]
         given = torch.stack(audio), torch.stack(held)
         keep = torch.ones(len(starts), dtype=torch.bool, device=features.device)
         masks = [(keep, keep & (keyframes is not None)), (~keep, ~keep)]

@@ -117,9 +117,7 @@ class MotionDiffusion(MotionTrainer[DiffusionSettings]):
         def make(source: torch.Generator) -> Tensor:
             return sampler.sample(features, speech.frames, keyframes(source), source)
 
-        write_motions(
-            request, speech, model.facts["channel_names"], fps, make, model.facts.get("skeleton")
-        )
+        write_motions(request, speech, model.facts, fps, make)
 
     @classmethod
     def evaluate(cls, settings: DiffusionSettings, model: StoredModel, world: World) -> Evaluation:

@@ -10,6 +10,7 @@ from anyrank import Refusal
 from common.text import some_of
 from trainers.audio2motion.data.audio import SoundFile
 from trainers.audio2motion.data.layouts import DESCRIPTION
+from trainers.audio2motion.data.settings import TakeSettings
 from trainers.audio2motion.data.tables import Motion
 
 _WHOLE_RATES = (10, 12, 15, 20, 24, 25, 30, 40, 48, 50, 60, 72, 90, 100, 120, 200, 240)
@@ -62,9 +63,20 @@ def frame_rate(candidates: list[Candidate], tolerance: float) -> tuple[float, st
     )
 
 
-def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: float) -> np.ndarray:
-    """Its motion as float32, with those channels. A ValueError says how it disagrees."""
-    values, own, stated = candidate.motion.values, candidate.motion.names, candidate.motion.fps
+def own_rate(candidate: Candidate, fps: float) -> float:
+    """The set's rate, unless the file states one that would put it out by over a frame."""
+    stated = candidate.motion.fps or fps
+    return stated if abs(stated - fps) * candidate.recording.seconds > 1 else fps
+
+
+def conformed(
+    candidate: Candidate, names: list[str], fps: float, settings: TakeSettings
+) -> np.ndarray:
+    """Its motion as float32, with those channels, at its own rate.
+
+    A ValueError says how it disagrees.
+    """
+    values, own, rate = candidate.motion.values, candidate.motion.names, own_rate(candidate, fps)
     seconds = candidate.recording.seconds
     if values.shape[1] != len(names):
         hint = "; is it transposed?" if len(values) == len(names) else ""
@@ -74,11 +86,11 @@ def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: flo
         raise ValueError("its joints, or the order of their channels, differ from the others'")
     if own and own != names:
         values = columns_named(names, values, own)
-    if stated and abs(stated - fps) * seconds > 1:
-        raise ValueError(f"its times are at {stated:.5g} fps, not {fps:.5g}")
-    if abs(len(values) / fps - seconds) > tolerance + 1 / fps:
+    if rate != fps and not (candidate.motion.skeleton and settings.reader_version > 1):
+        raise ValueError(f"its times are at {rate:.5g} fps, not {fps:.5g}")
+    if abs(len(values) / rate - seconds) > settings.tolerance + 1 / rate:
         raise ValueError(
-            f"{len(values):,} frames are {len(values) / fps:.2f} s at {fps:.5g} fps, "
+            f"{len(values):,} frames are {len(values) / rate:.2f} s at {rate:.5g} fps, "
             f"but the sound lasts {seconds:.2f} s"
         )
     with np.errstate(over="ignore"):
@@ -88,6 +100,15 @@ def conformed(candidate: Candidate, names: list[str], fps: float, tolerance: flo
         raise ValueError(f"{some_of(np.array(names)[~is_filled].tolist())} has no value at all")
     values[~is_present.all(1)] = np.nan
     return values
+
+
+def resampled(values: np.ndarray, rate: float, fps: float) -> np.ndarray:
+    """From `rate` to `fps`, along straight lines, so angles must be continuous already."""
+    if rate == fps:
+        return values
+    places = np.arange(max(1, round(len(values) * fps / rate))) * rate / fps
+    columns = [np.interp(places, np.arange(len(values)), column) for column in values.T]
+    return np.stack(columns, 1).astype(values.dtype)
 
 
 def columns_named(names: list[str], values: np.ndarray, own: list[str]) -> np.ndarray:

@@ -11,6 +11,14 @@ Decimal = Literal["auto", "point", "comma"]
 _MISSING = re.compile(r"|nan|na|n/a|null|none|#n/a")
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 
+# Spaces of any width, and apostrophes, are never decimal signs.
+_SPACER = re.compile(r"[\s'\u2019\u02bc]")
+_SPACED = re.compile(rf"[-+\u2212]?[1-9]\d{{0,2}}(?:{_SPACER.pattern}\d{{3}})+(?:[.,]\d*)?")
+# Digits with signs or a short unit around them, like $5, (0.5) or 3 kg, but no date.
+_QUANTITY = re.compile(
+    r"(?!\d\d?\.\d\d?\.\d\d)\W*\d([\d\s.,_'\u2019]*\d)?([eEdD][-+]?\d+)?\s?[^\d.]{0,5}"
+)
+
 
 @dataclass(frozen=True)
 class Notation:
@@ -43,7 +51,19 @@ class Notation:
                 raise ValueError
             return float(cell.replace(",", ".").replace("\u2212", "-"))
         except ValueError:
-            raise ValueError("") from None
+            raise ValueError("; write plain numbers there, or remove the column") from None
+
+
+def ungrouped(cell: str) -> str:
+    """1 000,5 as 1000,5. Any other cell stays as it is."""
+    return _SPACER.sub("", cell) if _SPACED.fullmatch(cell.strip()) else cell
+
+
+def are_quantities(cells: list[str]) -> bool:
+    """Whether they vary, and most look like numbers in some notation."""
+    filled = [cell for cell in cells if not is_missing(cell)]
+    alike = [cell for cell in filled if _QUANTITY.fullmatch(cell)]
+    return len(set(alike)) > 1 and 2 * len(alike) > len(filled)
 
 
 def is_missing(cell: str) -> bool:

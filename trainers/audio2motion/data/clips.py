@@ -17,6 +17,7 @@ from common.data.cache.rows import take_rows
 from common.data.cache.shared_rows import shared_rows
 from common.text import some_of
 from trainers.audio2motion.data.agreement import columns_named, unnamed
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.features import cached_features
 from trainers.audio2motion.data.settings import FeatureSettings, TakeSettings
 from trainers.audio2motion.data.splits import Stretch, split_takes
@@ -48,6 +49,7 @@ class Clips(Dataset):
         self.survey = survey
         self.motions = motions
         self.settings = settings
+        self.angles = survey.angles
         self.split = split_takes(survey, settings)
         # Without features, every take has tokens of no width.
         self.features: list[np.ndarray] = [np.zeros((0, 0), np.float32)] * len(motions)
@@ -75,6 +77,12 @@ class Clips(Dataset):
         if ours != names:
             self.motions = [columns_named(names, motion, ours) for motion in self.motions]
 
+    def adopt_angles(self, angles: Angles) -> None:
+        """Write them as a model has learned them. The channels must be in its order."""
+        self.angles = angles
+        if angles.joints:
+            self.motions = list(map(angles.adopted, self.motions))
+
     def __len__(self) -> int:
         return int(self._ends[-1])
 
@@ -95,7 +103,7 @@ class Clips(Dataset):
         frames, ratio = stretch.frames, self.tokens_per_frame
         tokens = self.features[stretch.take][round(frames.start * ratio) :]
         return Clip(
-            padded(self.motion_of(stretch), padded_to),
+            padded(self.angles.turned(self.motion_of(stretch)), padded_to),
             padded(
                 take_rows(tokens, slice(tokens_in(len(frames), ratio))),
                 tokens_in(padded_to, ratio),
@@ -120,8 +128,12 @@ class Clips(Dataset):
     @cached_property
     def statistics(self) -> dict[str, np.ndarray]:
         """Of the training frames."""
-        training = self.split.training
-        motions = list(map(self.motion_of, training))
+        training, size = self.split.training, self.settings.window
+        motions = [
+            self.angles.turned(motion[n : n + size])
+            for motion in map(self.motion_of, training)
+            for n in range(0, len(motion), size)
+        ]
         found = motion_statistics(motions, self.settings, self.survey.is_original)
         if self.feature_identity:
             ends = [tokens_in(stretch.frames.stop, self.tokens_per_frame) for stretch in training]
@@ -141,6 +153,7 @@ class Clips(Dataset):
             "bundled": not self.settings.path,
             "fingerprint": self.survey.fingerprint,
             **({"skeleton": self.survey.skeleton} if self.survey.skeleton else {}),
+            **({"angles": list(map(list, self.angles.joints))} if self.angles.joints else {}),
             **(heard if self.feature_identity else {}),
         }
 

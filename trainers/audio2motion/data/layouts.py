@@ -12,9 +12,8 @@ import numpy as np
 from anyrank import Refusal
 from common.files import is_litter
 from common.pictures.data.sources.names import is_picture
-from common.text import WINDOWS, decode_text, printable
+from common.text import decode_text, printable
 from trainers.audio2motion.data import audio
-from trainers.audio2motion.data.cells import Decimal
 from trainers.audio2motion.data.settings import TakeSettings
 from trainers.audio2motion.data.skeletons import parse_bvh
 from trainers.audio2motion.data.tables import Motion, parse_motion
@@ -56,7 +55,7 @@ class Folder:
 
     def read_motion(self, file: Path) -> Motion:
         """A ValueError says what is wrong."""
-        return read_motion(file, self.settings.encoding, self.settings.decimal)
+        return read_motion(file, self.settings)
 
     def described(self) -> tuple[float | None, list[str] | None]:
         """The frame rate and the channels' names, where channels.json gives them."""
@@ -152,11 +151,13 @@ def holds_takes(path: Path) -> bool:
     return bool(sounds & motions if has_pictures else sounds)
 
 
-def read_motion(file: Path, encoding: str = WINDOWS, decimal: Decimal = "auto") -> Motion:
+def read_motion(file: Path, settings: TakeSettings) -> Motion:
     if file.suffix.lower() == ".bvh":
-        return parse_bvh(file.read_bytes(), encoding)
+        return parse_bvh(file.read_bytes(), settings.encoding)
     if file.suffix.lower() != ".npy":
-        return parse_motion(file.read_bytes(), encoding, decimal)
+        return parse_motion(
+            file.read_bytes(), settings.encoding, settings.decimal, settings.reader_version
+        )
     values = load_numbers(file)
     if values.ndim == 0:
         raise ValueError("it holds a single number")

@@ -1,6 +1,6 @@
 """The data settings of every trainer that learns motion."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
@@ -11,17 +11,22 @@ from common.text import WINDOWS, Encoding
 from trainers.audio2motion.data.cells import Decimal
 
 AUTO = ("auto",)
+# A stored run lists every setting that its release had. These have been there from the first.
+_ALWAYS_STORED = {"part", "fps", "tolerance", "validation", "test", "held_out", "window", "workers"}
 
 
 class TakeSettings(DataSettings):
     part: Annotated[Literal["face", "body"], FIXED] = "face"
     """Which motion to read, in audio2photoreal's layout and in the bundled set."""
     fps: Annotated[Annotated[float, Field(ge=1, le=1000)] | None, FIXED] = None
-    """Frames per second; null takes it from channels.json, a time column, or the lengths."""
+    """Frames per second; null takes it from channels.json, the files, or the lengths."""
     encoding: Encoding = WINDOWS
     """Of tables that are neither UTF-8 nor UTF-16, such as cp1251 or shift_jis."""
     decimal: Decimal = "auto"
     """The decimal sign of tables, point or comma, for where 1,234 could be read in two ways."""
+    reader_version: Literal[1, 2] = 2
+    """2 unwraps and resamples BVH angles, and reads cells like 1 000,0. 1 does neither; runs that
+    were stored without this setting have 1."""
     tolerance: NonNegativeFloat = 0.25
     """Seconds by which a take's sound and motion may differ in length."""
     validation: Annotated[tuple[str, ...], FIXED] = AUTO
@@ -38,6 +43,12 @@ class TakeSettings(DataSettings):
     """Frames from one keyframe to the next."""
     std_floor: Annotated[NonNegativeFloat, FIXED] = 0.01
     """No channel is normalised by less than this share of a typical channel's deviation."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_stored_meaning(cls, given: Any) -> Any:
+        is_stored = isinstance(given, dict) and given.keys() >= _ALWAYS_STORED
+        return {"reader_version": 1} | given if is_stored else given
 
     @model_validator(mode="after")
     def _check_takes(self) -> Self:

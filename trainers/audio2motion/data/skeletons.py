@@ -30,7 +30,9 @@ def parse_bvh(raw: bytes, encoding: str = WINDOWS) -> Motion:
         raise ValueError("its hierarchy cannot be understood") from None
     rows = text[found.end() :].strip()
     values = np.loadtxt(io.StringIO(rows), ndmin=2) if rows else np.empty((0, len(names)))
-    if values.shape != (int(found[1]), len(names)) or len(set(names)) < len(names):
+    # Exporters miscount by a frame or two. A file that lacks more has been cut short.
+    miscount = abs(int(found[1]) - len(values))
+    if miscount > max(2, len(values) / 100) or not values.shape[1] == len(names) == len(set(names)):
         raise ValueError(
             f"it declares {found[1]} frames of {len(set(names))} distinct channels, "
             f"but has {len(values)} of {values.shape[1]}"
@@ -43,7 +45,10 @@ def parse_bvh(raw: bytes, encoding: str = WINDOWS) -> Motion:
         r for r in (*_USUAL_RATES, round(1 / period)) if r and abs(1 / r - period) < 10**-digits
     )
     fps = min(usual, key=lambda r: (r not in _USUAL_RATES, abs(1 / r - period)), default=1 / period)
-    return Motion(values, names, fps, skeleton=skeleton)
+    warnings = ("the count after Frames is slightly off, so the rows were counted",) * bool(
+        miscount
+    )
+    return Motion(values, names, fps, skeleton=skeleton, warnings=warnings)
 
 
 def format_bvh(values: np.ndarray, skeleton: str, fps: float) -> str:

@@ -10,7 +10,15 @@ from anyrank import Refusal
 from common.data.cache import cache
 from common.extras import import_extra
 from common.text import printable, some_of
-from trainers.audio2motion.data.agreement import Candidate, channel_names, conformed, frame_rate
+from trainers.audio2motion.data.agreement import (
+    Candidate,
+    channel_names,
+    conformed,
+    frame_rate,
+    own_rate,
+    resampled,
+)
+from trainers.audio2motion.data.angles import Angles, jumping, unwrap_takes
 from trainers.audio2motion.data.audio import RATE, Recording, SoundFile
 from trainers.audio2motion.data.layouts import DESCRIPTION, Files, Folder, open_folder
 from trainers.audio2motion.data.settings import TakeSettings
@@ -37,6 +45,7 @@ class Survey:
     fingerprint: str = ""
     is_original: bool = False
     skeleton: str | None = None
+    angles: Angles = field(default_factory=Angles)
     other_columns: list[str] = field(default_factory=list)
     fps_source: str = "given"
     converted: Counter[str] = field(default_factory=Counter)
@@ -94,23 +103,31 @@ def survey_takes(path: Path, settings: TakeSettings) -> tuple[Survey, list[np.nd
         survey.fps, survey.fps_source = given, "data.fps" if settings.fps else DESCRIPTION
     else:
         survey.fps, survey.fps_source = frame_rate(candidates, settings.tolerance)
-    motions = []
+    usable, motions = [], []
     for candidate in candidates:
         try:
-            values = conformed(candidate, survey.names, survey.fps, settings.tolerance)
+            values = conformed(candidate, survey.names, survey.fps, settings)
         except ValueError as error:
             survey.problems.append((candidate.file, str(error)))
             continue
         if np.isnan(values).all():
             survey.warnings.append(f"Left out {candidate.file}: every frame lacks a value.")
             continue
-        _count_conversions(candidate, values, survey)
-        survey.takes.append(Take(candidate.name, candidate.recording, len(values)))
+        usable.append(candidate)
         motions.append(values)
         survey.skeleton = survey.skeleton or candidate.motion.skeleton
         survey.other_columns = list(
             dict.fromkeys([*survey.other_columns, *candidate.motion.others])
         )
+    unwraps = bool(survey.skeleton) and settings.reader_version > 1
+    if unwraps:
+        survey.angles = unwrap_takes(motions, survey.names)
+        survey.converted += Counter({"joint(s) unwrapped": len(survey.angles.unwrapped)})
+    _warn_of_doubts(usable, motions, unwraps, survey)
+    for n, candidate in enumerate(usable):
+        motions[n] = resampled(motions[n], own_rate(candidate, survey.fps), survey.fps)
+        _count_conversions(candidate, motions[n], survey)
+        survey.takes.append(Take(candidate.name, candidate.recording, len(motions[n])))
     sounds = [take.recording.identity for take in survey.takes]
     survey.fingerprint = cache.key_of(sounds, list(map(cache.digest_of_array, motions)))
     return survey, motions
@@ -148,11 +165,34 @@ def _read(folder: Folder, name: str, files: Files, survey: Survey) -> Candidate 
     return Candidate(name, folder.name_of(file), recording, motion) if recording else None
 
 
+def _warn_of_doubts(
+    candidates: list[Candidate], motions: list[np.ndarray], are_unwrapped: bool, survey: Survey
+) -> None:
+    """Each doubt is told once, with the files that raise it."""
+    files: dict[str, list[str]] = {}
+    channels: dict[str, None] = {}
+    for candidate, motion in zip(candidates, motions, strict=True):
+        for warning in candidate.motion.warnings:
+            files.setdefault(warning, []).append(printable(candidate.file))
+        channels |= dict.fromkeys(jumping(motion, survey.names, are_unwrapped))
+    survey.warnings += [f"In {some_of(names)}, {warning}." for warning, names in files.items()]
+    if not channels:
+        return
+    if are_unwrapped:
+        why = "over 90 degrees in a frame, as at a cut or near gimbal lock"
+        remedy = "Trim the take, or export the joint in another rotation order."
+    else:
+        why = "about 360, which is learned as motion"
+        remedy = "A new run with data.reader_version=2 unwraps BVH; unwrap other angles yourself."
+    survey.warnings.append(f"There are jumps in {some_of(list(channels))} of {why}. {remedy}")
+
+
 def _count_conversions(candidate: Candidate, values: np.ndarray, survey: Survey) -> None:
-    recording = candidate.recording
+    recording, rate = candidate.recording, own_rate(candidate, survey.fps)
     survey.converted += Counter(
         {
             f"resampled from {recording.rate} Hz": recording.rate != RATE,
+            f"resampled from {rate:.5g} fps": rate != survey.fps,
             "with several audio channels": recording.channels > 1,
             "missing frames": int(np.isnan(values[:, 0]).sum()),
         }

@@ -4,13 +4,21 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from common.foreign.tables import DELIMITERS, lacks_first_cell, rows_of
 from common.text import WINDOWS, decode_table, printable
-from trainers.audio2motion.data.cells import Decimal, Notation, is_missing, is_number
+from trainers.audio2motion.data.cells import (
+    Decimal,
+    Notation,
+    are_quantities,
+    is_missing,
+    is_number,
+    ungrouped,
+)
 from trainers.audio2motion.data.clocks import is_timecode, place_rows, read_timecodes
 
 Rows = list[tuple[int, list[str]]]
@@ -41,19 +49,24 @@ class Motion:
     # A table's other columns, and a BVH file's hierarchy.
     others: tuple[str, ...] = ()
     skeleton: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
-def parse_motion(raw: bytes, encoding: str = WINDOWS, decimal: Decimal = "auto") -> Motion:
-    """A ValueError says what is wrong."""
+def parse_motion(
+    raw: bytes, encoding: str = WINDOWS, decimal: Decimal = "auto", version: int = 2
+) -> Motion:
+    """A ValueError says what is wrong. `version` is data.reader_version."""
+    tidied: Callable[[str], str] = ungrouped if version > 1 else str
     text = decode_table(raw, encoding)
     last = next((line for line in reversed(text.splitlines()) if re.search(r"\w", line)), "")
     last = re.sub(r'"[^"]*"|(?<=:\d\d);(?=\d\d)', "", last).strip(" ")
     signs = [sign for sign in DELIMITERS if sign in last] or [","]
-    delimiter = next((s for s in signs if any(map(is_number, last.split(s)))), signs[0])
-    headings, body = _split(list(rows_of(text, delimiter)))
-    table = _Table(
-        headings, body, Notation.of((c for _, row in body for c in row), decimal, delimiter)
+    delimiter = next(
+        (s for s in signs if any(is_number(tidied(cell)) for cell in last.split(s))), signs[0]
     )
+    headings, body = _split([(n, list(map(tidied, row))) for n, row in rows_of(text, delimiter)])
+    notation = Notation.of((c for _, row in body for c in row), decimal, delimiter)
+    table = _Table(headings, body, notation, version)
     return table.motion() if headings else Motion(table.numbers(list(range(len(body[0][1])))))
 
 
@@ -67,11 +80,12 @@ def format_motion(values: np.ndarray, names: list[str], fps: float) -> str:
 
 
 class _Table:
-    def __init__(self, headings: list[str], body: Rows, notation: Notation) -> None:
+    def __init__(self, headings: list[str], body: Rows, notation: Notation, version: int) -> None:
         self.headings = headings
         self.words = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
         self.body = body
         self.notation = notation
+        self.version = version
 
     def motion(self) -> Motion:
         roles = [self._role(n) for n in range(len(self.headings))]
@@ -86,7 +100,9 @@ class _Table:
         spread = np.full((frames[-1] + 1, len(channels)), np.nan)
         spread[frames] = values
         others = [printable(h) for n, h in enumerate(self.headings) if h and n not in channels]
-        return Motion(spread, names, fps, tuple(others))
+        texts = [printable(self.headings[n]) for n, role in enumerate(roles) if role == "text"]
+        warnings = tuple(f"column {name} holds no numbers, so is no channel" for name in texts)
+        return Motion(spread, names, fps, tuple(others), warnings=warnings)
 
     def _timing(self, roles: list[str]) -> tuple[np.ndarray, float | None]:
         """Each row's frame, and the rate: by times, or else timecodes, or else frame numbers."""
@@ -134,9 +150,12 @@ class _Table:
             if n and any(map(is_number, cells)) and (self._loosely(n) % 1).any():
                 raise ValueError(f"column {n + 1} has numbers, but no name")
             return "frame numbers" if self._rises(n) else "other"
+        if _BOOKKEEPING.fullmatch(word):
+            return "other"
+        # A channel that cannot be read is refused, at its first such cell.
         has_numbers = any(is_number(cell) or _WITH_UNIT.fullmatch(cell) for cell in cells)
-        is_remark = not has_numbers and not all(map(is_missing, cells))
-        return "other" if is_remark or _BOOKKEEPING.fullmatch(word) else "channel"
+        has_numbers = has_numbers or (self.version > 1 and are_quantities(cells))
+        return "channel" if has_numbers or all(map(is_missing, cells)) else "text"
 
     def _role_by_values(self, n: int) -> str:
         """A finger is called index too, and a sound t."""

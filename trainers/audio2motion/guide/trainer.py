@@ -25,6 +25,7 @@ from anyrank import (
 )
 from trainers.audio2motion import originals
 from trainers.audio2motion.base import STATISTICS, MotionTrainer, Parts
+from trainers.audio2motion.data.angles import Angles
 from trainers.audio2motion.data.clips import Clip, Clips
 from trainers.audio2motion.data.layouts import STATISTICS as STATISTICS_FILE
 from trainers.audio2motion.flags import SpeechFlags
@@ -37,7 +38,7 @@ from trainers.audio2motion.vq.network import PoseVQ, mean_over, train_codebook
 from trainers.audio2motion.vq.settings import CodebookSettings
 from trainers.audio2motion.vq.trainer import PoseCodebook
 
-_OF_THE_CODEBOOK = ("vq.", "data.part", "data.keyframe_every")
+_OF_THE_CODEBOOK = ("vq.", "data.part", "data.keyframe_every", "data.reader_version")
 
 log = logging.getLogger("anyrank")
 
@@ -127,6 +128,13 @@ class PoseGuide(MotionTrainer[GuideSettings]):
             if ours[key] != value:
                 raise Refusal(f"{key} is {ours[key]}, but {value} in {path}.", "Leave it out.")
         parts = PoseCodebook.exported(settings, model, self.device)
+        apart = (parts[STATISTICS].mean - self.statistics.mean).abs()
+        unwrapped = Angles.of(model.facts).unwrapped + self.data.angles.unwrapped
+        if any(apart[joint.columns].max() > 90 for joint in unwrapped):
+            raise Refusal(
+                f"{path} is a codebook for takes whose angles were unwrapped to another range.",
+                "Give the guide the --data that the codebook was trained on.",
+            )
         self.vq.load_state_dict(parts[GENERATOR].state_dict())
         self.statistics.load_state_dict(parts[STATISTICS].state_dict(), strict=False)
 
@@ -176,8 +184,7 @@ class PoseGuide(MotionTrainer[GuideSettings]):
         features = features_for(speech.recording, settings, model, request.device)
         parts = cls.exported(settings, model, request.device)
         make = partial(propose_keyframes, settings, parts, fps, features, speech.frames)
-        names, rate = model.facts["channel_names"], fps / settings.data.keyframe_every
-        write_motions(request, speech, names, rate, make, model.facts.get("skeleton"))
+        write_motions(request, speech, model.facts, fps / settings.data.keyframe_every, make)
 
 
 def _cross_entropy(settings: GuideSettings, parts: Parts, clips: Clip) -> tuple[Tensor, Tensor]:
