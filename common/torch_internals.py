@@ -4,7 +4,8 @@ Sharding and tracing have private parts of their own, in `sharding/` and `compil
 """
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.lr_scheduler import ChainedScheduler
 from torch.overrides import TorchFunctionMode
+from torch.utils.data._utils import worker
 
 from common.errors import Refusal
 
@@ -106,3 +108,16 @@ def has_default_compile_cache() -> bool:
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     return cache_dir() == default_cache_dir()
+
+
+@contextmanager
+def as_the_only_worker(dataset: Any) -> Iterator[None]:
+    """For get_worker_info(). Its seed is the one that torch's default generator was given last."""
+    before = worker._worker_info
+    worker._worker_info = worker.WorkerInfo(
+        id=0, num_workers=1, seed=torch.initial_seed() % 2**31, dataset=dataset
+    )
+    try:
+        yield
+    finally:
+        worker._worker_info = before

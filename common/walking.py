@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-_MOST_ITEMS = 200
-_MOST_OBJECTS = 20_000
+MOST_ITEMS = 200
+MOST_OBJECTS = 20_000
 _PLAIN = (str, bytes, int, float, bool, type(None), ModuleType, type)
 
 
@@ -22,21 +22,21 @@ def reachable(
     """
     waiting = deque((path, root, depth) for path, root in roots.items())
     seen: dict[int, object] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
+    while waiting and len(seen) < MOST_OBJECTS:
         path, value, left = waiting.popleft()
         if id(value) not in seen and not issubclass(type(value), _PLAIN):
             seen[id(value)] = value
             yield path, value
-            inner = _held_by(value, through_code) if left else {}
+            inner = held_by(value, through_code) if left else {}
             waiting.extend((f"{path}.{name}", held, left - 1) for name, held in inner.items())
 
 
-def _held_by(value: object, through_code: bool) -> Mapping[Any, object]:
+def held_by(value: object, through_code: bool) -> Mapping[Any, object]:
     # By type, since a proxy may answer anything about itself.
     if issubclass(type(value), dict):
-        return dict(itertools.islice(dict.items(value), _MOST_ITEMS))  # type: ignore[arg-type]
+        return dict(itertools.islice(dict.items(value), MOST_ITEMS))  # type: ignore[arg-type]
     if issubclass(type(value), list | tuple | deque):
-        return dict(enumerate(itertools.islice(value, _MOST_ITEMS)))  # type: ignore[call-overload]
+        return dict(enumerate(itertools.islice(value, MOST_ITEMS)))  # type: ignore[call-overload]
     if type(value) is functools.partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if type(value) is MethodType:

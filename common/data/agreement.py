@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from common.data.dataset import Dataset
-from common.data.order import sample_indices
+from common.data.order import SampleOrder
 from common.data.processes import ReadingProcesses
 from common.distributed.world import World
 from common.errors import Refusal
@@ -45,6 +45,7 @@ def compare_datasets(
         raise _refusal(
             f"Rank {other} has other data than rank 0: {facts[other]:.200}, not {facts[0]:.200}."
         )
+    require_same_order(data.sample_order, world)
     if "fingerprint" in data.facts:
         return None
     with reading_digests(data, size, workers, may_fail) as digest_at:
@@ -56,7 +57,7 @@ def compare_datasets(
                 "The dataset gives other items each time, from a source of randomness that cannot "
                 "be seeded. Draw from the default generators, or from one that the dataset keeps."
             )
-    items = some_of(list(map(str, _rows_at(start, size, data))))
+    items = some_of(list(map(str, data.sample_order.some_rows(len(data), start, size))))
     cause = f"Rank {rank} and rank 0 read different data, among the items {items}."
     if len({member.hardware for member in world.members}) > 1:
         return f"{cause} Their different hardware may be the cause."
@@ -71,7 +72,7 @@ def reading_digests(
 
     def digest_at(start: int) -> str:
         with suppress(*[Exception] * may_fail):
-            rows = _rows_at(start, size, data)
+            rows = data.sample_order.some_rows(len(data), start, size)
             batch = reader.read(rows, np.random.default_rng(start))
             if masses is not None:
                 masses.append(mass_of(batch))
@@ -86,8 +87,12 @@ def reading_digests(
         yield digest_at
 
 
-def _rows_at(start: int, size: int, data: Dataset) -> np.ndarray:
-    return sample_indices(0, len(data), range(start, start + size))
+def require_same_order(order: SampleOrder, world: World) -> None:
+    if order.digest and len(set(world.gather_objects(order.digest))) > 1:
+        raise _refusal(
+            "The DataLoader's sampler gives the ranks different samples.",
+            "anyrank shares them out. Make it as for one process, with num_replicas=1 and rank=0.",
+        )
 
 
 def _first_difference(
@@ -143,7 +148,7 @@ def mass_of(batch: Any) -> float | None:
     return sum(sums) if sums and math.isfinite(sum(sums)) else None
 
 
-def _refusal(cause: str) -> Refusal:
-    refusal = Refusal(cause, _REMEDY)
+def _refusal(cause: str, remedy: str = _REMEDY) -> Refusal:
+    refusal = Refusal(cause, remedy)
     refusal.known_to_all = True
     return refusal

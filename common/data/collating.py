@@ -8,11 +8,11 @@ from torch import Tensor
 
 from common.step.batches import Short, map_tensors
 
-Collate = Callable[[list[Any]], Any]
 
-
-def collated(items: list[Any], collate: Collate) -> Any:
+def collated(items: Any, collate: Callable[[Any], Any]) -> Any:
     """The batch; as a `Short`, if it has fewer rows because items were dropped."""
+    if not isinstance(items, list):
+        return collate(items)  # A dataset's __getitems__ may have made the batch already.
     count = len(items)
     try:
         batch = collate(list(items))

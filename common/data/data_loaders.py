@@ -1,39 +1,49 @@
 """What a torch DataLoader means: its dataset, its collate function and its sampler's order."""
 
-import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils import data as torch_data
+from torch.utils.data import DataLoader
 
 from common.data.dataset import Dataset
-from common.data.order import Weighted
+from common.data.listed import Listed
+from common.data.order import ByLength, InOrder, SampleOrder, Weighted
 from common.data.shards.dataset import Shards
 from common.data.streams.dataset import Stream
 from common.data.torch_data import TorchData
 from common.distributed.world import World
 from common.errors import Refusal
 from common.settings.run import RunSettings
+from common.step.seeds import seeded
+from common.torch_internals import as_the_only_worker
 
-log = logging.getLogger("anyrank")
+# Their own __iter__ gives what torch's does.
+_PLAIN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
+# transformers' samplers, which need not be imported to be known.
+_BY_LENGTH = ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
 
 
 def training_data(data: object, settings: RunSettings, world: World | None = None) -> Dataset:
-    if isinstance(data, torch_data.DataLoader):
-        size = batch_size_of(data)
-        if size not in (settings.batch, settings.micro_batch):
-            raise Refusal(
-                f"The DataLoader's batch size is {size}, but the run's batch is {settings.batch} "
-                f"and its micro_batch {settings.micro_batch}.",
-                "Give it run.settings.micro_batch, or pass its dataset instead.",
-            )
-        if data.worker_init_fn:
-            log.warning("The DataLoader's worker_init_fn is not called. Seeding is taken care of.")
-    return dataset_of(data, world)
+    dataset = dataset_of(data, settings, world)
+    size = batch_size_of(data) if isinstance(data, DataLoader) else None
+    if isinstance(order := dataset.sample_order, Listed):
+        # A sampler's own batch_size may be a limit, or count something else.
+        size = size if np.diff(order.first.bounds).max() == size else None
+    if size and not (size % settings.micro_batch == settings.batch % size == 0):
+        raise Refusal(
+            f"The DataLoader's batch size is {size}, but the run's batch is {settings.batch} "
+            f"and its micro_batch {settings.micro_batch}.",
+            "Give it run.settings.micro_batch, or pass its dataset instead.",
+        )
+    return dataset
 
 
-def dataset_of(data: object, world: World | None = None) -> Dataset:
+def dataset_of(data: object, settings: RunSettings, world: World | None = None) -> Dataset:
     """Call this on every rank of the `world`."""
     if isinstance(data, str | os.PathLike):
         data = Shards(data)
@@ -41,61 +51,127 @@ def dataset_of(data: object, world: World | None = None) -> Dataset:
         data.open(world or World())
     if isinstance(data, Dataset):
         return data
-    inner = data.dataset if isinstance(data, torch_data.DataLoader) else data
+    inner = data.dataset if isinstance(data, DataLoader) else data
     if any(kind.__module__.startswith("webdataset.") for kind in type(inner).__mro__):
         raise Refusal(
             "webdataset's own readers split, shuffle and batch in ways that cannot be resumed.",
             "Give anyrank.Shards(urls, transform), which reads the same files.",
         )
-    if not isinstance(data, torch_data.DataLoader):
+    if not isinstance(data, DataLoader):
         return Stream(data) if isinstance(data, torch_data.IterableDataset) else TorchData(data)
-    batch_size_of(data)
-    if isinstance(data.dataset, torch_data.IterableDataset):
-        stream = Stream(data.dataset, collate=data.collate_fn)
-        stream.usual_workers = data.num_workers
-        return stream
-    sampler: Any = data.batch_sampler.sampler  # type: ignore[union-attr]
-    dataset, kind = data.dataset, type(sampler)
-    if kind is torch_data.SubsetRandomSampler:
-        dataset = torch_data.Subset(dataset, [int(index) for index in sampler.indices])
-    shuffles = getattr(sampler, "shuffle", kind is not torch_data.SequentialSampler)
-    # transformers' samplers, which need not be imported to be known.
-    groups = kind.__name__ in ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
-    found = TorchData(
-        dataset, data.collate_fn, shuffle=shuffles, lengths=sampler.lengths if groups else None
-    )
-    found.usual_workers, count = data.num_workers, len(found)
-    if kind is torch_data.WeightedRandomSampler:
-        found.sample_order = Weighted(sampler.weights, count, len(sampler), sampler.replacement)
-    elif kind is torch_data.RandomSampler:
-        if sampler.replacement or len(sampler) != count:
+    _require_plain(data)
+    if not isinstance(data.dataset, torch_data.IterableDataset):
+        return LoaderData(data, settings)
+    _initialize_worker(data)
+    stream = Stream(data.dataset, collate=data.collate_fn)
+    stream.usual_workers = data.num_workers
+    return stream
+
+
+def batch_size_of(loader: DataLoader[Any]) -> int | None:
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+class LoaderData(TorchData):
+    """Every reader is worker 0 of 1, so that their number changes nothing."""
+
+    def __init__(self, loader: DataLoader[Any], settings: RunSettings) -> None:
+        super().__init__(loader.dataset, loader.collate_fn)
+        self.loader, self.usual_workers = loader, loader.num_workers
+        self._initialized_in: int | None = None
+        if not self._take_a_known_order():
+            self.sample_order = Listed(loader.batch_sampler, len(self), settings)
+
+    @property
+    def changeable(self) -> dict[str, object]:
+        is_listed = isinstance(self.sample_order, Listed)
+        sampler = None if is_listed else self.loader.batch_sampler
+        return super().changeable | {"collate": self.loader.collate_fn, "sampler": sampler}
+
+    @property
+    def details(self) -> dict[str, str]:
+        if not isinstance(order := self.sample_order, Listed):
+            return {}
+        first, per_step = order.first, order.settings.batch // order.unit
+        sizes = f"{len(first):,} batches of up to {np.diff(first.bounds).max():,} items"
+        return {"Sampler": f"{order.name}: {sizes} in the first epoch; {per_step} of them a step"}
+
+    def follow_changes(self) -> None:
+        super().follow_changes()
+        self.collate = self.loader.collate_fn
+        if not isinstance(self.sample_order, Listed):
+            self._take_a_known_order()
+
+    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        if self._initialized_in != os.getpid():
+            self._initialized_in = os.getpid()
+            _initialize_worker(self.loader)
+        return super().read_micro_batch(indices, rng)
+
+    def _items(self, wanted: Any) -> Any:
+        # Not round the collate function, which would then put its tensors into /dev/shm.
+        with as_the_only_worker(self.loader.dataset):
+            return super()._items(wanted)
+
+    def _take_a_known_order(self) -> bool:
+        """These are functions of the position, which need no listing."""
+        batches, dataset = self.loader.batch_sampler, self.loader.dataset
+        if type(batches) is not torch_data.BatchSampler:
+            return False
+        sampler: Any = batches.sampler
+        kind, count = type(sampler), len(dataset)  # type: ignore[arg-type]
+        order: SampleOrder | None = None
+        if kind is torch_data.SubsetRandomSampler:
+            dataset = torch_data.Subset(dataset, [int(index) for index in sampler.indices])
+            order = SampleOrder()
+        elif kind is torch_data.WeightedRandomSampler:
+            order = Weighted(sampler.weights, count, len(sampler), sampler.replacement)
+        elif kind.__name__ in _BY_LENGTH:
+            order = ByLength(sampler.lengths, count)
+        elif kind is torch_data.DistributedSampler and len(sampler.dataset) == count:
+            order = SampleOrder() if sampler.shuffle else InOrder()
+        elif kind is torch_data.SequentialSampler and len(sampler) == count:
+            order = InOrder()
+        elif kind is torch_data.RandomSampler and len(sampler.data_source) == count:
             replacement = sampler.replacement or len(sampler) > count
-            found.sample_order = Weighted(np.ones(count), count, len(sampler), replacement)
-    elif not groups and kind not in _PLAIN_SAMPLERS:
-        raise _unknown(kind)
-    return found
+            is_plain = not replacement and len(sampler) == count
+            order = SampleOrder()
+            if not is_plain:
+                order = Weighted(np.ones(count), count, len(sampler), replacement)
+        if order:
+            self.sample_order, self.dataset = order, dataset
+        return bool(order)
 
 
-def batch_size_of(loader: torch_data.DataLoader[Any]) -> int:
+def _require_plain(loader: DataLoader[Any]) -> None:
+    for name in ("__iter__", "_get_iterator"):
+        owner = next(kind for kind in type(loader).__mro__ if name in vars(kind))
+        if not owner.__module__.startswith(_PLAIN_LOADERS):
+            raise Refusal(
+                f"{owner.__name__} has its own {name}, which anyrank cannot run from a position.",
+                "Give a plain DataLoader, and move that code to its collate_fn or the inner loop.",
+            )
     if loader.batch_sampler is None:
         raise Refusal(
             "This DataLoader makes no batches.", "Give it a batch_size, and single items."
         )
-    if type(loader.batch_sampler) is not torch_data.BatchSampler:
-        raise _unknown(type(loader.batch_sampler))
-    return loader.batch_sampler.batch_size
 
 
-_PLAIN_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.DistributedSampler,
-)
+def _initialize_worker(loader: DataLoader[Any]) -> None:
+    if loader.worker_init_fn:
+        cpu = torch.device("cpu")
+        with seeded(cpu, "worker"), _keeping_threads(), as_the_only_worker(loader.dataset):
+            loader.worker_init_fn(0)
 
 
-def _unknown(sampler: type) -> Refusal:
-    return Refusal(
-        f"The order of the sampler {sampler.__name__} cannot be computed from a position, which "
-        "resuming needs.",
-        "Use anyrank.TorchData(dataset, collate, shuffle=..., weights=... or lengths=...).",
-    )
+@contextmanager
+def _keeping_threads() -> Iterator[None]:
+    """This may be the training process, which such a function often confines."""
+    threads, cores = torch.get_num_threads(), os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

@@ -38,6 +38,14 @@ class Dataset(ABC):
         """Before training on `lanes` micro-batches a batch, of which this rank reads `own`."""
         return self.sample_order
 
+    @property
+    def changeable(self) -> dict[str, object]:
+        """The user's objects, whose changes must reach the readers. The dataset comes first."""
+        return {}
+
+    def follow_changes(self) -> None:  # noqa: B027
+        """One of those may have changed."""
+
     def for_worker(self, indices: np.ndarray) -> Any:
         """What `read` gets in another process, in place of the indices."""
         return indices

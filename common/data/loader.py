@@ -12,15 +12,18 @@ import numpy as np
 import torch
 
 from common.data.agreement import digest_of_batch
+from common.data.changes import Glance, Look
 from common.data.dataset import Dataset
+from common.data.listed import Listed
+from common.data.order import AsBegun
 from common.data.processes import ReadingProcesses
 from common.data.streams.dataset import Stream
 from common.distributed.activity import doing
 from common.distributed.world import World
-from common.errors import Failure
+from common.errors import Failure, Refusal
 from common.settings.run import RunSettings, is_among
-from common.state.progress import StreamPlace
-from common.step.batches import map_tensors, to_device
+from common.state.progress import EarlierBatch, Progress, StreamPlace
+from common.step.batches import Short, map_tensors, to_device
 from common.step.seeds import seed_for
 from common.text import some_of
 
@@ -31,6 +34,32 @@ _STEPS_AHEAD = 2
 class _MicroBatches:
     def __init__(self, data: Dataset) -> None:
         self.read = data.read_micro_batch
+
+
+def resume_order(
+    data: Dataset, progress: Progress, saved: Mapping[str, Any], now: RunSettings, per_step: int
+) -> None:
+    """Lets the epoch that has begun end as it would have. `saved` are the checkpoint's settings."""
+    order, position = data.sample_order, progress.samples
+    if isinstance(order, Listed):
+        if per_step != now.batch or now.sync_batch_norm:
+            raise Refusal(
+                f"The sampler {order.name} may leave micro-batches empty at an epoch's end.",
+                "Use one of torch's own with sync_batch_norm, or with several batches a step.",
+            )
+        order.resume(progress.listed, position)
+        return
+    if progress.listed:
+        raise Refusal(
+            "The run had a sampler of its own so far, and has none now.",
+            "Give it the sampler that it had, or start a new run with --init-from.",
+        )
+    if progress.earlier_batch and position >= progress.earlier_batch.end:
+        progress.earlier_batch = None
+    left = -position % (order.epoch_size(len(data)) or 1)
+    then = {key: saved.get(key) or getattr(now, key) for key in ("batch", "micro_batch")}
+    if left and not progress.earlier_batch and [*then.values()] != [now.batch, now.micro_batch]:
+        progress.earlier_batch = EarlierBatch(**then, end=position + left)
 
 
 class Loader:
@@ -48,6 +77,7 @@ class Loader:
         position: int,
         workers: int | None = None,
         step: int = 0,
+        earlier: EarlierBatch | None = None,
     ) -> None:
         self.data = data
         self.world = world
@@ -59,29 +89,61 @@ class Loader:
         self._current = position - self._per_step
         self._start = step, position
         self.share = world.micro_batches(settings.micro_batches)
-        self.order = data.order_for(settings.micro_batches, len(self.share))
         self.stream_place: StreamPlace | None = None
         self.seconds_waited = 0.0
-        self.workers = workers = settings.data.workers if workers is None else workers
-        forks = data.uses_default_generators and self.share and workers
-        self._processes = ReadingProcesses(_MicroBatches(data), workers) if forks else None
-        self._pool = ThreadPoolExecutor(workers or 1, "loader")
-        self._ahead: deque[list[dict[int, Callable[[], Any]]]] = deque()
+        self.workers = settings.data.workers if workers is None else workers
+        self._earlier = earlier
+        self._sizes = len(data), data.sample_order.epoch_size(len(data))
+        # The position of an epoch's first step, beyond which nothing is read until that begins.
+        self._held_at: int | None = None
+        self._is_renewed = True
+        self._start_readers()
 
     def next_step(self) -> list[dict[int, Any]]:
-        """For each global batch of the step, this rank's micro-batches by index, on its device."""
-        began = time.perf_counter()
-        while len(self._ahead) <= _STEPS_AHEAD * bool(self.workers):
-            self._ahead.append([self._submit_batch() for _ in range(self.batches)])
-        batches = [
-            {index: self._receive(pending) for index, pending in batch.items()}
-            for batch in self._ahead.popleft()
-        ]
-        self._current += self._per_step
+        """For each global batch of the step, this rank's micro-batches by index, on its device.
+
+        They hold unless `renewed` gives others.
+        """
+        self.renewed()
+        self._current, self._is_renewed = self._current + self._per_step, False
+        if isinstance(self.order, Listed):
+            self.order.announce(self._current)
+        batches = self._take_step()
         if isinstance(self.data, Stream):
             self.stream_place = self.data.enter_step(self._current)
-        self.seconds_waited += time.perf_counter() - began
         return batches
+
+    def renewed(self) -> list[dict[int, Any]] | None:
+        """The step's batches once more, if the script's code may have changed them since.
+
+        All is looked at when an epoch begins, and else only the dataset's own attributes.
+        """
+        if self._is_renewed or not self._glance:
+            return None
+        self._is_renewed, has_changed = True, self._glance.has_changed()
+        if is_new_epoch := self._held_at == self._current:
+            self._held_at, look = None, self._look
+            has_changed |= not (look and look.is_whole and look.is_like(Look(self.data.changeable)))
+        listed = self.order if is_new_epoch and isinstance(self.order, Listed) else None
+        if not (has_changed or listed):
+            self._read_ahead()
+            return None
+        # The script's modes must not reach its readers.
+        with torch.autocast("cpu", enabled=False), torch.enable_grad():
+            if listed:
+                listed.enter(self._current)
+            if has_changed:
+                self._follow_changes()
+            self._ahead.clear()
+            self.position, self._held_at = self._current, None
+            return self._take_step()
+
+    def note_place(self, progress: Progress) -> None:
+        """After a step."""
+        self.renewed()
+        progress.stream = self.stream_place
+        if isinstance(self.order, Listed):
+            progress.listed = self.order.place_at(progress.samples)
 
     def reread(
         self, used: Mapping[int, Mapping[int, Any]], wanted: Sequence[int]
@@ -110,11 +172,68 @@ class Loader:
         )
 
     def close(self) -> None:
+        self._stop_readers()
+        if isinstance(self.data, Stream):
+            self.data.close()
+
+    def _start_readers(self) -> None:
+        data, earlier, own = self.data, self._earlier, len(self.share)
+        begun = earlier and data.order_for(earlier.batch // earlier.micro_batch, own)
+        self.order = data.order_for(self.settings.micro_batches, own)
+        if earlier and begun:
+            self.order = AsBegun(begun, earlier, self.order)
+        forks = data.uses_default_generators and self.share and self.workers
+        changeable = data.changeable
+        self._glance = Glance(next(iter(changeable.values()))) if changeable else None
+        self._look = Look(changeable) if changeable and forks else None
+        self._processes = ReadingProcesses(_MicroBatches(data), self.workers) if forks else None
+        self._pool = ThreadPoolExecutor(self.workers or 1, "loader")
+        self._ahead: deque[list[dict[int, Callable[[], Any]]]] = deque()
+
+    def _stop_readers(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         if self._processes:
             self._processes.close()
-        if isinstance(self.data, Stream):
-            self.data.close()
+
+    def _follow_changes(self) -> None:
+        data = self.data
+        data.follow_changes()
+        if (sizes := (len(data), data.sample_order.epoch_size(len(data)))) != self._sizes:
+            old, new = next(
+                pair for pair in zip(self._sizes, sizes, strict=True) if pair[0] != pair[1]
+            )
+            raise Failure(
+                f"The data had {old:,} samples when the run began, and has {new:,} now.",
+                "Keep its length, and let a sampler of your own choose among its items. "
+                "Or begin a stage: another anyrank.Run that tracks the same objects.",
+            )
+        if self.workers:
+            self._stop_readers()
+            self._start_readers()
+        elif not isinstance(self.order, AsBegun):
+            self.order = data.order_for(self.settings.micro_batches, len(self.share))
+
+    def _take_step(self) -> list[dict[int, Any]]:
+        began = time.perf_counter()
+        self._read_ahead(steps=1)
+        batches = [
+            {index: self._receive(pending) for index, pending in batch.items()}
+            for batch in self._ahead.popleft()
+        ]
+        if self._glance and not self.workers:
+            self._glance.has_changed()  # What reading has changed is not the script's doing.
+        self.seconds_waited += time.perf_counter() - began
+        return batches
+
+    def _read_ahead(self, steps: int = 0) -> None:
+        steps += _STEPS_AHEAD * bool(self.workers)
+        while len(self._ahead) < steps and self._held_at is None:
+            position = self.position
+            is_first = position == self._start[1]
+            begins = is_first or self.order.begins_epoch(position, self._per_step, self._sizes[0])
+            if self._glance and begins and not (position == self._current and self._is_renewed):
+                self._held_at = position
+            self._ahead.append([self._submit_batch() for _ in range(self.batches)])
 
     def _submit_batch(self) -> dict[int, Callable[[], Any]]:
         reads = self._reads(self.position, self.share)
@@ -128,15 +247,13 @@ class Loader:
             return {}
         return {
             index: partial(self._read, rows, start + index * settings.micro_batch)
-            for index, rows in zip(share, self._rows(start, share), strict=True)
+            for index, rows in zip(share, self._rows(start, share), strict=False)
         }
 
     def _rows(self, start: int, share: Sequence[int]) -> list[np.ndarray]:
-        """Computed here in one go: many small NumPy calls in a thread would fight for the GIL."""
-        size, first = self.settings.micro_batch, share[0]
-        span = range(start + first * size, start + (share[-1] + 1) * size)
-        indices = self.order.indices(self.settings.seed, len(self.data), span, size)
-        return [indices[(index - first) * size :][:size] for index in share]
+        """Computed here: many small NumPy calls in a thread would fight for the GIL."""
+        seed, size = self.settings.seed, self.settings.micro_batch
+        return self.order.rows(seed, len(self.data), start, share, size)
 
     def _generator_at(self, position: int) -> np.random.Generator:
         return np.random.default_rng(seed_for(self.settings.seed, "data", position))
@@ -145,6 +262,8 @@ class Loader:
         return self._pool.submit(read).result if self.workers else read
 
     def _read(self, indices: np.ndarray, position: int) -> Any:
+        if not len(indices):
+            return Short(None, 0)
         rng = self._generator_at(position)
         try:
             if self._processes:
@@ -157,6 +276,8 @@ class Loader:
                     indices, self._generator_at(position)
                 )
             raise
+        if len(indices) != self.settings.micro_batch and not isinstance(batch, Short):
+            batch = Short(batch, len(indices))
         if self.device.type != "cuda":
             return batch
         # A new thread starts on device 0, where pinning would create a context.

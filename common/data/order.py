@@ -1,5 +1,6 @@
 """Which sample stands at each position of an endless stream, as a function of that position."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from common.errors import Refusal
+from common.state.progress import EarlierBatch
 from common.step.seeds import seed_for
 
 _ROUNDS = 8
@@ -19,11 +21,50 @@ _GROUPED = 64
 class SampleOrder:
     """Shuffled epochs."""
 
+    # Of an order that the user's code makes, which the ranks must agree on.
+    digest: str | None = None
+
     def epoch_size(self, count: int) -> int:
         return count
 
     def indices(self, seed: int, count: int, positions: range, micro_batch: int) -> np.ndarray:
         return sample_indices(seed, count, positions)
+
+    def rows(
+        self, seed: int, count: int, start: int, share: Sequence[int], size: int
+    ) -> list[np.ndarray]:
+        """Those of some micro-batches of the batch at `start`, computed in one go."""
+        first = share[0]
+        span = range(start + first * size, start + (share[-1] + 1) * size)
+        indices = self.indices(seed, count, span, size)
+        return [indices[(index - first) * size :][:size] for index in share]
+
+    def some_rows(self, count: int, start: int, size: int) -> np.ndarray:
+        """Samples that may be read together, for a look at the data."""
+        return sample_indices(0, count, range(start, start + size))
+
+    def begins_epoch(self, position: int, per_step: int, count: int) -> bool:
+        return position % (self.epoch_size(count) or 1) < per_step
+
+    def evened(self, position: int) -> int:
+        """What the position would be if all epochs were of one size."""
+        return position
+
+
+class AsBegun(SampleOrder):
+    """The rest of an epoch in the order that another batch size gave it, and then the usual one."""
+
+    def __init__(self, earlier: SampleOrder, sizes: EarlierBatch, usual: SampleOrder) -> None:
+        self.earlier, self.sizes, self.usual = earlier, sizes, usual
+
+    def epoch_size(self, count: int) -> int:
+        return self.usual.epoch_size(count)
+
+    def indices(self, seed: int, count: int, positions: range, micro_batch: int) -> np.ndarray:
+        split = min(max(self.sizes.end, positions.start), positions.stop)
+        early, late = range(positions.start, split), range(split, positions.stop)
+        rest = self.earlier.indices(seed, count, early, self.sizes.micro_batch)
+        return np.concatenate([rest, self.usual.indices(seed, count, late, micro_batch)])
 
 
 def uniform_at(key: int, positions: range) -> np.ndarray:

@@ -56,7 +56,7 @@ class ItemData(Dataset):
             return collated(self._items(indices), self.collate)
 
     @abstractmethod
-    def _items(self, wanted: Any) -> list[Any]:
+    def _items(self, wanted: Any) -> Any:
         """From indices, or from what `for_worker` has made of them."""
 
 
@@ -98,7 +98,16 @@ class TorchData(ItemData):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def _items(self, wanted: Any) -> list[Any]:
+    @property
+    def changeable(self) -> dict[str, object]:
+        return self._makers | {"collate": self.collate}
+
+    def follow_changes(self) -> None:
+        self._has_read = False
+
+    def _items(self, wanted: Any) -> Any:
+        if read_several := getattr(self.dataset, "__getitems__", None):
+            return read_several(wanted.tolist())
         return [self.dataset[index] for index in wanted.tolist()]
 
     def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
@@ -109,8 +118,10 @@ class TorchData(ItemData):
         return super().facts | self._facts
 
 
-def _name_in(dataset: Any, index: int) -> str:
+def _name_in(dataset: Any, index: Any) -> str:
     """From any list of a path for each item that the dataset keeps, as ImageFolder's `samples`."""
+    if not isinstance(index, int):
+        return f"item {index!r}"
     if isinstance(dataset, torch.utils.data.Subset):
         return _name_in(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, torch.utils.data.ConcatDataset):

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from common.distributed.slices import is_sharded, local
 from common.state.digests import digest_of
@@ -88,6 +89,9 @@ class Untracked:
             covered |= {id(held) for held in inner if not isinstance(held, apart)}
         # A stream, and the iterables that it is made of, are saved with the run's position.
         covered |= {id(h) for h in helpers if self.keeps_a_stream and isinstance(h, Iterable)}
+        # The run's position stands in for the state of a DataLoader and its samplers.
+        for loader in (held for held in gc.get_objects() if issubclass(type(held), DataLoader)):
+            covered |= {id(loader), *(id(h) for _, h in reachable({"": loader.batch_sampler}, 2))}
         for held in everything:
             if id(held) not in covered and id(held) not in self.state.names.part_names:
                 yield held, weakref.ref(held), held.state_dict

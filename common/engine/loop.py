@@ -77,6 +77,10 @@ class Loop:
         self.step = None
         self.session.program.halt()
 
+    def renewed_data(self) -> Sequence[Share] | None:
+        with self.reporter.timing.spent_on("data"):
+            return self.session.loader.renewed()
+
     def reread(self, used: dict[int, Share], wanted: Sequence[int]) -> Sequence[Share]:
         return self.session.loader.reread(used, wanted)
 
@@ -93,7 +97,7 @@ class Loop:
         if is_taken := bool(step.phases_begun) or not has_left:
             session.progress.step += 1
             session.progress.samples += session.schedule.samples_per_step
-            session.progress.stream = session.loader.stream_place
+            session.loader.note_place(session.progress)
             self.reporter.timing.after_step()
         self.step, self.is_unreported = None, is_taken
         self.guard.end_step()

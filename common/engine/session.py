@@ -62,7 +62,8 @@ class Session:
     @cached_property
     def loader(self) -> Loader:
         data, batches, now = self.program.data, self.program.batches_per_step, self.progress
-        return Loader(data, self.world, self.settings, batches, now.samples, self.workers, now.step)
+        place = now.samples, self.workers, now.step, now.earlier_batch
+        return Loader(data, self.world, self.settings, batches, *place)
 
     def is_due(self, interval: int | str) -> bool:
         """Whether the step just taken reached a multiple of the interval."""

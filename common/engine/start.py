@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from common.credentials import without_credentials
 from common.data.agreement import compare_datasets
 from common.data.dataset import Dataset
+from common.data.loader import resume_order
 from common.data.probe import Probe, probe
 from common.data.streams.dataset import Stream
 from common.distributed.activity import long_work, watched_work
@@ -73,8 +74,10 @@ class Start:
         if state.settle():
             load_attributes(state, self.checkpoint)
         progress = self.checkpoint.manifest.progress if self.checkpoint else Progress()
-        epoch = data.sample_order.epoch_size(len(data))
-        schedule = Schedule(settings.steps, epoch, settings.batch * program.batches_per_step)
+        order, per_step = data.sample_order, settings.batch * program.batches_per_step
+        schedule = Schedule(settings.steps, order.epoch_size(len(data)), per_step, order.evened)
+        config = self.checkpoint.manifest.config if self.checkpoint else {}
+        world.together(lambda: resume_order(data, progress, config, settings, per_step))
         # What a helper keeps privately only follows from what the user changed.
         changes = self.resolved.changes | {
             key: (old, new)

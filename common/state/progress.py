@@ -49,6 +49,24 @@ class StreamPlace(BaseModel):
     digest: str
 
 
+class ListedEpoch(BaseModel):
+    """An epoch of a script's own sampler: its positions, and how many of its items are used."""
+
+    epoch: int
+    start: int
+    end: int
+    used: int
+    digest: str
+
+
+class EarlierBatch(BaseModel):
+    """The sizes with which an epoch began. They decide its order up to the position `end`."""
+
+    batch: int
+    micro_batch: int
+    end: int
+
+
 class Progress(BaseModel):
     step: int = 0
     samples: int = 0
@@ -63,6 +81,8 @@ class Progress(BaseModel):
     # What is usual for each phase's loss and gradient norm.
     levels: dict[str, Level] = {}
     stream: StreamPlace | None = None
+    listed: ListedEpoch | None = None
+    earlier_batch: EarlierBatch | None = None
 
     @property
     def healthy_steps(self) -> set[int]:

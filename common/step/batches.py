@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 @dataclasses.dataclass
 class Short:
-    """A micro-batch from which the collate function has dropped items, so that `size` are left."""
+    """A micro-batch of another size: a sampler made it so, or a collate function dropped items."""
 
     data: Any
     size: int

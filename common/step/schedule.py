@@ -1,6 +1,7 @@
 """Budgets and intervals, in steps, epochs or kimg."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,16 +15,19 @@ class Schedule:
     budget: Span
     dataset_size: int
     samples_per_step: int
+    # Where epochs differ in size: the count of samples as if all had `dataset_size`.
+    evened: Callable[[int], int] = int
 
     def total_steps(self, progress: Progress) -> int:
         """The step at which the budget is spent, if the batch stays as it is."""
-        amount, in_steps = _measure(self.budget, self.dataset_size)
-        if in_steps:
+        amount, unit = _measure(self.budget, self.dataset_size)
+        if unit == "steps":
             return amount
-        return progress.step + math.ceil((amount - progress.samples) / self.samples_per_step)
+        left = amount - (self.evened(progress.samples) if unit == "epochs" else progress.samples)
+        return progress.step + math.ceil(left / self.samples_per_step)
 
     def epoch_of(self, samples: int) -> int:
-        return samples // _known(self.dataset_size)
+        return self.evened(samples) // _known(self.dataset_size)
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.total_steps(progress)
@@ -35,16 +39,20 @@ class Schedule:
 
     def is_due(self, interval: Span, progress: Progress) -> bool:
         """Whether the step just taken reached a multiple of `interval`."""
-        amount, in_steps = _measure(interval, self.dataset_size)
-        now, stride = (progress.step, 1) if in_steps else (progress.samples, self.samples_per_step)
-        return amount > 0 and now // amount > (now - stride) // amount
+        amount, unit = _measure(interval, self.dataset_size)
+        before, now = progress.samples - self.samples_per_step, progress.samples
+        if unit == "steps":
+            before, now = progress.step - 1, progress.step
+        elif unit == "epochs":
+            before, now = self.evened(before), self.evened(now)
+        return amount > 0 and now // amount > before // amount
 
 
 @lru_cache(typed=True)
-def _measure(span: Span, dataset_size: int) -> tuple[int, bool]:
+def _measure(span: Span, dataset_size: int) -> tuple[int, str]:
     size = _known(dataset_size) if parse_span(span)[1] == "epochs" else 0
     amount = samples_in(span, per_step=1, per_epoch=size)
-    return math.ceil(round(amount, 6)), parse_span(span)[1] == "steps"
+    return math.ceil(round(amount, 6)), parse_span(span)[1]
 
 
 def _known(dataset_size: int) -> int:

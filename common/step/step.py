@@ -38,6 +38,9 @@ class StepHost(Protocol):
     def halt(self) -> NoReturn:
         """Ends the attempt in a step that was only begun for an inspector."""
 
+    def renewed_data(self) -> Sequence[Share] | None:
+        """The step's batches again, if the program has changed its dataset since they were read."""
+
     def reread(self, used: dict[int, Share], wanted: Sequence[int]) -> Sequence[Share]:
         """This rank's shares of the `wanted` batches, for a phase that is done again."""
 
@@ -290,6 +293,8 @@ class Step:
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
         self.require_whole()
+        if self._host and not self._phases:
+            self._batches = list(self._host.renewed_data() or self._batches)
         self._phases[name] += 1
         self._last = None
         context, host, repeat = self._context, self._host, self._phases[name]

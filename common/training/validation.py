@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from common.data.agreement import require_same_order
 from common.data.data_loaders import batch_size_of, dataset_of
+from common.data.listed import Listed
 from common.data.streams.dataset import Stream
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
@@ -33,21 +35,25 @@ def means_over(
     around_chunk: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, float]:
     """Every item once, in fixed chunks that are seeded by their position."""
-    dataset = dataset_of(data, world)
+    dataset = dataset_of(data, settings, world)
     if isinstance(dataset, Stream):
         raise Refusal(
             "A stream cannot be shared between ranks to evaluate on.",
             "Give a list of its items, such as list(itertools.islice(stream, 5000)), or shards.",
         )
-    size = batch_size_of(data) if isinstance(data, DataLoader) else settings.micro_batch
-    if not len(dataset):
+    size = (batch_size_of(data) if isinstance(data, DataLoader) else None) or settings.micro_batch
+    count, order = len(dataset), dataset.sample_order
+    if listing := order.first if isinstance(order, Listed) else None:
+        world.retry_on_peer_loss(lambda: require_same_order(order, world))
+        count, size = len(listing), 1
+    if not count:
         raise Refusal("The data to evaluate on holds no samples.", "Check how it is made.")
 
     def sums_of(chunk: range) -> dict[str, tuple[float, int]]:
         position = (settings.seed, "evaluation", chunk.start)
         with around_chunk():
             rng = np.random.default_rng(seed_for(*position))
-            batch = dataset.read_micro_batch(np.array(chunk), rng)
+            batch = dataset.read_micro_batch(listing[chunk[0]] if listing else np.array(chunk), rng)
             if isinstance(batch, Short):
                 if not batch.size:
                     return {}
@@ -59,7 +65,7 @@ def means_over(
 
     totals: dict[str, tuple[float, int]] = {}
     with torch.no_grad(), _in_eval_mode(modules):
-        for sums in in_chunks(world, "evaluating", len(dataset), size, sums_of, interruptible):
+        for sums in in_chunks(world, "evaluating", count, size, sums_of, interruptible):
             for name, (total, count) in sums.items():
                 earlier = totals.get(name, (0.0, 0))
                 totals[name] = (earlier[0] + total, earlier[1] + count)
