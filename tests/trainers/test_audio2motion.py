@@ -21,11 +21,13 @@ from common.settings import layers
 from tests.support.commands import anyrank
 from tests.support.runs import lines_of, tensors_of
 from tests.support.takes import SKELETON, as_bvh, write_takes
+from trainers.audio2motion.data.audio import SoundFile
 from trainers.audio2motion.data.skeletons import bones_of, format_bvh, parse_bvh
 from trainers.audio2motion.data.tables import parse_motion
 from trainers.audio2motion.denoiser import Denoiser, Shapes
 from trainers.audio2motion.guide.sampling import from_nucleus
 from trainers.audio2motion.guide.trainer import PoseGuide
+from trainers.audio2motion.keyframes import Guide
 from trainers.audio2motion.metrics import motion_scores
 from trainers.audio2motion.normalizer import Normalizer
 from trainers.audio2motion.optimizing import OptimizerSettings
@@ -221,6 +223,28 @@ def test_wrapped_angles_go_into_a_model_and_come_back(smoke, run_dir, tmp_path):
         other = facing_backwards(tmp_path / str(heading), heading)
         report = anyrank("evaluate", run_dir, "--data", other, "--json").stdout
         assert json.loads(report)["scores"]["validation_loss"] < 20
+
+
+def test_a_guide_and_a_body_agree_on_angles_however_each_has_read_them(smoke, tmp_path):
+    takes = facing_backwards(tmp_path / "takes")
+    for version in (1, 2):
+        flags = "--data", takes, f"--set=data.reader_version={version}", "--run-dir"
+        smoke(1, *flags, tmp_path / f"body{version}")
+        smoke(1, *flags, tmp_path / f"vq{version}", trainer=PoseCodebook)
+        flags = "--data", takes, f"--set=codebook.run={tmp_path}/vq{version}", "--run-dir"
+        smoke(1, *flags, tmp_path / f"guide{version}", trainer=PoseGuide)
+    first, second = (find_model(tmp_path / f"guide{version}") for version in (1, 2))
+    assert ("angles" in first.facts, "angles" in second.facts) == (False, True)
+
+    def headings(guide, version):
+        body = find_model(tmp_path / f"body{version}")
+        paired = Guide(guide, body.settings(DiffusionSettings), body, torch.device("cpu"))
+        propose = paired.keyframes(SoundFile(takes / "take0.wav"), range(50))
+        return propose(torch.Generator())[:, 5].numpy()
+
+    assert np.abs(headings(second, 1)).max() <= 180
+    for guide in (first, second):
+        assert headings(guide, 1) % 360 == pytest.approx(headings(guide, 2) % 360, abs=1e-3)
 
 
 def test_settings_stored_without_a_reader_version_keep_the_first():

@@ -208,7 +208,11 @@ def test_jumps_that_remain_are_named(tmp_path):
     assert np.array_equal(as_before.motions[0], given)
     assert "jumps in Hips.Yrotation of about 360" in as_before.survey.warnings[0]
     write_hips(tmp_path, np.r_[swaying(0, 0, 0), swaying(120, 0, 0)])
-    assert "jumps in Hips.Zrotation of over 90" in opened(tmp_path).survey.warnings[0]
+    assert "jumps in Hips.Zrotation that unwrapping" in opened(tmp_path).survey.warnings[0]
+    nodding = Rotation.from_rotvec(swaying(0, 0, 0), degrees=True)
+    near_lock = Rotation.from_euler("X", 88, degrees=True) * nodding
+    write_hips(tmp_path, near_lock.as_euler("ZXY", degrees=True))
+    assert "near gimbal lock" in opened(tmp_path).survey.warnings[0]
 
 
 @pytest.mark.parametrize("fps", [None, 25, 60])

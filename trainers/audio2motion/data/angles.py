@@ -88,7 +88,7 @@ class Angles:
 
 
 def unwrap_takes(motions: list[np.ndarray], names: list[str]) -> Angles:
-    """Make the angles continuous and alike in all takes, in place. Sound joints keep their bits."""
+    """Make joints that wrap continuous and alike in all takes, in place. Others keep their bits."""
     joints = []
     for columns in _rotations_in(names):
         given = [motion[:, columns].astype(float) for motion in motions]
@@ -114,19 +114,25 @@ def unwrap_takes(motions: list[np.ndarray], names: list[str]) -> Angles:
 
 
 def jumping(motion: np.ndarray, names: list[str], are_unwrapped: bool) -> list[str]:
-    """The channels that seem to wrap round, or after unwrapping still leap by a quarter turn."""
+    """The channels that seem to wrap round, or that still leap after unwrapping."""
     steps = np.abs(np.diff(motion, axis=0))
     if are_unwrapped:
-        return [names[n] for js in _rotations_in(names) for n in js if (steps[:, n] > 90).any()]
-    wraps = (steps > 330).any(0) & ~(np.abs(motion) > 360).any(0)
-    return [names[n] for n in np.flatnonzero(wraps)]
+        limits = np.full(steps.shape, np.inf)
+        for columns in _rotations_in(names):
+            # Near gimbal lock, a small movement swings the outer angles.
+            limits[:, columns] = np.where(_from_lock(motion[1:, columns])[:, None] < 10, 20, 90)
+        jumps = (steps > limits).any(0)
+    else:
+        jumps = (steps > 330).any(0) & ~(np.abs(motion) > 360).any(0)
+    return [names[n] for n in np.flatnonzero(jumps)]
 
 
 def _rotations_in(names: list[str]) -> Iterator[list[int]]:
     joints: dict[str, list[int]] = {}
     for column, name in enumerate(names):
-        if name.lower().endswith("rotation"):
-            joints.setdefault(name.rpartition(".")[0], []).append(column)
+        joint, _, channel = name.rpartition(".")
+        if "rotation" in channel.lower():
+            joints.setdefault(joint, []).append(column)
     yield from joints.values()
 
 
@@ -135,7 +141,7 @@ def _continuous(angles: np.ndarray, handedness: int) -> np.ndarray:
     angles, is_present = angles.astype(float), np.isfinite(angles).all(1)
     is_free = is_present.copy()
     if handedness:
-        is_free &= np.abs(np.abs(angles[:, 1] % 360 - 180) - 90) > _LOCKED_WITHIN
+        is_free &= _from_lock(angles) > _LOCKED_WITHIN
     rows = angles[is_free]
     # Files keep the middle angle within 90 degrees, so they go over to the twin where it passes.
     flips = 2 * _apart(_twin(rows[1:]), rows[:-1]) < _apart(rows[1:], rows[:-1])
@@ -149,6 +155,11 @@ def _continuous(angles: np.ndarray, handedness: int) -> np.ndarray:
         angles[locked, 2] = last
     angles[is_present] = np.unwrap(angles[is_present], period=360, axis=0)
     return angles
+
+
+def _from_lock(angles: np.ndarray) -> np.ndarray:
+    """How far each frame is from gimbal lock, which takes three axes."""
+    return np.abs(angles[:, 1] % 180 - 90) if angles.shape[1] == 3 else np.full(len(angles), 90)
 
 
 def _twin(angles: np.ndarray) -> np.ndarray:

@@ -179,12 +179,12 @@ def _warn_of_doubts(
     if not channels:
         return
     if are_unwrapped:
-        why = "over 90 degrees in a frame, as at a cut or near gimbal lock"
+        why = "that unwrapping cannot remove, as at a cut or near gimbal lock"
         remedy = "Trim the take, or export the joint in another rotation order."
     else:
-        why = "about 360, which is learned as motion"
+        why = "of about 360, which are learned as motion"
         remedy = "A new run with data.reader_version=2 unwraps BVH; unwrap other angles yourself."
-    survey.warnings.append(f"There are jumps in {some_of(list(channels))} of {why}. {remedy}")
+    survey.warnings.append(f"There are jumps in {some_of(list(channels))} {why}. {remedy}")
 
 
 def _count_conversions(candidate: Candidate, values: np.ndarray, survey: Survey) -> None:
