@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -193,6 +194,26 @@ def test_a_broken_header_is_refused(tmp_path):
         as_shards(tmp_path / "set")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("header", [None, {"configs": [config("x", train="**")]}], ids=str)
+def test_figures_that_no_split_excludes(kind, header, tmp_path):
+    """As the hub's cache keeps a repository: each file is a link."""
+    put_part(tmp_path / "blobs/samples", kind, range(5))
+    put_card(tmp_path / "blobs", header)
+    shutil.copytree(
+        tmp_path / "blobs", tmp_path / "set", copy_function=lambda a, b: Path(b).symlink_to(a)
+    )
+    assert as_pictures(tmp_path / "set") == list(range(5))
+
+
+def test_a_teaser_among_the_pictures_is_a_figure_but_a_sample_is_not(tmp_path):
+    for n in range(6):
+        put(tmp_path / f"set/sample_{n}.png", picture(n))
+    put_card(tmp_path / "set", figures=["teaser 1.png"])
+    put(tmp_path / "set/README.md", "![](teaser%201.png) ![](sample_1.png)")
+    assert as_pictures(tmp_path / "set") == list(range(6))
+
+
 def test_figures_are_never_the_data(tmp_path):
     put_card(tmp_path / "set")
     put(tmp_path / "set/train.arrow", b"?")
@@ -203,7 +224,7 @@ def test_figures_are_never_the_data(tmp_path):
 @pytest.mark.parametrize("zipped", [False, True])
 def test_a_readme_changes_nothing_in_a_folder_of_classes(zipped, tmp_path):
     root = tmp_path / "outer/set"
-    repository(root, "folder", ["bus", "train", "test_tube", "car"])
+    repository(root, "folder", ["bus", "train", "test_tube", "figure_skating", "logo"])
     before = load(root).facts
     put_card(root, figures=["img/plot.png"])
     shown = next(root.glob("bus/*")).relative_to(root)
@@ -255,6 +276,7 @@ def test_one_metadata_file_for_all_splits(ending, tmp_path):
     [
         ('{"file_name": "00#.png", "text": "pet number # asleep", "by": "me", "w": 8}', None),
         ('{"file_name": "00#.png", "objects": {"bbox": [[#]]}}', None),
+        ("", None),
         ('{"file_name": "00#.png", "labels": [#, 9]}', "'labels' holds lists"),
         ('{"file_name": "00#.png", "label": #', "line 1 is not one JSON object"),
         ('{"file_name": "000.png", "label": 1}', "gives no class for 2"),

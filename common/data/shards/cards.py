@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -12,9 +12,10 @@ import yaml
 from common.errors import Refusal
 
 _HEADER = re.compile(r"\s*---[ \t]*[\r\n](.*?)[\r\n]---", re.DOTALL)
+_FIGURE_FOLDER = re.compile(r"(assets|figs|figures|docs|readme[^/]*)(/.*)?")
+# These may as well be a class, or hold the data.
 _FOR_SHOW = re.compile(
-    r"(assets?|fig(ure)?s?|docs?|media|static|readme|samples?|examples?|previews?|teaser|banner"
-    r"|logo|overview)([^a-z].*)?"
+    r"(fig(ure)?|media|static|sample|example|preview|teaser|banner|logo|overview)s?([^a-z].*)?"
 )
 MOST_FIGURES = 100
 
@@ -60,7 +61,7 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
         ) from None
 
 
-def figures_among(pictures: Sequence[str], card: str) -> set[str]:
+def figures_among(pictures: Sequence[str], card: str, has_other_data: bool) -> set[str]:
     """A card may also show a few of the samples, so being shown is not enough."""
     card, folders = unquote(card), defaultdict[str, list[str]](list)
     endings = {word.rpartition("/")[2] for word in re.findall(r"[\w./+-]+\.\w+", card)}
@@ -71,12 +72,17 @@ def figures_among(pictures: Sequence[str], card: str) -> set[str]:
         # The first test spares a search of the card for each of a million names.
         likely = (n for n in names if re.split(r"[^\w.+-]", n)[-1] in endings)
         shown = [n for n in likely if re.search(rf"(?<![\w-]){re.escape(n)}", card)]
-        is_for_show = _FOR_SHOW.fullmatch(folder.lower()) or 2 * len(shown) > len(names)
-        if is_for_show and len(names) <= MOST_FIGURES:
+        if len(names) <= MOST_FIGURES and (
+            _FIGURE_FOLDER.fullmatch(folder.lower())
+            or 2 * len(shown) > len(names)
+            or (has_other_data and _FOR_SHOW.fullmatch(folder.lower()))
+        ):
             figures.update(names)
-        else:
-            titled = [n for n in names if not folder and _FOR_SHOW.fullmatch(n.lower())]
-            figures.update(titled if len(titled) < len(names) and {*titled} <= {*shown} else [])
+        elif not folder:
+            # Among sample_1 to sample_900, the one that is shown is a sample.
+            forms = Counter(re.sub("[0-9]+", "0", name) for name in names)
+            odd = (name for name in shown if 2 * forms[re.sub("[0-9]+", "0", name)] < len(names))
+            figures.update(name for name in odd if _FOR_SHOW.fullmatch(name.lower()))
     return figures
 
 

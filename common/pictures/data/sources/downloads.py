@@ -32,11 +32,12 @@ def left_out(
         _warn_of_splits(origin, names, warnings)
         return set()
     shards, listed = without_side_tables(download.names), download.listed_files()
-    figures = set() if download.card is None else figures_among(names, download.card)
-    has_other_data = shards or any(map(_OTHER_DATA.fullmatch, beside))
-    # A small set may lie in samples/, or be shown whole.
-    if len(figures) == len(names) and (listed >= figures if listed else not has_other_data):
-        figures = set()
+    has_card = download.card is not None
+    packed = [*shards, *filter(_OTHER_DATA.fullmatch, beside)]
+    figures = figures_among(names, download.card or "", bool(packed)) if has_card else set()
+    wanted = {name for name in (*names, *packed) if listed is None or name in listed}
+    # A small set may lie in assets/, or be shown whole.
+    figures -= wanted if wanted <= figures else set()
     data = [name for name in names if name not in figures]
     is_in_shards = _are_beside_the_data(data, shards, listed)
     kept = [] if is_in_shards else download.training_files(data, are_shards=False)

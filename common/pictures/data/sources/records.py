@@ -1,10 +1,12 @@
 """Label files in JSON Lines or Parquet, as the rows that a CSV of them would have."""
 
+import csv
 import io
 import json
 from typing import Any
 
 from common.extras import import_extra
+from common.foreign.tables import rows_of
 from common.pictures.data.sources.labels import CLASS_HEADING
 from common.text import decode_text
 
@@ -24,7 +26,9 @@ def rows_of_records(raw: bytes, origin: str, wanted: str | None, encoding: str) 
             raise ValueError(f"its '{key}' holds lists, objects or bytes, not one class each")
     columns = [key for key in columns if key not in nested]
     cells = ([record.get(key) for key in columns] for record in records)
-    return [columns, *(["" if c is None else str(c).strip() for c in row] for row in cells)]
+    # Through a CSV, so that the cells are cleaned in the same way.
+    csv.writer(text := io.StringIO()).writerows([columns, *cells])
+    return [row for _, row in rows_of(text.getvalue(), ",")] or [[]]
 
 
 def _from_lines(text: str) -> list[dict[str, Any]]:

@@ -70,6 +70,8 @@ def _from_records(
         heading, *body = rows = rows_of_records(raw, origin, column, encoding)
     except ValueError as error:
         raise Refusal(f"Cannot read {origin}: {error}.", f"Repair it; {WITHOUT_CLASSES}") from None
+    if not body:
+        return None
     if "file_name" in heading:
         files = heading.index("file_name")
         found = (files, 1) if any(matcher.find(row[files]) is not None for row in body) else None
