@@ -38,7 +38,7 @@ def blocks_of(
 
     `form` takes note of the rows.
     """
-    description, blocks = describe(footer_of(file)), list[Block]()
+    description, blocks, left_out = describe(footer_of(file)), list[Block](), 0
     download = _download_column(description) if only_downloaded else None
     for number, group in enumerate(map(description.row_group, range(description.num_row_groups))):
         columns = list(map(group.column, range(group.num_columns)))
@@ -60,7 +60,8 @@ def blocks_of(
                     if form:
                         _note_fields(form, len(rows), rows.schema.names, rows.columns)
         blocks.append((start, stop, count, zlib.crc32(raw)))
-    return blocks, description.num_rows - sum(block[2] for block in blocks)
+        left_out += group.num_rows - count
+    return blocks, left_out
 
 
 def samples_of(
@@ -153,7 +154,7 @@ def _dtype_of(column: Any) -> str:
     if types.is_uint64(kind) and column.drop_null().to_numpy().max(initial=0) >= 2**63:
         return "huge"
     if types.is_float64(kind):
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             values = column.drop_null().to_numpy()
             if not np.array_equal(values, values.astype(np.float32), equal_nan=True):
                 return "float64"
