@@ -100,6 +100,7 @@ bench-recovery: install
 bench-data: install
 	$(BIN)/python -m benchmarks.data_memory
 	$(BIN)/python -m benchmarks.shards
+	$(BIN)/python -m benchmarks.sampler_resume
 
 bench-sharding: install
 	$(BIN)/python -m benchmarks.sharding $(BENCH)

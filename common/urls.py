@@ -9,6 +9,7 @@ from typing import Any
 from common.errors import ExplainedError, Refusal
 
 _ADDRESS = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+]+):/+(.+)|(s3|gs):", re.DOTALL | re.IGNORECASE)
+_CHAIN = re.compile(r"([a-z]+::)*([a-z]+|(zip|tar|libarchive):/[^:]*)")
 _SETTLED = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
 
 
@@ -18,6 +19,25 @@ def address_of(path: str | os.PathLike[str]) -> str | None:
         scheme = (found[1] or found[3]).lower()
         return f"{scheme}://{'/' * (scheme in ('file', 'local'))}{found[2] or ''}"
     return None
+
+
+def parts_of(path: str | os.PathLike[str]) -> list[str]:
+    """WebDataset joins a list with `::`. So does fsspec a chain, which stays whole."""
+    if os.path.exists(path):
+        return [os.fspath(path)]
+    parts = list[str]()
+    for part in re.split(r"::(?![\da-fA-F:.]*\])", os.fspath(path)):
+        if parts and _CHAIN.fullmatch(parts[-1]) and (":" in parts[-1] or address_of(part)):
+            parts[-1] += f"::{part}"
+        else:
+            parts.append(part)
+    if len(parts) > 1 and not all(parts):
+        raise Refusal(f"{path} has nothing on one side of a '::'.", "Write it as a.tar::b.tar.")
+    return parts
+
+
+def absolute_parts_of(path: str | os.PathLike[str]) -> list[str]:
+    return [address_of(p) or os.path.abspath(os.path.expanduser(p)) for p in parts_of(path)]
 
 
 def require_local(path: str | os.PathLike[str], name: str) -> None:

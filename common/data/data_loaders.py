@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
 
@@ -66,6 +68,15 @@ def dataset_of(data: object, settings: RunSettings, world: World | None = None) 
     stream = Stream(data.dataset, collate=data.collate_fn)
     stream.usual_workers = data.num_workers
     return stream
+
+
+def allow_distributed_samplers() -> None:
+    """They ask torch.distributed for their rank, which fails where one process runs alone."""
+    torch_data.distributed.dist = SimpleNamespace(  # type: ignore[assignment]
+        is_available=dist.is_available,
+        get_world_size=lambda: dist.get_world_size() if dist.is_initialized() else 1,
+        get_rank=lambda: dist.get_rank() if dist.is_initialized() else 0,
+    )
 
 
 def batch_size_of(loader: DataLoader[Any]) -> int | None:

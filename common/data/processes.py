@@ -1,6 +1,7 @@
 """Reading in forked processes, which outlast a job's signals but never their parent."""
 
 import fcntl
+import io
 import multiprocessing
 import os
 import pickle
@@ -24,6 +25,8 @@ class Reader(Protocol):
     def read(self, wanted: Any, rng: Any, /) -> Any: ...
 
 
+_AS_PLAIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_AS_PLAIN |= dict.fromkeys([torch.float8_e4m3fn, torch.float8_e5m2], torch.int8)
 _data: Reader
 
 
@@ -50,6 +53,20 @@ class ReadingProcesses:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def pickled(value: object) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    """torch cannot unpickle its newer dtypes, such as the uint16 of 16-bit pictures."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and (plain := _AS_PLAIN.get(value.dtype)):
+            return torch.Tensor.view, (value.view(plain), value.dtype)
+        return NotImplemented
 
 
 def _begin(data: Reader, parent: int) -> None:
@@ -84,7 +101,7 @@ def _leave_after(parent: int) -> None:
 def _read(wanted: Any, rng: np.random.Generator | None) -> bytes:
     """As bytes, since torch would send tensors through /dev/shm, which containers keep small."""
     try:
-        return pickle.dumps(_data.read(wanted, rng), pickle.HIGHEST_PROTOCOL)
+        return pickled(_data.read(wanted, rng))
     except ExplainedError:
         raise
     except Exception as error:

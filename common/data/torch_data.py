@@ -16,6 +16,7 @@ from common.data.collating import collated
 from common.data.dataset import Dataset
 from common.data.generators import generators_in, seeded_too
 from common.data.order import ByLength, InOrder, Weighted
+from common.data.shards.samples import collate_with_pictures
 from common.errors import Refusal
 from common.step.batches import Short
 from common.step.seeds import seeded
@@ -30,6 +31,7 @@ class ItemData(Dataset):
 
     def __init__(self, collate: Callable[[list[Any]], Any], **makers: object) -> None:
         self.collate = collate
+        self._collates_itself = collate is collate_with_pictures
         self._makers = makers
         self._generators: dict[str, Any] = {}
         self._has_read = False
@@ -53,7 +55,9 @@ class ItemData(Dataset):
 
     def _read(self, indices: np.ndarray, seed: int) -> Any:
         with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
-            return collated(self._items(indices), self.collate)
+            items = self._items(indices)
+            # Ours drops no item, though a ragged column's short tensors make it look so.
+            return self.collate(items) if self._collates_itself else collated(items, self.collate)
 
     @abstractmethod
     def _items(self, wanted: Any) -> Any:

@@ -12,7 +12,7 @@ from common.credentials import without_credentials
 from common.errors import Refusal
 from common.settings.documents import parse_value
 from common.settings.schema import PATH_OR_WORD, Section, Words, settings_of
-from common.urls import address_of, require_local
+from common.urls import absolute_parts_of, address_of, require_local
 
 Layer = dict[str, Any]
 S = TypeVar("S", bound=Section)
@@ -54,8 +54,8 @@ def with_absolute_paths(schema: type[Section], layer: Layer) -> Layer:
     resolved = dict(layer)
     for setting in settings_of(schema):
         if setting.names_path and (value := layer.get(setting.key)):
-            if setting.key == "data.path" and (address := address_of(value := str(value))):
-                resolved[setting.key] = address
+            if setting.key == "data.path" and (address_of(text := str(value)) or "::" in text):
+                resolved[setting.key] = "::".join(absolute_parts_of(text))
                 continue
             require_local(str(value), setting.key)
             path = os.path.abspath(os.path.expanduser(str(value)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from common.compile.setup import require_repeatable
-from common.data.data_loaders import training_data
+from common.data.data_loaders import allow_distributed_samplers, training_data
 from common.data.dataset import Dataset
 from common.diagnostics.lint import TrainerLint
 from common.distributed.activity import long_work, watched_work
@@ -83,6 +83,7 @@ class BuiltTrainer:
             # This comes before the data, whose preparation may take hours.
             with watched_work("looking for what scoring needs"):
                 world.on_main(lambda: kind.check_scoring(settings))
+        allow_distributed_samplers()
         # Seeded, so that a random split is the same on every rank and after every restart.
         with watched_work("preparing data"), seeded(world.device, settings.seed, "opening data"):
             data = world.together(

@@ -13,7 +13,7 @@ from torch import nn
 
 from common.compile.modules import forward_methods
 from common.credentials import without_credentials
-from common.data.data_loaders import training_data
+from common.data.data_loaders import allow_distributed_samplers, training_data
 from common.data.dataset import Dataset, NoData
 from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
@@ -87,6 +87,7 @@ class Run:
         self._is_interactive = is_interactive() and own_placement().world_size == 1
         self._carried: Carried | None = None
         self._open()
+        allow_distributed_samplers()
         reseed(self.device, self.settings.seed, "initial state")
 
     def _open(self) -> None:

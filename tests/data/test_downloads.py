@@ -18,6 +18,8 @@ import anyrank
 from common.data.shards.listing import list_shards
 from common.distributed.world import World
 from common.errors import Refusal
+from common.settings.layers import with_absolute_paths
+from common.settings.run import RunSettings
 from tests.support.pictures import load
 from tests.support.shards import hugging_face
 
@@ -362,3 +364,9 @@ def test_compressed_shards_are_listed(tmp_path):
     for name in ("a.tgz", "a.parquet", "b.tar.gz", "b.parquet"):
         put(tmp_path / name, b"")
     assert list_shards(tmp_path).paths == [f"{tmp_path}/a.tgz", f"{tmp_path}/b.tar.gz"]
+
+
+def test_each_part_of_a_list_is_stored_as_an_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = with_absolute_paths(RunSettings, {"data.path": "x/a.tar::../b.tar::s3://c/d.tar"})
+    assert stored["data.path"] == f"{tmp_path}/x/a.tar::{tmp_path.parent}/b.tar::s3://c/d.tar"

@@ -206,3 +206,9 @@ def test_ranks_whose_items_differ_are_refused(of_rank, message, monkeypatch):
 
     for result in on_ranks(2, compare):
         assert message in result if message else result is None
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e5m2])
+def test_workers_send_tensors_of_any_dtype(dtype):
+    (batch,) = batches_of(api.TorchData(torch.full((16, 2), 3).to(dtype)), 1, 1, batch=16)
+    assert (batch.dtype, batch.tolist()) == (dtype, [[3, 3]] * 16)

@@ -22,7 +22,6 @@ from common.data.shards.samples import (
 from common.data.torch_data import ItemData
 from common.distributed.world import World
 from common.errors import Failure, Refusal
-from common.step.batches import Short
 
 log = logging.getLogger("anyrank")
 
@@ -49,7 +48,6 @@ class Shards(ItemData):
                 "Shards takes one path.", "Name a folder, or a pattern such as '{a,b}.tar'."
             )
         super().__init__(collate, transform=transform)
-        self._collates_itself = collate is collate_with_pictures
         self.path = path
         self.transform = transform
         self.shuffle = shuffle
@@ -90,11 +88,6 @@ class Shards(ItemData):
 
     def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
         return list(map(self.reader.name_of, indices.tolist()))
-
-    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
-        batch = super().read_micro_batch(indices, rng)
-        # Ours drops no item, though a ragged column's short tensors make it look so.
-        return batch.data if self._collates_itself and isinstance(batch, Short) else batch
 
     def _items(self, wanted: Any) -> list[Any]:
         samples = self.for_worker(wanted) if isinstance(wanted, np.ndarray) else wanted

@@ -15,11 +15,10 @@ from common.data.shards.splits import METADATA, Download
 from common.errors import Refusal
 from common.files import is_litter
 from common.text import some_of
-from common.urls import address_of, file_system, os_errors
+from common.urls import absolute_parts_of, address_of, file_system, os_errors, parts_of
 
 _SHARD = re.compile(r".*\.(tar(\.\w+)?|tgz|parquet)", re.IGNORECASE | re.DOTALL)
 _PICTURE = re.compile(r".*\.(jpe?g|png|webp)", re.IGNORECASE)
-_CHAIN = re.compile(r"([a-z]+::)*([a-z]+|(zip|tar|libarchive):/[^:]*)")
 _MOST_SHARDS = 200_000
 # What the file systems call the facts that change with a file.
 _STAMP = ("size", "mtime", "created", "ETag", "etag", "LastModified", "generation")
@@ -66,7 +65,7 @@ def is_shard(name: str) -> bool:
 
 
 def is_pattern(path: str | os.PathLike[str]) -> bool:
-    is_several = re.search(r"[{*]", without_credentials(os.fspath(path))) or _parts_of(path)[1:]
+    is_several = re.search(r"[{*]", without_credentials(os.fspath(path))) or parts_of(path)[1:]
     return bool(is_several) and not os.path.exists(path)
 
 
@@ -86,7 +85,7 @@ def without_side_tables(names: Sequence[str]) -> list[str]:
 
 
 def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
-    addresses = [address_of(p) or os.path.abspath(os.path.expanduser(p)) for p in _parts_of(path)]
+    addresses = absolute_parts_of(path)
     notices = list[str]()
     found = [(home, *shard) for home in addresses for shard in _listed(home, notices).items()]
     address, paths = "::".join(addresses), [name for _, name, _ in found]
@@ -94,19 +93,6 @@ def list_shards(path: str | os.PathLike[str]) -> ShardFiles:
         raise Refusal(f"{address} has both tar and Parquet files.", "Name one kind, by a pattern.")
     stamp = [[name, *(str(info.get(key)) for key in _STAMP)] for _, name, info in found]
     return ShardFiles(address, paths, stamp, [home for home, _, _ in found], notices)
-
-
-def _parts_of(path: str | os.PathLike[str]) -> list[str]:
-    """WebDataset joins a list with `::`. So does fsspec a chain, which stays whole."""
-    parts = list[str]()
-    for part in re.split(r"::(?![\da-fA-F:.]*\])", os.fspath(path)):
-        if parts and _CHAIN.fullmatch(parts[-1]) and (":" in parts[-1] or address_of(part)):
-            parts[-1] += f"::{part}"
-        else:
-            parts.append(part)
-    if len(parts) > 1 and not all(parts):
-        raise Refusal(f"{path} has nothing on one side of a '::'.", "Write it as a.tar::b.tar.")
-    return parts
 
 
 def _listed(address: str, notices: list[str]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import base64
 import copy
 import gc
 import itertools
-import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ import safetensors.torch
 import torch
 
 from common.data.agreement import digest_of_batch
+from common.data.processes import pickled
 from common.errors import Failure
 from common.state.progress import StreamMark, StreamPlace
 from common.state.values import Encoder, decode
@@ -70,7 +70,7 @@ class Cursor:
         pass_start, parcels, digests = self._pass, [], list[str]()
         for start in range(0, count, self.micro_batch):
             items = self._take(min(self.micro_batch, count - start))
-            parcels.append(pickle.dumps(items))
+            parcels.append(pickled(items))
             digests += map(digest_of_batch, items)
         digest = digest_of_batch(digests)
         return StreamPlace(step=mark, pass_start=pass_start, count=count, digest=digest), parcels
