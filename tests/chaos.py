@@ -190,7 +190,9 @@ class Victim:
         self.launch()
 
     def kill_loader(self):
-        self._until_replaced(self.chosen[0].children()[0].kill)
+        # An idle rank has no reader.
+        readers = [reader for worker in self.chosen for reader in worker.children()]
+        self._until_replaced(readers[0].kill)
 
     def kill_loader_in_save(self):
         saver = self._suspended_in_a_save()
