@@ -50,6 +50,7 @@ def _take_step(loader: Loader, progress: Progress) -> None:
 
 def _progress_in_mid_epoch(in_place: bool) -> Progress:
     order, start = Listed(Buckets(in_place), _COUNT, _SETTINGS), 0
+    order.resume(None, 0)
     for _ in range(_EPOCH + 1):
         order.enter(start := order.place.end)
     position = start + _COUNT // 2 // _SETTINGS.batch * _SETTINGS.batch

@@ -138,18 +138,19 @@ class LoaderData(TorchData):
             order = SampleOrder()
         elif kind is torch_data.WeightedRandomSampler:
             order = Weighted(sampler.weights, count, len(sampler), sampler.replacement)
-        elif kind.__name__ in _BY_LENGTH:
+        elif kind.__name__ in _BY_LENGTH and kind.__module__.startswith("transformers."):
             order = ByLength(sampler.lengths, count)
         elif kind is torch_data.DistributedSampler and len(sampler.dataset) == count:
             order = SampleOrder() if sampler.shuffle else InOrder()
         elif kind is torch_data.SequentialSampler and len(sampler) == count:
             order = InOrder()
         elif kind is torch_data.RandomSampler and len(sampler.data_source) == count:
-            replacement = sampler.replacement or len(sampler) > count
-            is_plain = not replacement and len(sampler) == count
-            order = SampleOrder()
-            if not is_plain:
-                order = Weighted(np.ones(count), count, len(sampler), replacement)
+            if not sampler.replacement and len(sampler) > count:
+                self.unlisted_order = Weighted(np.ones(count), count, len(sampler))
+            elif sampler.replacement or len(sampler) < count:
+                order = Weighted(np.ones(count), count, len(sampler), sampler.replacement)
+            else:
+                order = SampleOrder()
         if order:
             self.sample_order, self.dataset = order, dataset
         return bool(order)

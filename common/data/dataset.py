@@ -14,6 +14,8 @@ class Dataset(ABC):
     uses_default_generators = False
     """If so, it is read in other processes: a thread would draw from those that training uses."""
     sample_order = SampleOrder()
+    unlisted_order: SampleOrder | None = None
+    """That of a stored run which began before its sampler's epochs were listed."""
     usual_workers: int | None = None
 
     @abstractmethod

@@ -40,6 +40,8 @@ def resume_order(
     data: Dataset, progress: Progress, saved: Mapping[str, Any], now: RunSettings, per_step: int
 ) -> None:
     """Lets the epoch that has begun end as it would have. `saved` are the checkpoint's settings."""
+    if data.unlisted_order and progress.samples and not progress.listed:
+        data.sample_order = data.unlisted_order
     order, position = data.sample_order, progress.samples
     if isinstance(order, Listed):
         if per_step != now.batch or now.sync_batch_norm:
@@ -118,6 +120,8 @@ class Loader:
 
         All is looked at when an epoch begins, and else only the dataset's own attributes.
         """
+        if isinstance(self.data, Stream):
+            self.data.require_unchanged()
         if self._is_renewed or not self._glance:
             return None
         self._is_renewed, has_changed = True, self._glance.has_changed()

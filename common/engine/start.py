@@ -74,10 +74,11 @@ class Start:
         if state.settle():
             load_attributes(state, self.checkpoint)
         progress = self.checkpoint.manifest.progress if self.checkpoint else Progress()
-        order, per_step = data.sample_order, settings.batch * program.batches_per_step
-        schedule = Schedule(settings.steps, order.epoch_size(len(data)), per_step, order.evened)
+        per_step = settings.batch * program.batches_per_step
         config = self.checkpoint.manifest.config if self.checkpoint else {}
         world.together(lambda: resume_order(data, progress, config, settings, per_step))
+        order = data.sample_order
+        schedule = Schedule(settings.steps, order.epoch_size(len(data)), per_step, order.evened)
         # What a helper keeps privately only follows from what the user changed.
         changes = self.resolved.changes | {
             key: (old, new)

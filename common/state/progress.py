@@ -55,8 +55,10 @@ class ListedEpoch(BaseModel):
     epoch: int
     start: int
     end: int
-    used: int
-    digest: str
+    used: int = 0
+    digest: str = ""
+    # If so, a resume must run the sampler through the epochs before.
+    has_memory: bool = False
 
 
 class EarlierBatch(BaseModel):

@@ -13,7 +13,10 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import anyrank
+from common.data.data_loaders import training_data
+from common.data.loader import Loader, resume_order
 from common.data.shards.order import BlockOrder
+from common.state.progress import Progress
 from tests.support.runs import assert_identical, status_of
 from tests.support.scripts import start, tracked
 
@@ -121,6 +124,28 @@ class Buckets:
         return (batches[n] for n in torch.randperm(len(batches)))
 
 
+class Cursor(ByEpoch):
+    """It goes on where it was, also if the script touches it."""
+
+    place = 0
+
+    def __iter__(self):
+        self.place += 6
+        return iter(range(self.place - 6, self.place))
+
+
+class Cycling:
+    def __init__(self):
+        self.numbers = (n % COUNT for n in itertools.count())
+
+    def __iter__(self):
+        return itertools.islice(self.numbers, 10)
+
+
+class LengthGroupedSampler(Evens):
+    lengths = (1,) * COUNT
+
+
 class Grouping(torch_data.BatchSampler):
     def __iter__(self):
         return (batch[::-1] for batch in super().__iter__())
@@ -139,6 +164,10 @@ SAMPLERS = {
     "evens, dropping": (lambda d: sampled(Evens()) | {"drop_last": True}, True),
     "by epoch": (lambda d: sampled(ByEpoch()), True),
     "whole batches": (lambda d: {"sampler": ByEpoch(), "batch_size": 8}, False),
+    "a cursor": (lambda d: sampled(Cursor()), True),
+    "cycling": (lambda d: sampled(Cycling()), True),
+    "a known name": (lambda d: sampled(LengthGroupedSampler()), True),
+    "twice over": (lambda d: sampled(torch_data.RandomSampler(d, num_samples=2 * COUNT)), False),
     "counting": (lambda d: {"batch_sampler": Counting()}, True),
     "a budget": (lambda d: {"batch_sampler": Budget()}, True),
     "buckets": (lambda d: {"batch_sampler": Buckets()}, False),
@@ -190,12 +219,12 @@ def nothing(data, epoch):
 
 
 def matrix():
-    """Each pair of a dataset and a sampler, in two of three, with the rest drawn by chance."""
+    """Each sampler with half of the datasets. The rest is drawn by chance."""
     rng = random.Random(0)
     for number, (dataset, sampler) in enumerate(itertools.product(DATASETS, SAMPLERS)):
         collate, workers = rng.choice(COLLATES), rng.choice([0, 0, 1, 2])
         kind, name = rng.choice([DataLoader, DataLoader, StatefulDataLoader]), dataset.__name__
-        if number % 3:
+        if (number + number // len(SAMPLERS)) % 2:
             case = f"{name}, {sampler}, {workers} workers, {kind.__name__}"
             yield pytest.param(dataset, sampler, collate, workers, kind, id=case)
 
@@ -244,6 +273,31 @@ def test_micro_batches_count_by_their_items(run_dir):
             assert model.weight.grad.item() == pytest.approx(3.5)
             means = run.evaluate(DataLoader(range(9), batch_sampler=batches), lambda x: {"x": x})
     assert means == {"x": 3.5}
+
+
+def test_the_scripts_own_set_epoch_has_the_last_word(run_dir):
+    def from_one(loader, epoch):
+        loader.sampler.set_epoch(epoch + 1)
+
+    for kind in (Cursor, ByEpoch):
+        ours, theirs = (DataLoader(Plain(), 2, sampler=kind()) for _ in range(2))
+        from_one(theirs, 0)
+        seen = train(run_dir / kind.__name__, ours, defaultdict(list), top=from_one, epochs=1)
+        assert seen == {0: [batch.tolist() for batch in theirs]}
+
+
+def test_a_short_batch_is_split_evenly(run_dir):
+    data = DataLoader(Plain(), 8, sampler=range(13))
+    seen = train(run_dir, data, defaultdict(list), epochs=1, micro_batch=4)
+    assert [len(batch) for batch in seen[0]] == [4, 4, 3, 2]
+
+
+def test_a_stored_run_keeps_drawing_with_replacement():
+    sampler = torch_data.RandomSampler(range(9), num_samples=20)
+    settings = anyrank.RunSettings(batch=8, micro_batch=4)
+    data = training_data(DataLoader(range(9), 4, sampler=sampler), settings)
+    resume_order(data, Progress(samples=8), {}, settings, 8)
+    assert (data.sample_order.replacement, data.sample_order.draws) == (True, 20)
 
 
 def test_indices_may_be_anything(run_dir):
@@ -303,6 +357,11 @@ class Normalising(DataLoader):
         return (x / 255 for x in super().__iter__())
 
 
+class Sharing(torch_data.DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.num_samples))
+
+
 class Unseeded:
     def __iter__(self):
         return iter(np.random.default_rng().permutation(COUNT))
@@ -315,6 +374,7 @@ class Unseeded:
         (DataLoader(Plain(), 2, sampler=Unseeded()), "Unseeded gives another order each time"),
         (DataLoader(Plain(), 3, sampler=Evens()), "batch size is 3"),
         (DataLoader(Plain(), batch_sampler=[]), "gives no batch"),
+        (DataLoader(Plain(), 2, sampler=Sharing(Plain(), 2, 0)), "Sharing gives one share of 2"),
         (DataLoader(Plain(), None), "makes no batches"),
     ],
 )
@@ -363,3 +423,41 @@ def test_a_smaller_micro_batch_in_mid_epoch_leaves_each_sample_once(data_for, ru
     go(1)
     assert [sorted(numbers_in(batches)) for batches in seen.values()] == [[*range(192)]] * 2
     assert max(map(len, seen[1])) == 1
+
+
+def test_a_change_to_a_stream_is_named(run_dir, ends):
+    class Scaled(torch_data.IterableDataset):
+        def __init__(self):
+            self.scale, self.epoch = 1, 0
+
+        def __len__(self):
+            return 16
+
+        def __iter__(self):
+            return (n * self.scale for n in range(16))
+
+    def rescale(data, epoch):
+        data.scale, data.epoch = 1 + epoch // 2, int(epoch)
+
+    seen = defaultdict(list)
+    assert "the stream's scale" in ends(1, lambda: train(run_dir, Scaled(), seen, top=rescale))
+    assert [*seen] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "seventh_batch"),
+    [
+        (torch_data.RandomSampler(range(50)), [20, 47, 30, 20, 3, 44, 24, 9]),
+        (torch_data.SequentialSampler(range(50)), [48, 49, 0, 1, 2, 3, 4, 5]),
+        (torch_data.SubsetRandomSampler(range(7, 40)), [23, 18, 25, 35, 8, 34, 12, 22]),
+        (torch_data.WeightedRandomSampler(range(50), 30), [14, 42, 25, 31, 15, 45, 48, 18]),
+        (torch_data.WeightedRandomSampler(range(50), 30, False), [45, 34, 46, 3, 31, 18, 33, 19]),
+        (torch_data.RandomSampler(range(50), True, 70), [4, 35, 12, 19, 4, 41, 46, 6]),
+        (torch_data.DistributedSampler(range(50), 2, 1), [20, 47, 30, 20, 3, 44, 24, 9]),
+    ],
+)
+def test_the_orders_are_those_that_stored_runs_began_with(sampler, seventh_batch):
+    settings = anyrank.RunSettings(batch=8, micro_batch=4)
+    data = training_data(DataLoader(range(50), 4, sampler=sampler), settings)
+    (batch,) = Loader(data, anyrank.World(), settings, 1, 48, workers=0).next_step()
+    assert numbers_in(batch) == seventh_batch

@@ -63,6 +63,7 @@ class Stream(ItemData):
         # The steps that have been read and may still be needed, by their first positions.
         self._steps: dict[int, tuple[StreamPlace, list[bytes]]] = {}
         self._has_warned = False
+        self._attributes: dict[str, object] = {}
 
     def __len__(self) -> int:
         """0 if it is not known."""
@@ -108,7 +109,19 @@ class Stream(ItemData):
         if position not in self._steps:
             self._step_at(position)
         self._steps.pop(position - self._per_step, None)
+        self._attributes = _plain_attributes(self.dataset)
         return self._steps[position][0]
+
+    def require_unchanged(self) -> None:
+        """Since the step began. Items are read ahead, and a resume reads earlier ones again."""
+        now = _plain_attributes(self.dataset)
+        for name, old in self._attributes.items():
+            if now.get(name) != old:
+                raise Failure(
+                    f"The script has changed the stream's {name}, which cannot be resumed.",
+                    "Change it in the stream's set_epoch(), and leave calling that to anyrank. "
+                    "Or begin a stage: another anyrank.Run that tracks the same objects.",
+                )
 
     def for_worker(self, indices: np.ndarray) -> Any:
         place, parcels = self._step_at(int(indices[0]))
@@ -182,3 +195,12 @@ class Stream(ItemData):
             return {"Resuming": "goes on from the stream's state_dict"}
         lack = "saves no shuffle buffer" if has_state(self.dataset) else "has no state_dict"
         return {"Resuming": f"reads the pass so far again, since the stream {lack}"}
+
+
+def _plain_attributes(dataset: object) -> dict[str, object]:
+    """A script's own set_epoch() only repeats what is done for it."""
+    return {
+        name: repr(value)
+        for name, value in getattr(dataset, "__dict__", {}).items()
+        if type(value) in (bool, int, float, str) and name[0] != "_" and "epoch" not in name
+    }
