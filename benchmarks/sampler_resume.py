@@ -59,11 +59,11 @@ def _progress_in_mid_epoch(in_place: bool) -> Progress:
 
 def main() -> None:
     for in_place in (False, True):
-        progress, began = _progress_in_mid_epoch(in_place), time.process_time()
+        progress, began = _progress_in_mid_epoch(in_place), time.perf_counter()
         list(Buckets(in_place))
-        own, sampler, began = time.process_time() - began, Buckets(in_place), time.process_time()
+        own, sampler, began = time.perf_counter() - began, Buckets(in_place), time.perf_counter()
         _take_step(_loader(sampler, copy := progress.model_copy()), copy)
-        seconds, sampler = time.process_time() - began, Buckets(in_place)
+        seconds, sampler = time.perf_counter() - began, Buckets(in_place)
         tracemalloc.start()
         _take_step(loader := _loader(sampler, progress), progress)
         held, peak = (size / 1e6 for size in tracemalloc.get_traced_memory())
