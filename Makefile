@@ -4,7 +4,7 @@ BIN := .venv/bin
 PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-cluster test-quick test-inception test-gpu chaos habits resumes fuzz
+.PHONY: install smoke-cpu lint test test-long test-cluster test-quick test-inception test-gpu chaos habits resumes fuzz
 .PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
@@ -29,7 +29,11 @@ lint: install
 COMPILE := $(BIN)/python -m compileall -q anyrank common launch trainers
 test: lint
 	$(COMPILE)
-	$(BIN)/pytest $(PARALLEL) -m 'not cluster'
+	$(BIN)/pytest $(PARALLEL) -m 'not cluster and not long'
+
+test-long: install
+	$(COMPILE)
+	$(BIN)/pytest $(PARALLEL) -m 'long and not cluster'
 
 test-cluster: install
 	$(COMPILE)
@@ -37,7 +41,7 @@ test-cluster: install
 
 test-quick: PARALLEL = -n 2
 test-quick: lint
-	$(BIN)/pytest $(PARALLEL) -m 'not ranks and not slow'
+	$(BIN)/pytest $(PARALLEL) -m 'not ranks and not slow and not long'
 
 # torchvision does not work beside the torch of .venv, so Inception gets an environment of its own.
 .venv-inception/.installed: pyproject.toml

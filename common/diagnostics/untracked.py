@@ -70,14 +70,17 @@ class Untracked:
 
     def _stateful(self) -> Iterator[tuple[object, Callable[[], object], Callable[[], object]]]:
         is_stateful: Callable[[type], bool] = cache(
-            lambda kind: has_state_dict(kind, is_class=True) and hasattr(kind, "__weakref__")
+            lambda kind: (
+                issubclass(kind, DataLoader)
+                or (has_state_dict(kind, is_class=True) and hasattr(kind, "__weakref__"))
+            )
         )
         everything = [held for held in gc.get_objects() if is_stateful(type(held))]
         modules = [held for held in everything if isinstance(held, nn.Module)]
         covered = {
             id(child) for module in modules for child in vars(module).get("_modules", {}).values()
         }
-        helpers = [held for held in everything if not isinstance(held, nn.Module | Optimizer)]
+        helpers = [h for h in everything if not isinstance(h, nn.Module | Optimizer | DataLoader)]
         # What a helper holds, such as a chain's schedulers, is its to save. Its optimiser is not.
         for owner in (*self.state.parts.values(), *helpers):
             inner = (held for _, held in reachable({"": owner}, 2) if held is not owner)
@@ -90,7 +93,7 @@ class Untracked:
         # A stream, and the iterables that it is made of, are saved with the run's position.
         covered |= {id(h) for h in helpers if self.keeps_a_stream and isinstance(h, Iterable)}
         # The run's position stands in for the state of a DataLoader and its samplers.
-        for loader in (held for held in gc.get_objects() if issubclass(type(held), DataLoader)):
+        for loader in (held for held in everything if isinstance(held, DataLoader)):
             covered |= {id(loader), *(id(h) for _, h in reachable({"": loader.batch_sampler}, 2))}
         for held in everything:
             if id(held) not in covered and id(held) not in self.state.names.part_names:

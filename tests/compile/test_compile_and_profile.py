@@ -36,6 +36,7 @@ def assert_compiling_changes_only_rounding(train, tmp_path, name, *flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["biggan", "stylegan2", "audio2motion"])
+@pytest.mark.long
 def test_without_traceable_the_networks_are_compiled(name, train, tmp_path, monkeypatch):
     monkeypatch.setattr(pkgutil.resolve_name(TRAINERS[name]), "traceable", False)
     monkeypatch.setattr(modules, "BACKEND", "aot_eager")

@@ -52,6 +52,7 @@ def assert_close(eager, traced):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.long
 def test_every_phase_is_one_graph_that_does_what_eager_code_does(name, both_ways, graphs):
     flags = ["--preset=smoke", "--steps=5", "--set=scores.every=0", "--set=log_every=1"]
     eager, traced = both_ways(bundled(name), *flags)
@@ -140,6 +141,7 @@ def test_a_subclass_must_vouch_for_itself(train):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.long
 def test_generated_kernels_train_and_a_restart_finds_them(both_ways, train, tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     trainer = bundled("audio2motion.vq")

@@ -41,6 +41,7 @@ def test_ordinary_resume_is_bit_identical(subject):
 
 
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if name not in IN_FULL])
+@pytest.mark.long
 def test_every_other_trainer_moves_between_process_counts(name, processes):
     Conformance(processes, *SUBJECTS[name]).same_across_resizing(afresh=False)
 

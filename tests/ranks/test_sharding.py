@@ -31,11 +31,13 @@ def reference(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.long
 def test_flow_matching_has_the_bits_of_an_undisturbed_run(launch, tmp_path):
     flow_matching_through_it_all(launch, tmp_path)
 
 
 @sharing_a_reference
+@pytest.mark.long
 def test_a_run_moves_between_sharded_and_unsharded(launch, reference, run_dir, tmp_path):
     launch(1, run_dir, "--steps=1")
     launch(3, run_dir, "--steps=4")
@@ -72,6 +74,7 @@ def test_a_run_moves_between_sharded_and_unsharded(launch, reference, run_dir, t
     ],
     ids=["an idle rank and two backward passes", "reentrant checkpoints", "fp16"],
 )
+@pytest.mark.long
 def test_other_ways_to_train_keep_their_bits(ranks, flags, own, launch, run_dir, tmp_path):
     launch(ranks, run_dir, *flags, "--steps=4", own=own)
     launch(1, tmp_path / "calm", *flags, "--steps=4", own=own)
@@ -89,6 +92,7 @@ def test_without_deterministic_only_the_rounding_differs(launch, reference, run_
 
 
 @sharing_a_reference
+@pytest.mark.long
 def test_a_whole_group_takes_over_wherever_a_rank_dies(launch, reference, run_dir):
     deaths = [[[n % 4, 0, 9 + 67 * n]] for n in range(3)]
     output = launch(4, run_dir, "--set=shard_group=2", restarts=3, SABOTAGE=deaths)

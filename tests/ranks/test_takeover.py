@@ -42,6 +42,7 @@ def assert_no_trace(launch, run_dir, tmp_path):
 
 
 @pytest.mark.parametrize("program", [SCORED, SCRIPT], ids=["trainer", "script"])
+@pytest.mark.long
 def test_a_death_at_any_collective_costs_no_step(program, launch, assert_no_trace):
     # Each attempt's death comes later, and most are followed by one in the takeover.
     deaths = [[[n % 2, 0, 3 + 7 * n], [1 + n % 2, 1, 1 + 5 * (n % 4)]] for n in range(9)]
@@ -52,6 +53,7 @@ def test_a_death_at_any_collective_costs_no_step(program, launch, assert_no_trac
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet", "stream"])
+@pytest.mark.long
 def test_shards_and_streams_lose_no_step_and_move_to_other_ranks(kind, launch, run_dir, tmp_path):
     folder = write_shards(tmp_path / "shards", "tar" if kind == "tar" else "parquet")
     program = ["anyrank.script", REPOSITORY / "tests" / "support" / "shard_loop.py"]
@@ -65,6 +67,7 @@ def test_shards_and_streams_lose_no_step_and_move_to_other_ranks(kind, launch, r
     assert Ledger(f"{run_dir}.ledger").steps_computed_again() == 0
 
 
+@pytest.mark.long
 def test_peers_that_block_as_nccl_does_are_freed(launch, assert_no_trace):
     deaths = [[[n % 3, 0, 14 + n]] for n in range(6)]
     output = launch(3, TOY, "--steps=30", deaths=deaths, restarts=6, status=0, LIKE_NCCL="1")
@@ -73,6 +76,7 @@ def test_peers_that_block_as_nccl_does_are_freed(launch, assert_no_trace):
 
 
 @pytest.mark.parametrize("backend", ["LIKE_GLOO", "LIKE_NCCL"])
+@pytest.mark.long
 def test_a_death_in_an_overlapped_sum_costs_no_step(backend, launch, assert_no_trace):
     deaths = [[[n % 3, 0, 1 + 3 * n]] for n in range(3)]
     env = {"SMALL_BUCKETS": "1", backend: "1"}

@@ -143,6 +143,7 @@ def test_a_stuck_rank_is_named_with_its_stack(processes, run_dir):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.long
 def test_a_frozen_rank_is_named_and_the_job_restarts(processes, run_dir, rank):
     flags = ["--run-dir", run_dir, "--set", "hang_timeout=3", *ENDLESS]
     job = processes.torchrun(3, TOY, *flags, options=["--max-restarts=1"])

@@ -61,8 +61,8 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     def uncounted(method):
         """For what comes only with a save: scores, and the next step's witness."""
 
-        def call(*arguments):
-            before, result = len(gpu.waits), method(*arguments)
+        def call(*arguments, **keywords):
+            before, result = len(gpu.waits), method(*arguments, **keywords)
             del gpu.waits[before:]
             return result
 
