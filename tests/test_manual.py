@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,11 @@ def commands_on(page):
 def write_what_the_manual_assumes(folder):
     for name in ("photos", "few", "faces", "real", "generated"):
         write_classes(folder / name, ["dress", "bag", "coat"], seed=len(name))
+    (folder / "pets/data").mkdir(parents=True)
+    for name in ("train-0", "train-1", "test-0"):
+        with tarfile.open(folder / f"pets/data/{name}.tar", "w") as shard:
+            for number, picture in enumerate(sorted(folder.glob("photos/bag/*.png"))):
+                shard.add(picture, f"{name}-{number}.png")
     write_scenes(folder / "PXB184")
     write_takes(folder / "takes")
     for name in ("cat.jpg", "dog.jpg"):

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -65,6 +66,9 @@ class Untracked:
 
     def _will_change(self, held: object) -> bool:
         """A scheduler may step only once an epoch, long after `anyrank verify` has ended."""
+        if isinstance(held, GradScaler):
+            # One that has scaled something before may be that of an earlier run.
+            return held.is_enabled() and getattr(held, "_scale", None) is None
         tracked = self.state.names.part_names
         return isinstance(held, LRScheduler) and id(held.optimizer) in tracked
 

@@ -48,7 +48,7 @@ def choices():
 WITHOUT_EFFECT = (
     # They say how files are read, and the bundled data is square, grey and opaque.
     *("data.fit=", "data.filter=", "data.background=", "data.skip_unreadable=", "data.cache="),
-    *("data.channels=1", "data.decimal="),
+    *("data.channels=1", "data.decimal=", "data.reader_version="),
     "classes.fake=",  # Its classes are of one size.
     "growth.fade_discriminator=",  # Nothing has grown yet.
     *("ema.use=", "sampling.", "ppl."),  # They are for sampling and scoring.

@@ -43,6 +43,8 @@ class Notebook:
 
     def error_of(self, request):
         reply = self.client.get_shell_msg(timeout=120)
+        while reply["msg_type"] == "kernel_info_reply":  # A slow start is asked about twice.
+            reply = self.client.get_shell_msg(timeout=120)
         assert reply["parent_header"]["msg_id"] == request
         return reply["content"].get("ename")
 

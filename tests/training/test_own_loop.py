@@ -151,7 +151,7 @@ def test_a_misused_step_says_so_and_saves_nothing(body, precision, message, run_
         ),
         (lambda run: run.steps(X), "Nothing is tracked"),
         (lambda run: run.steps(DataLoader(X, 5)), "batch size is 5"),
-        (lambda run: run.steps(DataLoader(X, 2, sampler=[3, 1])), "the sampler list"),
+        (lambda run: run.steps(DataLoader(X, 2, sampler=[])), "list gives no batch"),
         (lambda run: run.steps(iter(X)), "cannot be read by index"),
     ],
 )
