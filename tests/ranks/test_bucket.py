@@ -64,7 +64,7 @@ def test_nodes_train_on_shards_in_the_bucket(kind, cache, server, nodes, train, 
     remote = [f"--data=s3://bucket/{kind}", f"--set=data.cache={cache}", "--run-dir=run"]
     nodes.train({"a": 1, "b": 1}, "trainers.biggan", *flags, *remote)
     train(*flags, "--data", folder, trainer=BigGAN)
-    assert_identical(nodes.disk("a") / "run", tmp_path / "run")
+    assert_identical(nodes.disk("a") / "run", tmp_path / "run", but=["config.data.cache"])
 
 
 def test_a_sharded_run_continues_from_the_bucket(server, nodes, tmp_path):

@@ -71,11 +71,11 @@ def what_a_resume_reads(run, step=None):
 
 
 def _settings_that_count(config, prefix=""):
-    """Leaves out those that only say how long, how often and where."""
+    """Leaves out those that only say how long, how often and where, and the toy's sleep."""
     for name, value in config.items():
         if isinstance(value, dict):
             yield from _settings_that_count(value, f"{prefix}{name}.")
-        elif not (prefix + name).startswith((*OF_THE_SAME_RUN, "data.path")):
+        elif not (prefix + name).startswith((*OF_THE_SAME_RUN, "data.path", "pause")):
             yield prefix + name, value
 
 
