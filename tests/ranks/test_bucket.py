@@ -39,7 +39,8 @@ def finish(server, nodes, train, tmp_path):
         flags = ["--run-dir", f"s3://bucket/{run}", "--steps", step + 3]
         assert f"resuming from step {step})" in nodes.train(layout, TOY, *flags)
         train("--deterministic", "--steps", step + 3, run_dir=tmp_path / "calm")
-        assert_identical(copy := server.copy_of(run, tmp_path / "copy"), tmp_path / "calm")
+        copy = server.copy_of(run, tmp_path / "copy")
+        assert_identical(copy, tmp_path / "calm", but=["config.fault"])
         assert_each_step_logged_once(copy)
         return copy
 

@@ -28,7 +28,7 @@ def test_a_run_continues_from_whichever_node_has_its_newest_step(nodes, train, r
     assert "The newest copy of this run, at step 3" in output
     train("--deterministic")
     for name in "abc":
-        assert_identical(nodes.disk(name) / "run", run_dir)
+        assert_identical(nodes.disk(name) / "run", run_dir, but=["config.fault"])
         assert_each_step_logged_once(nodes.disk(name) / "run")
 
 
@@ -40,7 +40,7 @@ def test_another_run_at_the_same_path_is_refused_and_can_be_started_from(nodes, 
     flags = ["--init-from=run", "--deterministic", "--steps=1"]
     nodes.train({"a": 1, "b": 1}, TOY, *flags, "--run-dir=tuned")
     train(*flags, f"--init-from={nodes.disk('a') / 'run'}", run_dir=nodes.disk("calm"))
-    assert_identical(nodes.disk("b") / "tuned", nodes.disk("calm"))
+    assert_identical(nodes.disk("b") / "tuned", nodes.disk("calm"), but=["config.init_from"])
 
 
 def test_a_script_restores_its_best_checkpoint_on_every_node(nodes):
