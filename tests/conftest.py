@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from common.training.command import run
+from tests import simulated_cuda
 from tests.support.processes import Processes, python_path
 from tests.support.toy import Toy
 
@@ -34,9 +35,25 @@ def own_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def hidden_gpus():
+    """Simulated ones stay, and every run then takes one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        if not simulated_cuda.is_on():
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
+
+
+@pytest.fixture(autouse=True)
+def races(request, tmp_path_factory, monkeypatch):
+    """A race on the simulated cards gives right values, so it must fail the test by itself."""
+    if not simulated_cuda.is_on():
+        if request.node.get_closest_marker("cards"):
+            pytest.skip("`make test-simulated` runs this")
+        yield None
+        return
+    (found := tmp_path_factory.mktemp("races") / "races").touch()
+    monkeypatch.setenv(simulated_cuda.RACES_VARIABLE, str(found))
+    yield found
+    assert not {*found.read_text().splitlines()}
 
 
 @pytest.fixture(autouse=True)

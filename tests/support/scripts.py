@@ -15,7 +15,8 @@ def start(run_dir, steps=4, **settings):
 
 
 def network():
-    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
 
 
 def tracked(run, model=None):

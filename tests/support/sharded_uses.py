@@ -27,7 +27,8 @@ class Net(nn.Module):
 
 
 def assert_alike(model, whole):
-    torch.testing.assert_close(anyrank.full_state_dict(model), whole.state_dict(), rtol=0, atol=0)
+    ours, theirs = anyrank.full_state_dict(model), whole.state_dict()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
 
 
 def root_mean_square(tensor):
@@ -40,7 +41,7 @@ def refused(message):
 
 def main():
     run = anyrank.Run(batch=6, micro_batch=2, data={"workers": 0})
-    whole, x = Net(), torch.randn(6, 4)
+    whole, x = Net().to(run.device), torch.randn(6, 4).to(run.device)
     model = run.shard(copy.deepcopy(whole), blocks=[nn.Linear])
     whole.first.reset_parameters()
     model.load_state_dict(whole.state_dict())

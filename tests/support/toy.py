@@ -88,9 +88,9 @@ class Toy(Trainer):
                 "late": nn.Linear(6, 6),
                 "rare": Linear(6, 6, SpectralNorm()),
             }
-        )
-        self.head = nn.Linear(6, 4)
-        self.memory = Memory()
+        ).to(device)
+        self.head = nn.Linear(6, 4).to(device)
+        self.memory = Memory().to(device)
         self.body_optimizer = torch.optim.Adam(self.body.parameters(), settings.lr)
         self.head_optimizer = torch.optim.SGD(self.head.parameters(), settings.lr, momentum=0.9)
         self.index = 0
