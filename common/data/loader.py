@@ -99,6 +99,7 @@ class Loader:
         # The position of an epoch's first step, beyond which nothing is read until that begins.
         self._held_at: int | None = None
         self._is_renewed = True
+        self._choose_order()
         self._start_readers()
 
     def next_step(self) -> list[dict[int, Any]]:
@@ -180,12 +181,15 @@ class Loader:
         if isinstance(self.data, Stream):
             self.data.close()
 
-    def _start_readers(self) -> None:
+    def _choose_order(self) -> None:
         data, earlier, own = self.data, self._earlier, len(self.share)
         begun = earlier and data.order_for(earlier.batch // earlier.micro_batch, own)
         self.order = data.order_for(self.settings.micro_batches, own)
         if earlier and begun:
             self.order = AsBegun(begun, earlier, self.order)
+
+    def _start_readers(self) -> None:
+        data = self.data
         forks = data.uses_default_generators and self.share and self.workers
         changeable = data.changeable
         self._glance = Glance(next(iter(changeable.values()))) if changeable else None
@@ -211,11 +215,10 @@ class Loader:
                 "Keep its length, and let a sampler of your own choose among its items. "
                 "Or begin a stage: another anyrank.Run that tracks the same objects.",
             )
+        self._choose_order()
         if self.workers:
             self._stop_readers()
             self._start_readers()
-        elif not isinstance(self.order, AsBegun):
-            self.order = data.order_for(self.settings.micro_batches, len(self.share))
 
     def _take_step(self) -> list[dict[int, Any]]:
         began = time.perf_counter()

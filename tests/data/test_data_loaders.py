@@ -344,6 +344,22 @@ def test_a_samplers_weights_may_change_between_epochs(workers, run_dir):
     assert seen == {epoch: [[epoch] * 2] * 4 for epoch in range(EPOCHS)}
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_new_weights_act_after_a_resume_with_another_batch(workers, run_dir, ends):
+    def go(stop=None, **settings):
+        sampler = torch_data.WeightedRandomSampler([1] * COUNT, 16)
+        data = DataLoader(range(COUNT), 2, sampler=sampler, num_workers=workers)
+        train(run_dir, data, seen, stop, only_that_item, **settings)
+
+    def only_that_item(loader, epoch):
+        loader.sampler.weights = torch.eye(COUNT)[epoch]
+
+    seen = defaultdict(list)
+    ends(75, lambda: go(1))
+    go(batch=4)
+    assert seen == {epoch: [[epoch] * 2] * 8 for epoch in range(EPOCHS)}
+
+
 def test_readers_of_unchanged_data_are_kept(run_dir, monkeypatch):
     closed = []
     monkeypatch.setattr("common.data.loader.Loader._follow_changes", closed.append)
