@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from common.data.data_loaders import training_data
 from common.data.listed import Listed
-from common.data.loader import Loader, resume_order
+from common.data.loader import Loader
+from common.data.resuming import resume_order
 from common.distributed.world import World
 from common.settings.run import RunSettings
 from common.state.progress import Progress

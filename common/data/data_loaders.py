@@ -33,10 +33,10 @@ _BY_LENGTH = ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
 def training_data(data: object, settings: RunSettings, world: World | None = None) -> Dataset:
     dataset = dataset_of(data, settings, world)
     size = batch_size_of(data) if isinstance(data, DataLoader) else None
-    if isinstance(order := dataset.sample_order, Listed):
-        # A sampler's own batch_size may be a limit, or count something else.
-        size = size if np.diff(order.first.bounds).max() == size else None
     if size and not (size % settings.micro_batch == settings.batch % size == 0):
+        order = dataset.sample_order
+        if isinstance(order, Listed) and np.diff(order.first.bounds).max() != size:
+            return dataset  # A sampler's own batch_size may be a limit, or count something else.
         raise Refusal(
             f"The DataLoader's batch size is {size}, but the run's batch is {settings.batch} "
             f"and its micro_batch {settings.micro_batch}.",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from common.data.order import InOrder, SampleOrder
+from common.state.progress import StreamPlace
 
 
 class Dataset(ABC):
@@ -47,6 +48,16 @@ class Dataset(ABC):
 
     def follow_changes(self) -> None:  # noqa: B027
         """One of those may have changed."""
+
+    def enter_step(self, position: int) -> StreamPlace | None:
+        """Returns what a resume needs besides the position."""
+        return None
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Since the step began, for data that cannot follow changes."""
+
+    def stop_reading(self) -> None:  # noqa: B027
+        """The attempt has ended."""
 
     def for_worker(self, indices: np.ndarray) -> Any:
         """What `read` gets in another process, in place of the indices."""

@@ -1,12 +1,13 @@
 """The order of a sampler of the user's: its batches, laid over the run's positions."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from common.data.order import SampleOrder
-from common.data.samplers import LISTING, Epochs, Listing
+from common.data.samplers import LISTING, Epochs, Listing, Trial
 from common.distributed.activity import long_work
 from common.errors import Failure, Refusal
 from common.settings.run import RunSettings
@@ -24,16 +25,33 @@ class Listed(SampleOrder):
 
     def __init__(self, batch_sampler: Any, count: int, settings: RunSettings) -> None:
         self.epochs, self.settings = Epochs(batch_sampler, count, settings.seed), settings
-        self.name, (self.first, is_endless, _) = self.epochs.name, self.epochs.trial()
-        self.unit, self.digest = self._unit(), self.first.digest
-        self._of_endless = is_endless * -(-count // settings.batch) * settings.batch // self.unit
-        if is_endless:
-            self.first.bounds = self.first.bounds[: self._of_endless + 1]
-        self.size = self._positions_for(len(self.first))
-        self.place = ListedEpoch(epoch=-1, start=-self.size, end=0)
-        self._listing = self.first
+        self.name = self.epochs.name
         # The position of the first batch that is still in the listing. None until that is made.
         self._origin: int | None = None
+
+    @cached_property
+    def first(self) -> Listing:
+        first = self._trial.first
+        if self._of_endless:
+            first.bounds = first.bounds[: self._of_endless + 1]
+        return first
+
+    @cached_property
+    def unit(self) -> int:
+        """Batches of one size that fits are split into micro-batches. Any other is one."""
+        batch, micro_batch = self.settings.batch, self.settings.micro_batch
+        size = int((sizes := np.diff(self._trial.first.bounds)).max())
+        stated = getattr(self.epochs.sampler, "batch_size", None)
+        is_usual = size == stated or np.mean(sizes == size) >= _USUAL
+        return size if is_usual and size % micro_batch == batch % size == 0 else micro_batch
+
+    @property
+    def size(self) -> int:
+        return self._positions_for(len(self.first))
+
+    @property
+    def digest(self) -> str:
+        return self.first.digest
 
     def epoch_size(self, count: int) -> int:
         return self.size
@@ -56,31 +74,33 @@ class Listed(SampleOrder):
                 "Give it the sampler that it had, or start a new run with --init-from.",
             )
         if not place:
-            again = self.epochs.trial(twice=True)
-            self.place.has_memory = again.has_memory
-            if again.first.digest != self.digest:
+            self._trial = self.epochs.trial(twice=True)
+            place = ListedEpoch(epoch=-1, start=-self.size, end=0)
+            place.has_memory = self._trial.has_memory
+            # Without a memory, the one trial has given the same order twice.
+            if place.has_memory and self.epochs.trial().first.digest != self.digest:
                 raise Refusal(
                     f"{self.name} gives another order each time, so it cannot resume.",
                     "Let it draw from the default generators, or from one that it keeps.",
                 )
-            return
-        self.place = place.model_copy()
-        for epoch in range(place.epoch + (position >= place.end)) if place.has_memory else ():
+        # The trial must come first, since running the sampler may change it.
+        self.place, self._listing = place.model_copy(), self.first
+        for epoch in range(self._epoch_at(position)) if place.has_memory else ():
             self.epochs.set_epoch(epoch)
             self._list(epoch)
 
     def begins_epoch(self, position: int, per_step: int, count: int) -> bool:
-        return self._origin is None or position >= self.place.end
+        return not self._is_listed(position)
 
     def announce(self, position: int) -> None:
         """Before the script's own code for that epoch, whose set_epoch() thus has the last word."""
-        if self.begins_epoch(position, 0, 0):
-            self.epochs.set_epoch(self.place.epoch + (position >= self.place.end))
+        if not self._is_listed(position):
+            self.epochs.set_epoch(self._epoch_at(position))
 
-    def enter(self, position: int) -> None:
-        place, is_new = self.place, position >= self.place.end
-        self._listing = listing = self._list(epoch := place.epoch + is_new)
-        if is_new:
+    def enter(self, position: int) -> bool:
+        place, epoch = self.place, self._epoch_at(position)
+        self._listing = listing = self._list(epoch)
+        if epoch != place.epoch:
             new = {"epoch": epoch, "start": position, "used": 0, "digest": listing.digest}
             place = place.model_copy(update=new)
         elif listing.digest != place.digest:
@@ -92,6 +112,7 @@ class Listed(SampleOrder):
         listing.bounds = np.unique(listing.bounds.clip(place.used))
         place.end = position + self._positions_for(len(listing))
         self.place, self._origin = place, position
+        return True
 
     def place_at(self, position: int) -> ListedEpoch:
         assert self._origin is not None
@@ -111,17 +132,25 @@ class Listed(SampleOrder):
             found.append(pieces[part] if part < len(pieces) else batch[:0])
         return found
 
+    @cached_property
+    def _trial(self) -> Trial:
+        """Put off, since a new run makes a more thorough one."""
+        return self.epochs.trial()
+
+    @property
+    def _of_endless(self) -> int:
+        steps = -(-self.epochs.count // self.settings.batch)
+        return self._trial.is_endless * steps * self.settings.batch // self.unit
+
+    def _epoch_at(self, position: int) -> int:
+        return self.place.epoch + (position >= self.place.end)
+
+    def _is_listed(self, position: int) -> bool:
+        return self._origin is not None and position < self.place.end
+
     def _list(self, epoch: int) -> Listing:
         with long_work(LISTING):
             return self.epochs.listing(epoch, self._of_endless)
-
-    def _unit(self) -> int:
-        """Batches of one size that fits are split into micro-batches. Any other is one."""
-        batch, micro_batch = self.settings.batch, self.settings.micro_batch
-        size = int((sizes := np.diff(self.first.bounds)).max())
-        stated = getattr(self.epochs.sampler, "batch_size", None)
-        is_usual = size == stated or np.mean(sizes == size) >= _USUAL
-        return size if is_usual and size % micro_batch == batch % size == 0 else micro_batch
 
     def _positions_for(self, batches: int) -> int:
         return -(-batches * self.unit // self.settings.batch) * self.settings.batch

@@ -14,13 +14,11 @@ import torch
 from common.data.agreement import digest_of_batch
 from common.data.changes import Glance, Look
 from common.data.dataset import Dataset
-from common.data.listed import Listed
 from common.data.order import AsBegun
 from common.data.processes import ReadingProcesses
-from common.data.streams.dataset import Stream
 from common.distributed.activity import doing
 from common.distributed.world import World
-from common.errors import Failure, Refusal
+from common.errors import Failure
 from common.settings.run import RunSettings, is_among
 from common.state.progress import EarlierBatch, Progress, StreamPlace
 from common.step.batches import Short, map_tensors, to_device
@@ -34,34 +32,6 @@ _STEPS_AHEAD = 2
 class _MicroBatches:
     def __init__(self, data: Dataset) -> None:
         self.read = data.read_micro_batch
-
-
-def resume_order(
-    data: Dataset, progress: Progress, saved: Mapping[str, Any], now: RunSettings, per_step: int
-) -> None:
-    """Lets the epoch that has begun end as it would have. `saved` are the checkpoint's settings."""
-    if data.unlisted_order and progress.samples and not progress.listed:
-        data.sample_order = data.unlisted_order
-    order, position = data.sample_order, progress.samples
-    if isinstance(order, Listed):
-        if per_step != now.batch or now.sync_batch_norm:
-            raise Refusal(
-                f"The sampler {order.name} may leave micro-batches empty at an epoch's end.",
-                "Use one of torch's own with sync_batch_norm, or with several batches a step.",
-            )
-        order.resume(progress.listed, position)
-        return
-    if progress.listed:
-        raise Refusal(
-            "The run had a sampler of its own so far, and has none now.",
-            "Give it the sampler that it had, or start a new run with --init-from.",
-        )
-    if progress.earlier_batch and position >= progress.earlier_batch.end:
-        progress.earlier_batch = None
-    left = -position % (order.epoch_size(len(data)) or 1)
-    then = {key: saved.get(key) or getattr(now, key) for key in ("batch", "micro_batch")}
-    if left and not progress.earlier_batch and [*then.values()] != [now.batch, now.micro_batch]:
-        progress.earlier_batch = EarlierBatch(**then, end=position + left)
 
 
 class Loader:
@@ -109,11 +79,9 @@ class Loader:
         """
         self.renewed()
         self._current, self._is_renewed = self._current + self._per_step, False
-        if isinstance(self.order, Listed):
-            self.order.announce(self._current)
+        self.order.announce(self._current)
         batches = self._take_step()
-        if isinstance(self.data, Stream):
-            self.stream_place = self.data.enter_step(self._current)
+        self.stream_place = self.data.enter_step(self._current)
         return batches
 
     def renewed(self) -> list[dict[int, Any]] | None:
@@ -121,24 +89,21 @@ class Loader:
 
         All is looked at when an epoch begins, and else only the dataset's own attributes.
         """
-        if isinstance(self.data, Stream):
-            self.data.require_unchanged()
+        self.data.require_unchanged()
         if self._is_renewed or not self._glance:
             return None
         self._is_renewed, has_changed = True, self._glance.has_changed()
         if is_new_epoch := self._held_at == self._current:
             self._held_at, look = None, self._look
             has_changed |= not (look and look.is_whole and look.is_like(Look(self.data.changeable)))
-        listed = self.order if is_new_epoch and isinstance(self.order, Listed) else None
-        if not (has_changed or listed):
-            self._read_ahead()
-            return None
         # The script's modes must not reach its readers.
         with torch.autocast("cpu", enabled=False), torch.enable_grad():
-            if listed:
-                listed.enter(self._current)
+            has_new_rows = is_new_epoch and self.order.enter(self._current)
             if has_changed:
                 self._follow_changes()
+            elif not has_new_rows:
+                self._read_ahead()
+                return None
             self._ahead.clear()
             self.position, self._held_at = self._current, None
             return self._take_step()
@@ -147,8 +112,7 @@ class Loader:
         """After a step."""
         self.renewed()
         progress.stream = self.stream_place
-        if isinstance(self.order, Listed):
-            progress.listed = self.order.place_at(progress.samples)
+        progress.listed = self.order.place_at(progress.samples)
 
     def reread(
         self, used: Mapping[int, Mapping[int, Any]], wanted: Sequence[int]
@@ -178,8 +142,7 @@ class Loader:
 
     def close(self) -> None:
         self._stop_readers()
-        if isinstance(self.data, Stream):
-            self.data.close()
+        self.data.stop_reading()
 
     def _choose_order(self) -> None:
         data, earlier, own = self.data, self._earlier, len(self.share)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common.errors import Refusal
-from common.state.progress import EarlierBatch
+from common.state.progress import EarlierBatch, ListedEpoch
 from common.step.seeds import seed_for
 
 _ROUNDS = 8
@@ -21,8 +21,10 @@ _GROUPED = 64
 class SampleOrder:
     """Shuffled epochs."""
 
-    # Of an order that the user's code makes, which the ranks must agree on.
-    digest: str | None = None
+    @property
+    def digest(self) -> str | None:
+        """Of an order that the user's code makes, which the ranks must agree on."""
+        return None
 
     def epoch_size(self, count: int) -> int:
         return count
@@ -49,6 +51,17 @@ class SampleOrder:
     def evened(self, position: int) -> int:
         """What the position would be if all epochs were of one size."""
         return position
+
+    def announce(self, position: int) -> None:
+        """A step begins there. The script's own code for it has not run yet."""
+
+    def enter(self, position: int) -> bool:
+        """An attempt or an epoch begins there. Returns whether its rows are known only now."""
+        return False
+
+    def place_at(self, position: int) -> ListedEpoch | None:
+        """What a resume needs besides the position."""
+        return None
 
 
 class AsBegun(SampleOrder):

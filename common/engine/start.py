@@ -17,8 +17,8 @@ from pydantic import ValidationError
 from common.credentials import without_credentials
 from common.data.agreement import compare_datasets
 from common.data.dataset import Dataset
-from common.data.loader import resume_order
 from common.data.probe import Probe, probe
+from common.data.resuming import resume_order
 from common.data.streams.dataset import Stream
 from common.distributed.activity import long_work, watched_work
 from common.distributed.slices import is_sharded

@@ -1,8 +1,9 @@
 """torch's DataLoader is the specification: each epoch must give what iterating over it gives."""
 
 import itertools
+import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import datasets
 import numpy as np
@@ -14,7 +15,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import anyrank
 from common.data.data_loaders import training_data
-from common.data.loader import Loader, resume_order
+from common.data.loader import Loader
+from common.data.resuming import resume_order
 from common.data.shards.order import BlockOrder
 from common.state.progress import Progress
 from tests.support.runs import assert_identical, status_of
@@ -261,6 +263,18 @@ def test_a_listed_run_resumes_to_the_same_bits(sampler, stop, tmp_path, ends):
     ends(75, lambda: go("resumed", stop))
     go("resumed")
     assert_identical(tmp_path / "resumed", tmp_path / "straight")
+
+
+def test_a_new_run_tries_its_sampler_in_one_fork(run_dir, tmp_path):
+    class Noting(Evens):
+        def __iter__(self):
+            with open(f"{tmp_path}/passes", "a") as file:
+                print(os.getpid(), file=file)
+            return super().__iter__()
+
+    train(run_dir, DataLoader(Plain(), 2, sampler=Noting()), defaultdict(list), epochs=1)
+    passes = Counter((tmp_path / "passes").read_text().split())
+    assert (passes.pop(str(os.getpid())), len(passes)) == (1, 1)
 
 
 def test_micro_batches_count_by_their_items(run_dir):

@@ -127,7 +127,7 @@ class Stream(ItemData):
         place, parcels = self._step_at(int(indices[0]))
         return parcels[(indices[0] - place.step.position) // self._size]
 
-    def close(self) -> None:
+    def stop_reading(self) -> None:
         (self._process or self._cursor).close()
 
     def _items(self, wanted: Any) -> list[Any]:
