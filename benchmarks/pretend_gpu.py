@@ -1,7 +1,7 @@
-"""A stand-in for a GPU: CPU tensors whose memory is marked as being on `cuda:N`.
+"""For counting: CPU tensors whose memory is marked as being on `cuda:N`.
 
-It refuses what CUDA refuses (operands on two devices, operations without a deterministic kernel),
-and notes what would make the host wait. It shows nothing about kernels, streams, memory or speed.
+It notes what would make the host wait. Unlike the tests' simulated cards, it lets large
+operations be left out, and Inductor's CPU scheduler count kernels.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 HOST = torch.device("cpu")
@@ -22,13 +21,6 @@ _READS_VALUES = {
     *("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal"),
     *("nonzero", "masked_select", "bincount", "unique"),
 }
-_MAY_MIX = {"__set__", "_has_compatible_shallow_copy_type", "_parse_to", "grad", "backward"}
-# From the documentation of torch.use_deterministic_algorithms.
-_NEVER_DETERMINISTIC = (
-    *("_adaptive_avg_pool2d_backward", "grid_sampler_2d_backward", "nll_loss2d_forward"),
-    *("reflection_pad1d_backward", "reflection_pad2d_backward", "upsample_linear1d_backward"),
-    *("upsample_bilinear2d_backward", "upsample_bicubic2d_backward"),
-)
 
 
 def place_of(tensor: Tensor) -> torch.device:
@@ -40,13 +32,12 @@ def tensors_in(values: object) -> list[Tensor]:
 
 
 class PretendGPU(TorchFunctionMode):
-    """`waits` names the function behind each wait, and `used` holds the cards that were touched."""
+    """`waits` names the function behind each wait."""
 
     def __init__(self) -> None:
         super().__init__()
         self.current = torch.device("cuda", 0)
         self.waits: list[str] = []
-        self.used: set[int] = set()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -60,14 +51,12 @@ class PretendGPU(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         place = next((place_of(t) for t in tensors if place_of(t) != HOST), HOST)
         if place != HOST:
-            self._check(name, args, kwargs, tensors)
+            self._note_waits(name, args, kwargs)
         if kwargs.get("device") and name != "_parse_to":
             place = self._resolved(kwargs["device"])
             kwargs["device"] = HOST if place.type == "cuda" else place
             if place.type == "cuda" and name in ("tensor", "as_tensor"):
                 self._wait()
-        if place.type == "cuda" and kwargs.get("generator"):
-            raise RuntimeError(f"{name} on {place} was given a CPU generator")
         result = function(*args, **kwargs)
         return result if name == "copy_" else self._marked(result, place)
 
@@ -85,24 +74,15 @@ class PretendGPU(TorchFunctionMode):
         )
         return self._marked(moved, target)
 
-    def _check(self, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> None:
-        if name in ("numpy", "__array__"):
-            raise TypeError("A tensor on the card cannot become an array")
+    def _note_waits(self, name: str, args: Any, kwargs: Any) -> None:
         if name in ("__getitem__", "__setitem__") and place_of(args[0]) != HOST:
             indices = tensors_in(args[1])
             if any(index.dtype == torch.bool or place_of(index) == HOST for index in indices):
                 self._wait()
-        elif name == "copy_":
-            if place_of(args[0]) != place_of(args[1]) and not kwargs.get("non_blocking"):
+        elif name == "copy_" and not kwargs.get("non_blocking"):
+            if place_of(args[0]) != place_of(args[1]):
                 self._wait()
-        elif name not in _MAY_MIX:
-            # A single number on the host may join in, but cannot be written to.
-            writes = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
-            counted = [t for t in tensors if t.ndim or (writes and t is args[0])]
-            places = {place_of(t) for t in counted} | {place_of(t) for t in tensors} - {HOST}
-            if len(places) > 1:
-                raise RuntimeError(f"{name} has tensors on {sorted(map(str, places))}")
-        if name in _READS_VALUES:
+        elif name in _READS_VALUES:
             self._wait()
 
     def _resolved(self, device: torch.device | str) -> torch.device:
@@ -113,7 +93,6 @@ class PretendGPU(TorchFunctionMode):
     def _marked(self, result: Any, place: torch.device) -> Any:
         for tensor in tensors_in(result) if place.type == "cuda" else ():
             vars(tensor.untyped_storage())["place"] = place
-            self.used.add(place.index)
         return result
 
     def _wait(self) -> None:
@@ -126,25 +105,12 @@ class PretendGPU(TorchFunctionMode):
                 return
 
 
-class _DeterministicKernels(TorchDispatchMode):
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = operation.overloadpacket.__name__
-        lacking = name in _NEVER_DETERMINISTIC or (name == "cumsum" and args[0].is_floating_point())
-        on_card = any(place_of(tensor) != HOST for tensor in tensors_in(args))
-        strict = torch.are_deterministic_algorithms_enabled()
-        if strict and lacking and (on_card or "backward" in name):
-            raise RuntimeError(f"{name} has no deterministic kernel on CUDA")
-        return operation(*args, **(kwargs or {}))
-
-
 @contextlib.contextmanager
-def pretend_gpu(cards: int = 2) -> Iterator[PretendGPU]:
+def pretend_gpu() -> Iterator[PretendGPU]:
     gpu = PretendGPU()
     runtime = mock.patch.multiple(
         torch.cuda,
-        device_count=lambda: cards,
+        device_count=lambda: 1,
         set_device=lambda device: setattr(gpu, "current", torch.device(device)),
         get_device_properties=lambda device: SimpleNamespace(uuid=str(device), name="pretend"),
         get_device_capability=lambda device: (9, 0),
@@ -158,7 +124,6 @@ def pretend_gpu(cards: int = 2) -> Iterator[PretendGPU]:
         mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor),
         torch.backends.cudnn.flags(enabled=True),
         gpu,
-        _DeterministicKernels(),  # type: ignore[no-untyped-call]
     ):
         try:
             yield gpu

@@ -11,6 +11,8 @@ from tests import simulated_cuda
 from tests.support.processes import Processes, python_path
 from tests.support.toy import Toy
 
+pytest_plugins = ["tests.support.sabotage"]
+
 _LAUNCHER_VARIABLES = ("SLURM", "TORCHELASTIC", "ANYRANK", "MASTER_", "RANK", "LOCAL_", "WORLD_")
 
 

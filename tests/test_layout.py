@@ -119,6 +119,27 @@ def test_trainers_use_no_collective_and_examples_only_the_api(package, forbidden
     assert not [(module, name) for module, name in imports if f"{name}.".startswith(forbidden)]
 
 
+def test_the_engine_says_where_each_tensor_is_made():
+    """A script's torch.set_default_device("cuda") would send votes and snapshots to the card."""
+    folders = ("distributed", "recovery", "step", "engine", "runs", "sharding", "state", "checks")
+    factories = r"torch\.(tensor|zeros|ones|empty|full|arange|rand[a-z]*|l..space)"
+    unplaced = [
+        f"{file.name}:{node.lineno}"
+        for folder in folders
+        for file in (REPOSITORY / "common" / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call)
+        and re.fullmatch(factories, ast.unparse(node.func))
+        and "device" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert not unplaced
+
+
+def test_the_product_knows_nothing_of_the_simulated_cards():
+    files = (f for p in ("anyrank", "common", "launch") for f in (REPOSITORY / p).rglob("*.py"))
+    assert not [file for file in files if "simulated" in file.read_text().lower()]
+
+
 def test_no_test_module_imports_another():
     assert not [pair for pair in imports_of("tests") if re.match(r"tests\..*\btest_", pair[1])]
 

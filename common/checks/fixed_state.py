@@ -56,7 +56,11 @@ class FixedState:
         for device in {before.device for _, before, _ in self._pairs}:
             pairs = [pair for _, *pair in self._pairs if pair[0].device == device]
             before, after = (torch.cat(side) for side in zip(*pairs, strict=True))
-            yield (before != after).any() if before.shape == after.shape else torch.tensor(True)
+            yield (
+                (before != after).any()
+                if before.shape == after.shape
+                else torch.tensor(True, device="cpu")
+            )
 
     def require_same_contents(self, but: Container[Address]) -> None:
         names = [name for name, before, after in self._pairs if not torch.equal(before, after)]

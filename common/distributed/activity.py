@@ -23,6 +23,8 @@ class Activity:
     is_idle: bool = False
     # The first step also compiles and tunes kernels, and so is given more time.
     warming_up: bool = False
+    # What the first collective that broke said.
+    lost: str = ""
 
 
 current = Activity()
@@ -36,12 +38,15 @@ def doing(label: str) -> None:
 
 
 def long_work(label: str) -> AbstractContextManager[None]:
-    """Mark work that may rightly outlast `hang_timeout`; other ranks wait for it too."""
+    """Mark work that may rightly outlast `hang_timeout`; other ranks wait for it too.
+
+    It is a hang only once it has done nothing at all for many times that.
+    """
     return _working(label, watched=False)
 
 
 def watched_work(label: str) -> AbstractContextManager[None]:
-    """Like `long_work`, but it counts as a hang if it neither computes nor writes."""
+    """Like `long_work`, but it is a hang if it does nothing for `hang_timeout`."""
     return _working(label, watched=current.watched or not current.long)
 
 
@@ -64,12 +69,11 @@ def waiting_for_peers(after: Callable[[], object] | None = None) -> Iterator[Non
     `after` waits for this rank's own GPU, the time of which counts as computing.
     """
     waiter = getattr(_thread, "activity", current)
+    if after:
+        after()
     outer, waiter.waiting = waiter.waiting, True
     began = time.perf_counter()
     try:
-        if after:
-            after()
-            began = time.perf_counter()
         yield
     finally:
         waiter.waiting = outer

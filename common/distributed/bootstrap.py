@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from common.distributed import cards, network
+from common.distributed import cards, groups, network
 from common.distributed.environment import (
     DeviceChoice,
     Placement,
@@ -144,9 +144,11 @@ def _form_groups(
         world_size=placement.world_size,
         timeout=timeout,
     )
-    # NCCL connects only when it is first used, which may be hours from now.
     ones = torch.ones(1, device=device if backend == "nccl" else "cpu")
     dist.all_reduce(ones)
     if ones.item() != placement.world_size:
         raise RuntimeError(f"the first all-reduce gave {ones.item()}")
-    return None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+    if backend == "gloo":
+        return None
+    groups.warm_up(dist.group.WORLD, torch.device(device))
+    return dist.new_group(backend="gloo", timeout=timeout)

@@ -1,13 +1,15 @@
-"""Finding out at once whether this torch can use this GPU."""
+"""Finding out whether this torch can use this GPU, and whether it still answers."""
 
 import os
 import re
 import socket
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
 
 from common.errors import Refusal
+from common.threads import in_a_thread
 
 _OLD_DRIVER = re.compile(
     r"driver.* is (?:too old|insufficient)|forward compatibility|unsupported toolchain", re.I
@@ -45,6 +47,11 @@ def take(device: str) -> None:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
         raise refusal_for(error, capability) from None
+
+
+def finishing(device: torch.device) -> Future[None]:
+    """Done once the card has run all that is queued on it, which may be never."""
+    return in_a_thread("waiting for the card", lambda: torch.cuda.synchronize(device))
 
 
 def refusal_for(error: Exception, capability: tuple[int, int] | None) -> Refusal:

@@ -1,9 +1,9 @@
 """Breaking off a process group's waits, ending it, and forming a new group of the survivors."""
 
 import atexit
-import threading
+import os
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from common.threads import in_a_thread
+
 # The watchdog decides what is a hang; a collective's own timeout cannot tell it from long work.
 COLLECTIVE_TIMEOUT = timedelta(days=14)
 _FORMING_SECONDS = 15.0
+_LEAVING_SECONDS = 60.0
+# NCCL picks its algorithm by the size of a sum.
+_WARM_UP_SIZES = (1 << 14, 1 << 22)
+_OF_TORCHS_WATCHDOG = (
+    *("ASYNC_ERROR_HANDLING", "RETHROW_CUDA_ERRORS", "ENABLE_MONITORING"),
+    *("DUMP_ON_TIMEOUT", "WAIT_TIMEOUT_DUMP_MILSEC"),
+)
 # gloo has a set of connections for each interface, and picks one by the tag.
 _UNUSED_TAGS = range(1 << 20, (1 << 20) + 8)
 
@@ -38,16 +47,46 @@ def break_gloo(group: Any) -> None:
     """Its abort() wakes nobody. But a receive that times out fails all that is pending."""
     for tag in _UNUSED_TAGS:
         with suppress(RuntimeError):
-            group.recv_anysource([torch.zeros(1)], tag).wait(timedelta(milliseconds=1))
+            group.recv_anysource([torch.zeros(1, device="cpu")], tag).wait(
+                timedelta(milliseconds=1)
+            )
+
+
+def disarm_torchs_watchdog() -> None:
+    """It would hold up or end a survivor, and its flag in torchrun's store ends later attempts."""
+    os.environ.update({f"TORCH_NCCL_{name}": "0" for name in _OF_TORCHS_WATCHDOG})
+
+
+def warm_up(group: Any, device: torch.device, exchanges: bool = False) -> None:
+    """NCCL connects and takes memory at each algorithm's first use, when the card may be full."""
+    for count in _WARM_UP_SIZES:
+        dist.all_reduce(torch.zeros(count, device=device), group=group)
+    whole = torch.zeros(group.size(), _WARM_UP_SIZES[0], device=device)
+    all_gather(group, whole.view(-1), whole[0].clone())
+    group.broadcast(whole, 0).wait()
+    # This takes buffers for every peer, so only a group that will need them does it.
+    if exchanges:
+        group.alltoall_base(torch.empty_like(whole), whole, [], []).wait()
+    torch.cuda.synchronize(device)
+
+
+def all_gather(group: Any, whole: torch.Tensor, own: torch.Tensor) -> None:
+    # Renamed in torch 2.13.
+    (getattr(group, "all_gather_single", None) or group._allgather_base)(whole, own).wait()
 
 
 def abort_nccl() -> None:
-    """This frees a rank that waits for its GPU, whose pending collectives then give garbage."""
-    abort = dist.distributed_c10d._abort_process_group
-    threading.Thread(target=abort, name="aborting", daemon=True).start()
+    """This frees a rank that waits for its GPU, whose pending collectives then give garbage.
+
+    All at once, since freeing one waits for the kernels of the others. They stay registered,
+    because sharded tensors ask for theirs.
+    """
+    for group, (backend, _) in list(dist.distributed_c10d._world.pg_map.items()):
+        if "nccl" in backend:
+            in_a_thread("aborting", group.abort)
 
 
-def destroy_default() -> None:
+def destroy_default(uses_nccl: bool) -> None:
     """Whoever drops a gloo group last joins its threads, which may be waiting for the GIL.
 
     Python's handle releases the GIL for that and DistributedDataParallel does not, so a handle
@@ -55,23 +94,21 @@ def destroy_default() -> None:
     """
     handles = [dist.group.WORLD]
     atexit.register(handles.clear)
-    dist.destroy_process_group()
+    if not uses_nccl:
+        dist.destroy_process_group()
+    # NCCL waits for its peers here, which may be gone.
+    elif not wait([in_a_thread("leaving", dist.destroy_process_group)], _LEAVING_SECONDS).done:
+        abort_nccl()
 
 
 def form_gloo(
     store: Callable[[], dist.Store], rank: int, size: int, is_given_up: Callable[[], bool]
 ) -> Any:
     """None if that fails. It needs no default group, so an attempt that hangs can be left."""
-    formed: Future[Any] = Future()
-
-    def form() -> None:
-        try:
-            formed.set_result(dist.ProcessGroupGloo(store(), rank, size, COLLECTIVE_TIMEOUT))
-        except RuntimeError:
-            formed.set_result(None)
-
-    threading.Thread(target=form, name="regrouping", daemon=True).start()
+    formed = in_a_thread(
+        "regrouping", lambda: dist.ProcessGroupGloo(store(), rank, size, COLLECTIVE_TIMEOUT)
+    )
     for _ in range(int(_FORMING_SECONDS / 0.02)):
         if wait([formed], 0.02).done or is_given_up():
             break
-    return formed.result() if formed.done() else None
+    return formed.result() if formed.done() and not formed.exception() else None

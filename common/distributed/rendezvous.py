@@ -8,10 +8,9 @@ import json
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -23,6 +22,7 @@ from common.distributed.environment import Placement
 from common.distributed.signals import stop_request
 from common.distributed.world import Member
 from common.errors import Failure, Refusal
+from common.threads import in_a_thread
 
 T = TypeVar("T")
 
@@ -140,16 +140,7 @@ class Rendezvous:
 
     def _within_deadline(self, work: Callable[[], T]) -> T:
         """torch's blocking calls outlast timeouts and ignore signals, so they get a thread."""
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=run, name="rendezvous", daemon=True).start()
-        grace = _GRACE_SECONDS
+        result, grace = in_a_thread("rendezvous", work), _GRACE_SECONDS
         try:
             while not wait([result], timeout=0.1).done:
                 grace -= 0.1 if stop_request.reason else 0
@@ -159,7 +150,9 @@ class Rendezvous:
                     raise self._failure(f"gave up after {self.timeout:g} s")
             return result.result()
         except (RuntimeError, OSError) as error:
-            raise self._failure(f"broke ({str(error).splitlines()[0]})") from None
+            # NCCL gives the cause in its last line, which torch's C++ frames may follow.
+            said = " ".join(str(error).partition("Exception raised from")[0].split())
+            raise self._failure(f"broke ({said})") from None
         finally:
             self._abandoned = not result.done()
 

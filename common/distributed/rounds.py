@@ -18,6 +18,7 @@ class Incident(BaseModel, frozen=True):
     # Hangs, lost ranks and broken hardware may well not recur; an exception will.
     transient: bool = False
     is_refusal: bool = False
+    is_stuck: bool = False
 
 
 class WaitPoint(BaseModel, frozen=True):

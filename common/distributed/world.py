@@ -1,7 +1,9 @@
 """The processes of one attempt, and their collectives. With one process each is a no-op."""
 
+import logging
 import os
 import pickle
+import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +16,7 @@ import torch.distributed as dist
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from common.distributed import groups
-from common.distributed.activity import waiting_for_peers
+from common.distributed import activity, groups
 from common.distributed.cpus import Cpus
 from common.distributed.environment import Placement
 from common.distributed.isolation import default_group
@@ -28,6 +29,10 @@ T = TypeVar("T")
 
 # Votes are padded to a multiple of this, so that two different ones can meet and tell.
 _VOTE_SIZE = 16
+# An earlier kernel's failure surfaces in a collective, and NCCL has errors of its own.
+_OWN_ERROR = re.compile("CUDA error|ncclUnhandledCudaError|ncclInvalid|ncclInternalError")
+
+log = logging.getLogger("anyrank")
 
 
 class Member(BaseModel, frozen=True):
@@ -83,6 +88,10 @@ class World:
         return self._is_severed
 
     @property
+    def uses_nccl(self) -> bool:
+        return self.host_group is not None and not self.takeovers
+
+    @property
     def job(self) -> JobId:
         return JobId.merged(member.job for member in self.members)
 
@@ -114,7 +123,9 @@ class World:
 
     def _any(self, flags: Sequence[bool]) -> list[bool]:
         """Each round doubles the ranks heard from. gloo's all-reduce would go round a ring."""
-        votes = torch.tensor([*flags, *[False] * (-len(flags) % _VOTE_SIZE)], dtype=torch.uint8)
+        votes = torch.frombuffer(
+            bytearray(map(bool, flags)) + bytes(-len(flags) % _VOTE_SIZE), dtype=torch.uint8
+        )
         with self._collective(votes) as group:
             for distance in (1 << power for power in range((self.size - 1).bit_length())):
                 heard = torch.zeros_like(votes)
@@ -156,9 +167,7 @@ class World:
             else sent.new_empty(self.size * len(sent))
         )
         with self._collective(sent) as group:
-            # Renamed in torch 2.13.
-            all_gather = getattr(group, "all_gather_single", None) or group._allgather_base
-            all_gather(gathered, sent).wait()
+            groups.all_gather(group, gathered, sent)
         if out is not None and not is_direct:
             out.view(torch.uint8).copy_(gathered)
         return gathered.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
@@ -178,7 +187,7 @@ class World:
         if self.size == 1:
             return [value]
         own = _pickled(value)
-        longest = int(self.gather(torch.tensor(len(own))).max())
+        longest = int(self.gather(_length_of(own)).max())
         rows = self.gather(nn.functional.pad(own, (0, longest - len(own))))
         return [pickle.loads(row.numpy().tobytes()) for row in rows]
 
@@ -187,7 +196,7 @@ class World:
         if self.size == 1:
             return [value]
         own = _pickled(None if self.is_main else value)
-        lengths = self.gather(torch.tensor(len(own))).tolist()
+        lengths = self.gather(_length_of(own)).tolist()
         with self._collective(own) as group:
             if not self.is_main:
                 group.send([own], 0, 0).wait()
@@ -202,7 +211,7 @@ class World:
         if self.size == 1:
             return value
         sent, before = _pickled(value), (self.rank - 1) % self.size
-        received = sent.new_empty(int(self.gather(torch.tensor(len(sent)))[before]))
+        received = sent.new_empty(int(self.gather(_length_of(sent))[before]))
         with self._collective(sent) as group:
             after = (self.rank + 1) % self.size
             for transfer in (group.recv([received], before, 0), group.send([sent], after, 0)):
@@ -214,7 +223,7 @@ class World:
         if self.size == 1:
             return value
         sent, is_source = _pickled(value), self.rank == source
-        length = int(self.broadcast_(torch.tensor([len(sent)]), source))
+        length = int(self.broadcast_(_length_of(sent)[None], source))
         raw = self.broadcast_(sent if is_source else sent.new_empty(length), source)
         return value if is_source else pickle.loads(raw.numpy().tobytes())
 
@@ -268,7 +277,7 @@ class World:
             groups.break_gloo(self.host_group or default_group())
             for subgroup in self.subgroups.values():
                 groups.break_gloo(subgroup.host)
-            if self.host_group and not self.takeovers:
+            if self.uses_nccl:
                 groups.abort_nccl()
 
     def shrink(
@@ -287,7 +296,7 @@ class World:
 
     def close(self) -> None:
         if self.size > 1 and not (self._is_severed or self.takeovers) and dist.is_initialized():
-            groups.destroy_default()
+            groups.destroy_default(self.uses_nccl)
 
     def __enter__(self) -> "World":
         return self
@@ -311,13 +320,14 @@ class World:
         if self.before_collective:
             self.before_collective()
         try:
-            with waiting_for_peers():
+            with activity.waiting_for_peers():
                 yield self._group_for(tensor)
         except RuntimeError as error:
-            # An earlier kernel's failure surfaces here, and is this rank's own.
-            is_own = isinstance(error, torch.OutOfMemoryError) or "CUDA error" in str(error)
-            if is_own and not self._is_severed:
-                raise
+            log.debug("A collective failed: %s", error)
+            if not self.is_severed:
+                if isinstance(error, torch.OutOfMemoryError) or _OWN_ERROR.search(str(error)):
+                    raise
+                activity.current.lost = activity.current.lost or str(error)
             raise PeerLost(str(error)) from error
 
     def _raise_first(self, error: Exception | None) -> None:
@@ -339,6 +349,10 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
     except Interrupted as error:
         return None, error
+
+
+def _length_of(parcel: Tensor) -> Tensor:
+    return torch.tensor(len(parcel), device="cpu")
 
 
 def _pickled(value: object) -> Tensor:

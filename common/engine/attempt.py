@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from common.distributed import activity
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import Placement, read_placement
-from common.distributed.groups import COLLECTIVE_TIMEOUT
+from common.distributed.groups import COLLECTIVE_TIMEOUT, disarm_torchs_watchdog
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
 from common.engine.banner import introduce
-from common.engine.failure import FailureHandler, with_advice
+from common.engine.failure import FailureHandler
 from common.engine.features import Features
 from common.engine.loop import Loop
 from common.engine.plan import Plan
@@ -23,7 +23,9 @@ from common.engine.run_writer import RunWriter
 from common.engine.session import Session
 from common.engine.start import Start, prepare
 from common.errors import ExplainedError, Interrupted, Refusal
+from common.monitoring.advice import bytes_to_train, with_advice
 from common.monitoring.console import Console
+from common.recovery.limits import Limits
 from common.recovery.peer_server import listen
 from common.recovery.takeover import Takeover
 from common.recovery.watchdog import Watchdog
@@ -62,8 +64,7 @@ class Attempt:
         listener, peer_server = (
             listen(self.placement) if self.placement.world_size > 1 else (None, ("", 0))
         )
-        # torch would end a survivor whose NCCL has failed.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        disarm_torchs_watchdog()
         world = self.world = bootstrap(
             plan.settings.device,
             rendezvous_timeout=plan.settings.rendezvous_timeout,
@@ -77,9 +78,10 @@ class Attempt:
             self.writer.same_command = "The same command without --checkpoint"
         activity.current = activity.Activity(warming_up=True)
         self.failure_handler = FailureHandler(self.writer, self.console)
-        self.takeover = Takeover(world, listener, self.failure_handler)
+        limits = Limits(plan.settings.hang_timeout)
+        self.takeover = Takeover(world, listener, self.failure_handler, limits)
         self._open.callback(self.takeover.close)
-        self.watchdog = Watchdog(self.takeover, plan.settings.hang_timeout)
+        self.watchdog = Watchdog(self.takeover)
         self._open.callback(self.watchdog.close)
         restarted = self.writer.take()
         if restarted and world.on_main(folder.stop_file.exists):
@@ -96,7 +98,7 @@ class Attempt:
         self._open.enter_context(stop_request.watching(stop_file))
         which = world.on_main(lambda: self._checkpoint_to_resume(restarted))
         start = prepare(plan, world, which, self.writer.fetch)
-        self.watchdog.timeout = start.resolved.settings.hang_timeout
+        limits.hang = start.resolved.settings.hang_timeout
         return start
 
     def _checkpoint_to_resume(self, restarted: bool) -> str | None:
@@ -171,7 +173,6 @@ class Attempt:
         with self._open:
             if self.takeover and not self._ends_all_ranks_before_training(error):
                 log.debug("This rank's own error:", exc_info=error)
-                self.watchdog.close()
                 self.takeover.report(self._with_advice(error))
                 # The rank that spoke has published the outcome.
                 return Outcome(state="failed").exit_status
@@ -201,9 +202,11 @@ class Attempt:
 
     def _with_advice(self, error: BaseException) -> BaseException:
         assert self.takeover
-        settings = self.loop.session.settings if self.loop else self.plan.settings
-        state = self.loop.session.state if self.loop else None
-        return with_advice(error, self.takeover.name, self.world, settings, state)
+        settings, size = self.plan.settings, 0
+        if self.loop:
+            settings, names = self.loop.session.settings, self.loop.session.state.names
+            size = bytes_to_train(names.parameters, names.optimizers)
+        return with_advice(error, self.takeover.name, self.world, settings, size)
 
 
 def conclude(outcome: Outcome) -> int:

@@ -216,7 +216,10 @@ class Checkpointer:
 
 def _copied(tensors: Tensors) -> Tensors:
     return {
-        part: {key: torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()) for key, t in of.items()}
+        part: {
+            key: torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t.detach())
+            for key, t in of.items()
+        }
         for part, of in tensors.items()
     }
 

@@ -5,15 +5,8 @@ import logging
 from contextlib import suppress
 from typing import TextIO
 
-import psutil
-import torch
-
-from common.distributed import activity
-from common.distributed.isolation import collective_in_a_micro_batch
 from common.distributed.rounds import Incident
 from common.distributed.signals import stop_request
-from common.distributed.slices import local
-from common.distributed.world import World
 from common.engine.features import Features
 from common.engine.loop import Loop
 from common.engine.run_writer import RunWriter
@@ -21,15 +14,6 @@ from common.errors import ExplainedError, Failure
 from common.identity import ProcessId
 from common.monitoring.console import Console
 from common.runs.outcome import Outcome
-from common.settings.batch_advice import out_of_memory_advice, sharding_advice
-from common.settings.run import RunSettings
-from common.state.state import State
-
-# Work in which no micro-batch takes any memory.
-_OF_THE_STATE = ("setting up", "building", "summing", "updating")
-# With the gradient, and Adam's two moments.
-_COPIES_OF_TRAINED = 4
-
 
 log = logging.getLogger("anyrank")
 
@@ -56,7 +40,7 @@ class FailureHandler:
         progress = loop.session.progress
         if progress.step == loop.checkpointer.last_step or progress.skips_in_a_row:
             return None
-        # After a failed kernel, even looking at the state raises.
+        # Looking at the state takes memory, of which there may be none.
         with suppress(RuntimeError):
             return progress.step if loop.guard.holds_a_whole_step() else None
         return None
@@ -65,11 +49,11 @@ class FailureHandler:
         if not self.writer.succeed(maybe_alive):
             raise Failure("These ranks are cut off from others, which hold the run folder.", "")
 
-    def end(self, incident: Incident, maybe_alive: list[ProcessId]) -> None:
+    def end(self, incident: Incident, maybe_alive: list[ProcessId], is_whole: bool) -> None:
         loop = self.loop
         if loop and self.writer.succeed(maybe_alive):
             try:
-                if is_whole := self.whole_step() is not None:
+                if is_whole:
                     loop.guard.undo_logging()
                     for hook in loop.hooks:
                         hook.undo_step()
@@ -136,46 +120,3 @@ class FailureHandler:
             self.loop.close(has_failed=True)
             self.loop.checkpointer.abandon()
         self.writer.release()
-
-
-def with_advice(
-    error: BaseException, who: str, world: World, settings: RunSettings, state: State | None
-) -> BaseException:
-    """The error; or a Failure in its place, if its remedy lies in our settings or API."""
-    now, text = activity.current, str(error) if isinstance(error, RuntimeError) else ""
-    if "Default process group has not been initialized" in str(error) and "micro-b" in now.label:
-        return collective_in_a_micro_batch("torch.distributed")
-    if world.group_size > 1 and "mixed torch.Tensor and DTensor" in text:
-        return Failure(
-            f"{who} used a sharded weight as if it were whole, at step {now.step}, {now.label}.",
-            "It is whole only in the forward() of its block. Call the model or that block, and "
-            "make averages from the model that shard() has returned. The traceback is in logs/.",
-        )
-    if world.group_size > 1 and "storage of size 0" in text:
-        return Failure(
-            f"{who} needed a block's weights when they were sharded, at step {now.step}.",
-            "A block must return all that the loss uses of it, and nothing may change that in "
-            "place. Or leave the module out of blocks. The traceback is in logs/.",
-        )
-    if not (
-        "can't allocate memory" in text or isinstance(error, torch.OutOfMemoryError | MemoryError)
-    ):
-        return error
-    advice = out_of_memory_advice(settings)
-    if now.label.startswith(_OF_THE_STATE):
-        advice = sharding_advice(world.group_size)
-    elif state and 2 * _bytes_of(state) > _memory_of(world):
-        advice = f"{sharding_advice(world.group_size)} Otherwise: {advice}"
-    return Failure(f"{who} ran out of memory at step {now.step}, {now.label}.", advice)
-
-
-def _bytes_of(state: State) -> int:
-    parameters = state.names.parameters
-    trained = {p for o in state.names.optimizers for g in o.param_groups for p in g["params"]}
-    return sum(local(p).nbytes * (_COPIES_OF_TRAINED if p in trained else 1) for p in parameters)
-
-
-def _memory_of(world: World) -> int:
-    if world.device.type == "cuda":
-        return torch.cuda.get_device_properties(world.device).total_memory
-    return psutil.virtual_memory().total // world.placement.local_world_size

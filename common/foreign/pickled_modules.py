@@ -44,7 +44,11 @@ def _storage(raw: bytes) -> Tensor:
 
 
 def _flat(raw: bytes, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(bytearray(raw), dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+    return (
+        torch.frombuffer(bytearray(raw), dtype=dtype)
+        if raw
+        else torch.empty(0, dtype=dtype, device="cpu")
+    )
 
 
 def _dictionary(*_: Any) -> dict[Any, Any]:

@@ -66,7 +66,7 @@ def load_unzipped(file: IO[bytes], size: int) -> Any:
             size -= count * (dtype := kind()).itemsize
             if size < 0 or count < 0:
                 raise EOFError("it is shorter than its tensors")
-            storages[key] = torch.zeros(count, dtype=dtype)
+            storages[key] = torch.zeros(count, dtype=dtype, device="cpu")
         return storages[key].narrow(0, *view[1:]) if view else storages[key]
 
     if Unpickler(file, substitute).load() != _MAGIC_NUMBER:

@@ -163,6 +163,6 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 def _differs(rows: Tensor, first: Tensor) -> Tensor:
     if rows.shape != first.shape:
-        return torch.tensor(True)
+        return torch.tensor(True, device="cpu")
     rows, first = rows.to(first.device, _wide(rows)), first.to(_wide(first))
     return (rows - first).norm() > _TOLERANCE * first.norm()

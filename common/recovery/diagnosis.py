@@ -28,6 +28,16 @@ def explain_stuck(who: str, seconds: float) -> Incident:
         headline=f"{who} is stuck: no progress for {seconds:g} s.",
         details="Stack dumps are in logs/. If this work was healthy, raise hang_timeout.",
         transient=True,
+        is_stuck=True,
+    )
+
+
+def explain_card(who: str, device: str) -> Incident:
+    return Incident(
+        headline=f"{who} is stuck: {device} does not finish its work.",
+        details="The card hangs, or NCCL's abort has not freed it. Look for Xid lines in dmesg, "
+        "and try `anyrank doctor --ranks`.",
+        transient=True,
     )
 
 
@@ -56,7 +66,8 @@ def explain(heard: Heard, hosts: Sequence[str]) -> Incident:
         advice = "Stack dumps are in logs/. If they are alike, suspect the network."
     else:
         cause = "The connection between ranks broke, though all of them are alive."
-        advice = "Check the network with `anyrank doctor`."
+        said = next((f"{note.lost.strip()}\n" for note in notes if note.lost), "")
+        advice = f"{said}Check the network with `anyrank doctor --ranks`."
     details = f"{_table(heard, hosts)}\n{advice}" if len(hosts) > 1 else advice
     # A script's own collective fails when a rank dies, so such an error may only be a result.
     return joined(Incident(headline=cause, details=details, transient=True), error)

@@ -9,6 +9,7 @@ import enum
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ ANSWER_SECONDS = 3.0
 _MOST_CONNECTIONS = 128
 _LONGEST_LINE = 1 << 24
 _GREETING, _FAREWELL = b"hello\n", b"bye\n"
+_open: "weakref.WeakSet[PeerServer]" = weakref.WeakSet()
 
 
 class Silence(enum.Enum):
@@ -64,6 +66,7 @@ class PeerServer:
         self._events = asyncio.new_event_loop()
         threading.Thread(target=self._events.run_forever, name="peer server", daemon=True).start()
         self._server = self._run(asyncio.start_server(self._serve, sock=listener, backlog=4096))
+        _open.add(self)
 
     def ask(
         self, ranks: Iterable[int], given_up: str | None = None
@@ -114,6 +117,15 @@ class PeerServer:
 
         self._run(take_leave())
 
+    def _let_go(self) -> None:
+        """In a forked child, which would keep them open when this rank has died."""
+        sockets = (*self._server.sockets, *(w.get_extra_info("socket") for w in self._watchers))
+        with socket.socket() as unused:
+            for held in sockets:
+                # Their numbers stay taken, for the objects that own them.
+                with suppress(OSError):
+                    os.dup2(unused.fileno(), held.fileno(), inheritable=False)
+
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._events).result()
 
@@ -155,3 +167,12 @@ class PeerServer:
                 note = self.note(group[0] if group else None).model_dump_json().encode() + b"\n"
                 writer.write(_FAREWELL if kind == "watch" else note)
         writer.close()
+
+
+def _let_go_in_a_child() -> None:
+    for server in _open:
+        server._let_go()
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_a_child)

@@ -31,5 +31,7 @@ class RankStatus(BaseModel, frozen=True):
     dispensable: bool
     # For how long it had waited when it gave up on the others.
     gave_up_after: float = 0
+    # What its first collective that broke said.
+    lost: str = ""
     answer: WaitPoint | None = None
     decision: Decision

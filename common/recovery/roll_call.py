@@ -3,6 +3,7 @@
 The lowest rank that answers leads. If it dies meanwhile, the next one does.
 """
 
+import math
 import secrets
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from common.recovery.rank_status import Decision, RankStatus
 
 _MOST_TAKEOVERS = 8
 _POLL_SECONDS = 0.02
-# torchrun kills the survivors after 30 s, so a long preview is not waited for.
+# Plain torchrun kills the survivors after 30 s, so a long preview is not waited for.
 _DISPENSABLE_SECONDS = 10.0
 _CANDIDATES_AT_ONCE = 16
 
@@ -36,7 +37,8 @@ class RollCall:
         self.open_store = open_store
         self.heard: dict[int, RankStatus | Silence] = {}
 
-    def hold(self, group_size: int = 1) -> Decision:
+    def hold(self, group_size: int = 1, patience: float = math.inf) -> Decision:
+        """Ranks that have not come within `patience` seconds count as frozen."""
         began, leader = time.monotonic(), None
         while True:
             left = [r for r in self.current.ranks if not isinstance(self.heard.get(r), Silence)]
@@ -52,7 +54,11 @@ class RollCall:
             )
             if newest.number > self.current.number:
                 return newest
-            if leader == self.rank and self._all_have_come(notes, time.monotonic() - began):
+            waited = time.monotonic() - began
+            if leader == self.rank and (waited > patience or self._all_have_come(notes, waited)):
+                if waited > patience:
+                    absent = (r for r, note in notes.items() if not note.answer and r != leader)
+                    self.heard |= dict.fromkeys(absent, Silence.MUTE)
                 decision = decide(self.current, self.heard, self.hosts, group_size)
                 port = self.open_store() if len(decision.ranks) > 1 else 0
                 return decision.model_copy(update={"store": (self.rank, port)})

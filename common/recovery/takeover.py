@@ -1,27 +1,34 @@
 """What a rank does about a failure, its own or another's: go on with the survivors, or end."""
 
+import logging
 import os
 import queue
 import signal
 import socket
 import threading
 import time
+from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from common.distributed import activity, groups, network
+from common.distributed import activity, cards, groups, network
 from common.distributed.rounds import Incident, WaitPoint
 from common.distributed.world import World
 from common.errors import ExitStatus, PeerLost
 from common.identity import ProcessId
 from common.recovery import diagnosis
+from common.recovery.limits import Limits
 from common.recovery.peer_server import ANSWER_SECONDS, Address, PeerServer
 from common.recovery.rank_status import Decision, RankStatus
 from common.recovery.roll_call import RollCall, decide
 
 _SAVING_SECONDS = 600.0
+# After a main thread has been stuck for long, a sound card has nothing left to do.
+_IDLE_CARD_SECONDS = 2.0
+
+log = logging.getLogger("anyrank")
 
 
 class Handler(Protocol):
@@ -34,7 +41,7 @@ class Handler(Protocol):
     def lead(self, maybe_alive: list[ProcessId]) -> None:
         """This rank is the first of those that go on."""
 
-    def end(self, incident: Incident, maybe_alive: list[ProcessId]) -> None:
+    def end(self, incident: Incident, maybe_alive: list[ProcessId], is_whole: bool) -> None:
         """Called on one rank only, which is then alone: save what is whole, and say why."""
 
     def leave(self) -> None:
@@ -42,13 +49,19 @@ class Handler(Protocol):
 
 
 class Takeover:
-    def __init__(self, world: World, listener: socket.socket | None, handler: Handler) -> None:
+    def __init__(
+        self, world: World, listener: socket.socket | None, handler: Handler, limits: Limits
+    ) -> None:
         self.world = world
+        self.limits = limits
         self.handler = handler
         self.rank, self.members = world.rank, world.members
         self.hosts = [member.process.host for member in world.members]
         self.decision = Decision(ranks=list(range(world.size)))
         self.gave_up_after = 0.0
+        # Whether the main thread has left its work, to learn or carry out a decision.
+        self.is_answering = False
+        self._card_trouble: Incident | None = None
         self._answer: WaitPoint | None = None
         self._alarm = threading.Event()
         self._decided: queue.SimpleQueue[Decision] = queue.SimpleQueue()
@@ -61,15 +74,19 @@ class Takeover:
         if listener:
             self.peer_server = PeerServer(listener, self._addresses(), world.token, self._note)
             self._watch_neighbour()
-            threading.Thread(target=self._meet_on_alarms, name="takeover", daemon=True).start()
+            threading.Thread(target=self._meet_or_exit, name="takeover", daemon=True).start()
 
     @property
     def name(self) -> str:
         return f"Rank {self.rank} on {self.hosts[self.rank]}"
 
     @property
+    def is_alarmed(self) -> bool:
+        return self._alarm.is_set()
+
+    @property
     def has_begun(self) -> bool:
-        return self._alarm.is_set() or self.decision.number > 0
+        return self.is_alarmed or self.decision.number > 0
 
     def raise_alarm(self, group: str | None = None) -> None:
         """An alarm about an earlier group is stale."""
@@ -80,27 +97,30 @@ class Takeover:
     def recover(self, answer: WaitPoint) -> WaitPoint:
         """Form a group of the survivors. PeerLost if this rank is not to go on."""
         with self._answering, activity.waiting_for_peers():
+            self.is_answering = True
             while not self._has_ended:
-                decision = self._await_decision(answer)
+                decision = self._await_decision(answer, self.limits.abort)
                 if decision.ends or self.rank not in decision.ranks:
                     self._end(decision)
                 elif self._regroup(decision):
+                    activity.current.advances += 1
+                    self.is_answering = False
                     return decision.furthest
         raise PeerLost("The attempt has ended.")
 
     def report(self, error: BaseException | Incident) -> None:
         """End this rank, which should exit afterwards."""
         self._answering.acquire()
+        self.is_answering, seconds = True, self.limits.abort
         if isinstance(error, PeerLost):
             own = None
         elif isinstance(error, Incident):
-            own = error
+            own, seconds = error, _IDLE_CARD_SECONDS
         else:
-            where = f"step {activity.current.step}, {activity.current.label}"
-            own = diagnosis.explain_error(error, self.name, where)
+            own = self._explained(error)
         activity.current.waiting = own is None
         if not self._has_ended:
-            self._end(self._await_decision(WaitPoint(error=own)))
+            self._end(self._await_decision(WaitPoint(error=own), seconds))
 
     def close(self) -> None:
         with self._deciding:
@@ -146,8 +166,27 @@ class Takeover:
                     os.kill(process.pid, number)
             time.sleep(0.1 if frozen else 0)
 
-    def _await_decision(self, answer: WaitPoint) -> Decision:
-        answer = answer.model_copy(update={"whole_step": self.handler.whole_step()})
+    def _explained(self, error: BaseException) -> Incident:
+        where = f"step {activity.current.step}, {activity.current.label}"
+        return diagnosis.explain_error(error, self.name, where)
+
+    def _whole_step(self, seconds: float) -> int | None:
+        """First the card must finish: it may hang, or yet write to memory that is used again."""
+        if self.world.device.type == "cuda" and not self._card_trouble:
+            self.raise_alarm()  # It may be in a collective, which that breaks off.
+            if not wait([finished := cards.finishing(self.world.device)], seconds).done:
+                self._card_trouble = diagnosis.explain_card(
+                    self.name, self.members[self.rank].device
+                )
+            elif error := finished.exception():
+                self._card_trouble = self._explained(error)
+        return None if self._card_trouble else self.handler.whole_step()
+
+    def _await_decision(self, answer: WaitPoint, card_seconds: float) -> Decision:
+        step, error = self._whole_step(card_seconds), answer.error
+        if self._card_trouble and (not error or error.is_stuck):
+            error = self._card_trouble
+        answer = answer.model_copy(update={"whole_step": step, "error": error})
         with self._deciding:
             self._answer = answer
             self.raise_alarm()
@@ -155,6 +194,14 @@ class Takeover:
             return self._decided.get()
         self.handler.on_alarm()
         return decide(self.decision, {self.rank: self._note(None)}, self.hosts)
+
+    def _meet_or_exit(self) -> None:
+        try:
+            self._meet_on_alarms()
+        except Exception:
+            # The main thread would wait for a decision for ever.
+            log.exception("%s could not find out who is left.", self.name)
+            os._exit(ExitStatus.FAILED)
 
     def _meet_on_alarms(self) -> None:
         assert self.peer_server
@@ -165,7 +212,7 @@ class Takeover:
             call = RollCall(
                 self.peer_server, self.rank, self.hosts, self.decision, self._open_store
             )
-            decision = call.hold(self.world.group_size)
+            decision = call.hold(self.world.group_size, self.limits.longest + self.limits.abort)
             with self._deciding:
                 has_answered = self._answer is not None
                 self.decision, self._answer = decision, None
@@ -216,7 +263,8 @@ class Takeover:
             if self.world.size > 1:
                 self.world.shrink([self.members[self.rank]], 0, None)
             self.world.sever()  # A main thread that was stuck must not go on as if it were alone.
-            self.handler.end(decision.incident, self._maybe_alive())
+            is_whole = self._whole_step(_IDLE_CARD_SECONDS) is not None
+            self.handler.end(decision.incident, self._maybe_alive(), is_whole)
         else:
             self._wait_for(decision.ranks[0])
         self.handler.leave()
@@ -235,6 +283,7 @@ class Takeover:
                 progressing=not now.waiting and not now.is_idle,
                 dispensable=now.long and now.label != activity.SAVING,
                 gave_up_after=self.gave_up_after,
+                lost=now.lost[:2000],
                 answer=self._answer,
                 decision=self.decision,
             )

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from common.distributed.activity import SAVING, doing
 from common.errors import Failure, Refusal
 from common.runs.checkpoints import Checkpoints
 from common.runs.frozen import CHECKSUM, find_frozen
@@ -54,7 +55,9 @@ class CheckpointWriter:
 
         def allocate() -> None:
             for part, of_part in tensors.items():
-                buffers = {k: torch.zeros(t.shape, dtype=t.dtype) for k, t in of_part.items()}
+                buffers = {
+                    k: torch.zeros(t.shape, dtype=t.dtype, device="cpu") for k, t in of_part.items()
+                }
                 self._snapshot[part] = buffers
 
         self.cost = self.cost_of(t for of_part in tensors.values() for t in of_part.values())
@@ -83,7 +86,10 @@ class CheckpointWriter:
         }
         self._manifest, self._records = manifest, records or {}
         self._unwritten = {
-            part: {key: torch.empty(t.shape, dtype=t.dtype).copy_(t) for key, t in of_part.items()}
+            part: {
+                key: torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t)
+                for key, t in of_part.items()
+            }
             for part, of_part in (frozen or {}).items()
             if not self._link_frozen(part)
         }
@@ -118,6 +124,7 @@ class CheckpointWriter:
                     "Free some space. Earlier checkpoints are unharmed.",
                 )
             time.sleep(1)
+            doing(SAVING)
             self._write(self._manifest, quiet=True)
 
     def abandon(self, patience: float) -> None:
@@ -129,7 +136,7 @@ class CheckpointWriter:
         # Reusing the buffers spares the page faults, which cost more than the copy.
         buffer = self._snapshot.get(part, {}).get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = torch.empty(tensor.shape, dtype=tensor.dtype)
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return buffer.copy_(tensor.detach())
 
     def _link_frozen(self, part: str) -> bool:

@@ -59,7 +59,13 @@ def write_part_lazily(folder: Path, part: str, tensors: Mapping[str, Any]) -> No
     """With one tensor in memory at a time. Memory that is never written takes no room."""
     kinds = {key: t if isinstance(t, Tensor) else t[:0] for key, t in tensors.items()}
     write_parts(
-        folder, {part: {k: torch.empty(t.shape, dtype=kinds[k].dtype) for k, t in tensors.items()}}
+        folder,
+        {
+            part: {
+                k: torch.empty(t.shape, dtype=kinds[k].dtype, device="cpu")
+                for k, t in tensors.items()
+            }
+        },
     )
     with (folder / (part + _SUFFIX)).open("r+b") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -77,7 +77,7 @@ class ShardedCheckpointWriter(CheckpointWriter):
                 continue
             entries[key] = Entry(shape=list(tensor.shape), digest=digest)
             if next(groups) == world.rank // world.group_size and (rows := rows_of(tensor)):
-                copy = torch.empty(local(tensor).shape, dtype=tensor.dtype).copy_(
+                copy = torch.empty(local(tensor).shape, dtype=tensor.dtype, device="cpu").copy_(
                     local(tensor).detach()
                 )
                 own[name] = Slice(copy, rows.start, tensor.shape, bool(digest))

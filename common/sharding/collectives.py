@@ -136,7 +136,7 @@ class GroupCollectives:
             raise PeerLost(*peers.lost.args)
         try:
             while True:
-                rows = peers.within.gather(torch.tensor(own, dtype=torch.float64))
+                rows = peers.within.gather(torch.tensor(own, dtype=torch.float64, device="cpu"))
                 requests = [CollectiveRequest(*row) for row in rows.tolist()]
                 need, number = min(requests, key=lambda request: request.need)[:2]
                 if need in (Need.EVERYONE, Need.NOTHING):  # There is nothing to serve.
@@ -171,7 +171,7 @@ class GroupCollectives:
             own = torch.cat([part.view(torch.uint8) for part in block.slices])
         group.gather(own, out=whole)
         if len(askers) < group.size and not self.receiver:
-            changes = group.gather(torch.tensor(block.changes())).tolist()
+            changes = group.gather(torch.tensor(block.changes(), device="cpu")).tolist()
             if len(set(changes)) > 1 and whole is not None:
                 raise Failure(
                     f"Only some ranks run {block.name}, which is sharded, and its weights have "

@@ -6,13 +6,14 @@ drops some writes, and waits for ever for ranks that do not take part.
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._pytree import tree_leaves
 
 from common.distributed.slices import is_sharded, local, rows_of, sharded_like
@@ -26,10 +27,10 @@ _DRAWS = (
     *(aten.rand_like.default, aten.randn_like.default),
     *(aten.randint_like.default, aten.randint_like.low_dtype),
 )
-_WRITES_TO_LISTS = [
+_ON_LISTS = [
     getattr(getattr(aten, name), overload)
     for name in dir(torch)
-    if re.fullmatch("_(foreach_.*|fused_(adamw?|sgd|adagrad))_", name)
+    if re.fullmatch("_(foreach_.*|fused_(adamw?|sgd|adagrad)_)", name)
     for overload in getattr(aten, name).overloads()
 ]
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -50,7 +51,7 @@ class Guards:
         dispatcher: Any = DTensor._op_dispatcher
         require_parts("DTensor", dispatcher, "_custom_op_handlers", "redistribute_local_args")
         handlers: dict[Any, Any] = dict.fromkeys(_DRAWS, _draw)
-        handlers |= dict.fromkeys(_WRITES_TO_LISTS, _write_to_list)
+        handlers |= dict.fromkeys(_ON_LISTS, _on_lists)
         handlers |= {aten._local_scalar_dense.default: self._read_number, aten.mean.default: _mean}
         self._patches = ExitStack()
         for patch in (
@@ -132,15 +133,25 @@ def _mean(_operation: Any, args: Any, kwargs: Any) -> Any:
     return args[0].sum(**kwargs) / args[0].numel()
 
 
-def _write_to_list(operation: Any, args: Any, kwargs: Any) -> Any:
-    """DTensor does not count these writes, by which a preview of mixed weights is noticed."""
+def _on_lists(operation: Any, args: Any, kwargs: Any) -> Any:
+    """On a GPU, optimisers and averages put sharded and whole tensors into one list."""
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    torch.autograd.graph.increment_version(args[0])
+    if operation._schema.is_mutable:
+        # DTensor does not count these writes, by which a preview of mixed weights is noticed.
+        torch.autograd.graph.increment_version(args[0])
+    lists = [[*map(is_sharded, given)] for given in args if _is_of_tensors(given)]
+    # A whole tensor may stand beside a sharded one, but not meet it.
+    is_mixed = lists and not all(lists[0]) and lists.count(lists[0]) == len(lists)
     del handlers[operation]
     try:
-        return operation(*args, **kwargs)
+        with implicit_replication() if is_mixed else nullcontext():
+            return operation(*args, **kwargs)
     finally:
-        handlers[operation] = _write_to_list
+        handlers[operation] = _on_lists
+
+
+def _is_of_tensors(given: object) -> bool:
+    return isinstance(given, list) and any(isinstance(t, Tensor) and t.ndim for t in given)
 
 
 def _assign(tensor: Tensor, value: Tensor) -> None:

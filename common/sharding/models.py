@@ -114,7 +114,7 @@ class ShardedModels:
         def make(name: str, _: Tensor) -> Tensor:
             tensor = live[name]
             made = (
-                torch.empty(tensor.shape, dtype=tensor.dtype)
+                torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                 if is_sharded(tensor)
                 else tensor.clone()
             )

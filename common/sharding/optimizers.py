@@ -53,8 +53,10 @@ def require_elementwise(name: str, optimizer: Any) -> None:
 def _trained(optimizer: Any, rows: slice) -> Tensor:
     """How far a twin of the optimiser moves these rows."""
     source, twin = torch.Generator().manual_seed(0), object.__new__(type(optimizer))
-    sizes = torch.logspace(-1, 1, _SIDE, dtype=torch.float64)[:, None]
-    start, drift = (sizes * torch.randn(_SIDE, _SIDE, generator=source) for _ in range(2))
+    sizes = torch.logspace(-1, 1, _SIDE, dtype=torch.float64, device="cpu")[:, None]
+    start, drift = (
+        sizes * torch.randn(_SIDE, _SIDE, generator=source, device="cpu") for _ in range(2)
+    )
     weight, first = torch.nn.Parameter(start[rows].clone()), optimizer.param_groups[0]
     group = copy.deepcopy({key: value for key, value in first.items() if key != "params"})
     group |= {"params": [weight], "lr": 0.1} | dict.fromkeys(
@@ -64,6 +66,8 @@ def _trained(optimizer: Any, rows: slice) -> Tensor:
     vars(twin).update(own, state=defaultdict(dict), param_groups=[group])
     getattr(twin, "train", bool)()
     for _ in range(_STEPS):
-        weight.grad = (drift.flip(0) + torch.randn(_SIDE, _SIDE, generator=source))[rows].clone()
+        weight.grad = (drift.flip(0) + torch.randn(_SIDE, _SIDE, generator=source, device="cpu"))[
+            rows
+        ].clone()
         twin.step()
     return weight.detach() - start[rows]

@@ -142,7 +142,7 @@ class ShardedPhase(Phase):
         for of_block in self._sums.values():
             of_block.end_turn(weights)
         if any(of_block.is_spoilt for of_block in self._sums.values()):
-            self.effects.add_rows(CHANGED, torch.tensor(True))
+            self.effects.add_rows(CHANGED, torch.tensor(True, device="cpu"))
         rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
         pooled = self.peers.pool_within.pool(rows, leaves, set(whole), self.name)
         self._turns.append(pooled)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common.distributed.bootstrap import backend_for
-from common.distributed.groups import COLLECTIVE_TIMEOUT, Subgroup, peers_of
+from common.distributed.groups import COLLECTIVE_TIMEOUT, Subgroup, peers_of, warm_up
 from common.distributed.world import World
 
 
@@ -24,7 +24,10 @@ def divide(world: World, group_size: int) -> dist.ProcessGroup:
     def form(kind: str, backend: str) -> Any:
         everyones = {peers_of(r, world.size, group_size)[kind] for r in range(world.size)}
         lists = sorted(map(list, everyones))
-        return dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, backend)[0]
+        group = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, backend)[0]
+        if backend == "nccl":
+            warm_up(group, world.device, exchanges=True)
+        return group
 
     for kind, peers in peers_of(world.rank, world.size, group_size).items():
         if len(peers) > 1:
@@ -55,6 +58,10 @@ class Subworld(World):
         with self._collective(sendable) as group:
             group.alltoall_base(received, sendable, list(incoming), list(outgoing)).wait()
         return received.to(sent.device)
+
+    @property
+    def is_severed(self) -> bool:
+        return self.whole.is_severed
 
     def require_intact(self) -> None:
         self.whole.require_intact()

@@ -46,7 +46,7 @@ class Copies:
         pairs = zip(self._join(), self._joined, strict=True)
         found = [(now != then).any() for now, then in pairs]
         has_moved = [tensor.data_ptr() for tensor in self._tensors] != self._addresses
-        return [torch.tensor(True)] if has_moved else found
+        return [torch.tensor(True, device="cpu")] if has_moved else found
 
     def changed(self) -> list[Slot]:
         if not any(self.differences()):

@@ -19,6 +19,11 @@ def configure_kernels(settings: RunSettings, world: World) -> None:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if world.device.type == "cuda":
+        if settings.deterministic and world.uses_nccl:
+            # The fixed tree needs NCCL's buffers for every peer, while there is room for them.
+            world.exchange(
+                torch.zeros(world.size, 1, 1 << 14, device=world.device), [1] * world.size
+            )
         cuda = settings.cuda
         torch.backends.cudnn.benchmark = cuda.autotune and not settings.deterministic
         # The default is torch's own, and leaves alone what a trainer has chosen for itself.

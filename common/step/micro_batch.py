@@ -58,7 +58,7 @@ class MicroBatch:
             raise Failure(f"A micro-batch's weight is {weight}.", "Give a count, or 0 or more.")
         total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
         if weight != 1:
-            add(WEIGHT, torch.tensor([weight], dtype=torch.float64))
+            add(WEIGHT, torch.tensor([weight], dtype=torch.float64, device="cpu"))
         for name, value in (*self._losses.items(), *total, *self._logged):
             if weight == 1:
                 add(LOGGED + name, value)

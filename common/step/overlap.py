@@ -121,7 +121,7 @@ class Overlap:
         for bucket in (bucket for bucket, names in enumerate(awaited) if names):
             self._send(bucket, micro)
         found = [change() for change in changes]
-        rows = [torch.tensor(any(change is True for change in found))]
+        rows = [torch.tensor(any(change is True for change in found), device="cpu")]
         for changed in (*rows, *(change for change in found if isinstance(change, Tensor))):
             self.effects.add_rows(CHANGED, changed)
 
@@ -142,7 +142,7 @@ class Overlap:
         if len(forecast.buckets) > 1:
             forecast.hits += 1
             if forecast.hits == forecast.hits_needed:
-                order = torch.tensor(self._ready or range(len(forecast.buckets)))
+                order = torch.tensor(self._ready or range(len(forecast.buckets)), device="cpu")
                 forecast.order = self.world.broadcast_(order).tolist()
         return True
 

@@ -85,7 +85,7 @@ class ReportPool:
 
     def _gather_contents(self, own: Contents) -> list[Contents]:
         digest = hashlib.blake2b(repr(own).encode(), digest_size=7).digest()
-        digests = self.world.gather(torch.tensor([int.from_bytes(digest, "little")]))
+        digests = self.world.gather(torch.tensor([int.from_bytes(digest, "little")], device="cpu"))
         keys = digests.flatten().tolist()
         # Every rank has seen the same digests, so all of them take the same branch.
         if any(key not in self._known for key in keys):

@@ -27,7 +27,7 @@ def reseed(device: torch.device, *position: int | str) -> None:
 
 def numpy_generator() -> np.random.Generator:
     """One that follows from torch's default generator, and so from the position in the run."""
-    return np.random.default_rng(int(torch.randint(2**62, ())))
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """Collectives that run beside the computation, in an order that all ranks keep."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 
 from common.distributed.activity import keep_waits_apart, waiting_for_peers
+from common.threads import in_a_thread
 
 Transfer = Callable[[], object]
 
@@ -22,11 +23,10 @@ class Sender:
 
     def __init__(self, order: Sequence[int], device: torch.device) -> None:
         self._offers: dict[int, Future[Transfer]] = {n: Future() for n in order}
-        self._done: Future[None] = Future()
         self._device = device
         self._is_given_up = False
         self._stream = _side_stream(device) if device.type == "cuda" else None
-        threading.Thread(target=self._run, name="summing", daemon=True).start()
+        self._done = in_a_thread("summing", self._run)
 
     def offer(self, bucket: int, transfer: Transfer) -> None:
         filled = self._stream and torch.cuda.current_stream(self._device).record_event()
@@ -39,10 +39,8 @@ class Sender:
         self._offers[bucket].set_result(run)
 
     def finish(self) -> None:
-        with waiting_for_peers():
+        with self._rejoining():
             self._done.result()
-        if self._stream:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
         # Only now may the memory that the transfers read be used again.
         self._offers.clear()
 
@@ -51,23 +49,29 @@ class Sender:
         self._is_given_up = True
         for offer in self._offers.values():
             offer.cancel()
-        with waiting_for_peers():
+        with self._rejoining():
             wait([self._done], _LEAVING_SECONDS)
+
+    @contextmanager
+    def _rejoining(self) -> Iterator[None]:
+        """Also after a failure, or what is still queued would write into memory in new use."""
+        try:
+            with waiting_for_peers():
+                yield
+        finally:
+            if self._stream:
+                torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     def _run(self) -> None:
         keep_waits_apart()
-        try:
-            if self._stream:
-                torch.cuda.set_device(self._device)
-                torch.cuda.set_stream(self._stream)
-            for offer in self._offers.values():
-                transfer = offer.result()
-                # By then the ranks may have regrouped.
-                if not self._is_given_up:
-                    transfer()
-            self._done.set_result(None)
-        except BaseException as error:
-            self._done.set_exception(error)
+        if self._stream:
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(self._stream)
+        for offer in self._offers.values():
+            transfer = offer.result()
+            # By then the ranks may have regrouped.
+            if not self._is_given_up:
+                transfer()
 
 
 @cache

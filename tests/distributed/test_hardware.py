@@ -5,7 +5,6 @@ import os
 import pytest
 import torch
 
-from benchmarks.pretend_gpu import pretend_gpu
 from common.distributed import bootstrap, network
 from common.distributed.cpus import Cpus, shortage
 from common.distributed.world import Member
@@ -29,7 +28,9 @@ def test_a_card_that_cannot_run_a_kernel_is_refused(said, capability, advice, tr
     def fail(*_, **__):
         raise RuntimeError(said)
 
-    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: 1)
+        patch.setattr(torch.cuda, "set_device", lambda _: None)
         patch.setattr(torch, "ones", fail)
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         assert advice in train(status=2)

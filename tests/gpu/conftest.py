@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests import simulated_cuda
+
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="Try these tests out on the CPU.")
@@ -32,5 +34,5 @@ def cards(device):
 
 @pytest.fixture
 def processes(processes):
-    processes.afresh = True  # CUDA does not survive a fork.
+    processes.afresh = not simulated_cuda.is_on()  # A real driver may not survive a fork.
     return processes

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests import simulated_cuda
 from tests.support.commands import anyrank
 from tests.support.processes import REPOSITORY
 from tests.support.runs import assert_identical, lines_of, losses_of, tensors_of
@@ -81,6 +82,7 @@ def test_the_host_waits_once_a_phase(name, phases, smoke, cards, monkeypatch):
     assert len(waits) == phases, waits
 
 
+@pytest.mark.skipif(simulated_cuda.is_on(), reason="the profiler needs a real card")
 def test_a_trace_shows_kernels(smoke, cards, run_dir):
     smoke("biggan", "--steps", 2, "--set", "profile.steps=2")
     (trace,) = (run_dir / "profiles").iterdir()

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests import simulated_cuda
 from tests.support.processes import PYTHON
 from tests.support.runs import saved_steps
 from tests.support.sharding import Launcher, assert_same, flow_matching_through_it_all
@@ -34,6 +35,7 @@ def test_a_faulty_card_is_named(launch, run_dir):
     assert saved_steps(run_dir)[-1] == 4
 
 
+@pytest.mark.skipif(simulated_cuda.is_on(), reason="a simulated card has no workspaces or cache")
 def test_a_rank_needs_under_two_fifths_of_the_memory(processes, cards):
     if cards < 4:
         pytest.skip("this needs four GPUs")

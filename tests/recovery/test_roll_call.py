@@ -80,6 +80,17 @@ def test_all_learn_one_decision_whatever_the_first_rank_does(first, monkeypatch)
         one.close()
 
 
+def test_a_rank_that_never_comes_is_left_out():
+    listeners, addresses = zip(*(listen(Placement()) for _ in range(2)), strict=True)
+    start = Decision(ranks=[0, 1])
+    notes = [note(start, position=3), note(start).model_copy(update={"answer": None})]
+    servers = [PeerServer(listeners[n], addresses, "t", lambda _, n=n: notes[n]) for n in (0, 1)]
+    decision = RollCall(servers[0], 0, HOSTS, start, lambda: 1).hold(patience=0.2)
+    assert (decision.ranks, decision.silent, decision.ends) == ([0], [1], False)
+    for server in servers:
+        server.close()
+
+
 @pytest.mark.parametrize(
     ("error", "transient"),
     [

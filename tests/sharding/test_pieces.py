@@ -11,8 +11,8 @@ from torch import nn
 from common.distributed import activity
 from common.distributed.environment import Placement
 from common.distributed.world import World
-from common.engine.failure import with_advice
 from common.errors import Refusal
+from common.monitoring.advice import with_advice
 from common.settings.run import RunSettings
 from common.sharding.disk import OnDisk
 from common.sharding.optimizers import require_elementwise
@@ -103,5 +103,5 @@ def test_one_process_leaves_the_model_alone_but_refuses_what_several_would():
 )
 def test_sharding_is_advised_when_the_state_does_not_fit(doing, advice, monkeypatch):
     monkeypatch.setattr(activity, "current", activity.Activity(label=doing))
-    failure = with_advice(MemoryError(), "Rank 0", World(), RunSettings(), None)
+    failure = with_advice(MemoryError(), "Rank 0", World(), RunSettings())
     assert advice in failure.remedy and ("shard" in failure.remedy) == ("shard" in advice)

@@ -26,6 +26,7 @@ from common.settings.schema import Span
 from common.step.effects import report
 from common.training.command import main
 from common.training.trainer import Trainer
+from tests import simulated_cuda
 
 CARD_ERRORS = {
     "ecc": "uncorrectable ECC error encountered",
@@ -101,6 +102,10 @@ class Toy(Trainer):
         return Sequences()
 
     def preview(self, path):
+        if self.settings.fault == "hangs-in-long-work":
+            with long_work("waiting"):
+                simulated_cuda.hang()
+                torch.cuda.synchronize()
         fault, end = self.settings.fault, time.monotonic() + self.settings.fault_seconds
         while fault.startswith("preview") and time.monotonic() < end:
             if fault == "preview-sticks":
@@ -170,6 +175,12 @@ class Toy(Trainer):
             os.kill(os.getpid(), signal.SIGKILL)
         elif settings.fault == "sticks":
             time.sleep(settings.fault_seconds)
+        elif settings.fault == "hangs":
+            simulated_cuda.hang()
+        elif settings.fault == "forks-and-dies":
+            if not os.fork():
+                time.sleep(60)
+            os.kill(os.getpid(), signal.SIGKILL)
         elif settings.fault == "works-long":
             with long_work("evaluating"):
                 time.sleep(settings.fault_seconds)

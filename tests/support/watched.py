@@ -1,7 +1,8 @@
-"""`-m tests.support.watched MODULE ...`: a rank that keeps a ledger, and dies where it is told to.
+"""`-m tests.support.watched MODULE ...`: a rank that keeps a ledger, and fails where it is told to.
 
 SABOTAGE is JSON: for each of torchrun's attempts, a list of [rank, takeovers so far, collectives
-since then]. With LIKE_NCCL, tensor collectives block instead of raising, until they are aborted.
+since then]. FATE says what happens there if not a death, and with ON_CARDS only the collectives
+of NCCL count. ABORT_SECONDS slows its abort. The signal HANG makes the rank's card hang.
 With SMALL_BUCKETS, even a toy's sum overlaps with its backward pass, and only those
 collectives count. SAVE_FAULT is JSON: a rank, the numbers of its tries at writing slices that go
 wrong, and whether it "dies" in them or finds the disk "full".
@@ -22,15 +23,14 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
-from common.distributed import bootstrap
 from common.distributed.world import World
 from common.engine.loop import Loop
 from common.runs.manifest import Manifest
 from common.runs.scores import ScoreHistory
 from common.step import sums
+from tests import simulated_cuda
+
+HANG = signal.SIGVTALRM
 
 
 class Ledger:
@@ -112,11 +112,11 @@ def die_at(places):
         counts_now = (
             "SMALL_BUCKETS" not in os.environ or threading.current_thread().name == "summing"
         )
-        counts[world.takeovers] += (
-            bool(getattr(world, "whole", world).rounds.recover) and counts_now
-        )
-        if [world.takeovers, counts[world.takeovers]] in places:
-            os.kill(os.getpid(), signal.SIGKILL)
+        counts_now &= "ON_CARDS" not in os.environ or tensor.is_cuda
+        if counts_now and getattr(world, "whole", world).rounds.recover:
+            counts[world.takeovers] += 1
+            if [world.takeovers, counts[world.takeovers]] in places:
+                befall(os.environ.get("FATE", "dies"))
         return collective(world, tensor)
 
     World._collective = counted
@@ -138,34 +138,17 @@ def fail_in_a_save(tries, how):
     SliceWriter._write = failing
 
 
-class LikeNccl:
-    aborted = threading.Event()
-
-    def __getattr__(self, name):
-        def call(written, *rest):
-            try:
-                getattr(dist.group.WORLD, name)(written, *rest).wait()
-            except RuntimeError:
-                self.aborted.wait()
-                (written[0] if isinstance(written, list) else written).fill_(7)
-            return torch.futures.collect_all([])
-
-        return call if hasattr(dist.group.WORLD, name) else None
-
-
-def behave_like_nccl():
-    form, group_for = bootstrap._form_groups, World._group_for
-
-    def with_host_group(*arguments):
-        form(*arguments)
-        return dist.new_group(backend="gloo")
-
-    def as_if_on_a_card(world, tensor):
-        on_card = tensor.is_floating_point() and not world.takeovers
-        return LikeNccl() if on_card else group_for(world, tensor)
-
-    bootstrap._form_groups, World._group_for = with_host_group, as_if_on_a_card
-    dist.distributed_c10d._abort_process_group = LikeNccl.aborted.set
+def befall(fate):
+    if fate == "dies":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fate == "freezes":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif fate == "hangs":
+        simulated_cuda.hang()
+    elif fate.startswith("nccl"):
+        sys.modules["tests.simulated_cuda.nccl"].next_error = fate
+    else:
+        simulated_cuda.fail(fate)
 
 
 if __name__ == "__main__":
@@ -177,8 +160,10 @@ if __name__ == "__main__":
         die_at([place for rank, *place in deaths if rank == own_rank])
     if (fault := json.loads(os.environ.get("SAVE_FAULT", "[-1]")))[0] == own_rank:
         fail_in_a_save(*fault[1:])
-    if "LIKE_NCCL" in os.environ:
-        behave_like_nccl()
+    if simulated_cuda.is_on():
+        signal.signal(HANG, lambda *_: simulated_cuda.hang())
+        slowness = float(os.environ.get("ABORT_SECONDS", 0))
+        sys.modules["tests.simulated_cuda.nccl"].abort_seconds = slowness
     if "SMALL_BUCKETS" in os.environ:
         sums._SMALLEST_PIECE = 12
     del sys.argv[0]

@@ -189,7 +189,7 @@ class NodeMirror(Mirror):
         """An error waits until all ranks are through, so that they stay in step."""
         error = None
         for start in range(0, max(size, 1), _PIECE_BYTES):
-            piece = torch.zeros(min(_PIECE_BYTES, size - start), dtype=torch.uint8)
+            piece = torch.zeros(min(_PIECE_BYTES, size - start), dtype=torch.uint8, device="cpu")
             if self.world.rank == source:
                 with (self.folder.path / name).open("rb") as file:
                     file.seek(start)

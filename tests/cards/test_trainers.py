@@ -1,4 +1,4 @@
-"""The CUDA path as far as it can be followed without a GPU. tests/gpu has the real thing."""
+"""The bundled trainers on simulated cards. tests/gpu has what real ones can run too."""
 
 import collections
 import dataclasses
@@ -8,7 +8,6 @@ import pkgutil
 import pytest
 import torch
 
-from benchmarks.pretend_gpu import pretend_gpu
 from common.checks import witness
 from common.data.dataset import Dataset
 from common.data.loader import Loader
@@ -19,9 +18,12 @@ from common.engine.scoring import Scoring
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.step.phase import Phase
+from tests import simulated_cuda
 from tests.support.commands import anyrank
 from tests.support.runs import losses_of
 from trainers import TRAINERS
+
+pytestmark = pytest.mark.cards
 
 SMOKE = ["--preset", "smoke", "--micro-batch", 4]
 
@@ -30,40 +32,31 @@ def trainer_called(name):
     return pkgutil.resolve_name(TRAINERS[name])
 
 
-def test_the_stand_in_refuses_what_cuda_refuses():
-    with pretend_gpu() as gpu:
-        x = torch.ones(2, device="cuda:1")
-        for other in (torch.ones(2), torch.ones(2, device="cuda:0")):
-            with pytest.raises(RuntimeError, match="has tensors on"):
-                x + other
-        with pytest.raises(TypeError):
-            x.numpy()
-        assert (x * torch.tensor(2.0)).device == torch.device("cuda:1")
-        assert not gpu.waits
-        x[x > 0], x.sum().item(), x.cpu(), torch.ones(2).to("cuda:1")
-        assert len(gpu.waits) == 4
+@pytest.fixture(autouse=True)
+def first_card_afterwards():
+    with torch.cuda.device(0):
+        yield
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
     name, train, run_dir, tmp_path, monkeypatch
 ):
     trainer, steps = trainer_called(name), [{"phases": 0, "waits": 0}]
-    train(*SMOKE, "--steps", 1, "--deterministic", trainer=trainer)
+    train(*SMOKE, "--steps", 1, "--deterministic", "--device", "cpu", trainer=trainer)
     finish_step, run_phase = Loop.finish_step, Phase.compute
 
     def counted_step(loop):
-        steps[-1]["waits"] += len(gpu.waits)
+        steps[-1]["waits"] += simulated_cuda.waits()
         finish_step(loop)
-        steps.append({"phases": 0, "waits": -len(gpu.waits)})
+        steps.append({"phases": 0, "waits": -simulated_cuda.waits()})
 
     def uncounted(method):
         """For what comes only with a save: scores, and the next step's witness."""
 
         def call(*arguments, **keywords):
-            before, result = len(gpu.waits), method(*arguments, **keywords)
-            del gpu.waits[before:]
+            before, result = simulated_cuda.waits(), method(*arguments, **keywords)
+            steps[-1]["waits"] -= simulated_cuda.waits() - before
             return result
 
         return call
@@ -72,7 +65,7 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
         steps[-1]["phases"] += 1
         return run_phase(*arguments)
 
-    with monkeypatch.context() as patch, pretend_gpu() as gpu:
+    with monkeypatch.context() as patch:
         patch.setattr(Loop, "finish_step", counted_step)
         patch.setattr(Phase, "compute", counted_phase)
         patch.setattr(Scoring, "evaluate", uncounted(Scoring.evaluate))
@@ -80,15 +73,16 @@ def test_a_run_moves_to_its_own_card_and_waits_once_a_phase(
             patch.setattr(witness._Look, name, uncounted(getattr(witness._Look, name)))
         for variable, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1"}.items():
             patch.setenv(variable, value)
+        torch.cuda.reset_peak_memory_stats(0)
+        held = torch.cuda.max_memory_allocated(0)
         assert "cuda:1" in train("--steps", 5, trainer=trainer)
-    assert gpu.used == {1}
+    assert torch.cuda.max_memory_allocated(0) == held
     # An attempt's first step may also read what it keeps on the host from then on.
     assert [step["waits"] for step in steps[1:-1]] == [step["phases"] for step in steps[1:-1]]
-    train("--steps", 6, trainer=trainer)
+    train("--steps", 6, "--device", "cpu", trainer=trainer)
     assert len(losses_of(run_dir)) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["biggan", "icgan", "stylegan2", "stylenerf", "audio2motion"])
 def test_a_run_starts_on_a_card_and_is_used_there(name, train, run_dir, tmp_path):
     if name == "audio2motion":
@@ -97,11 +91,10 @@ def test_a_run_starts_on_a_card_and_is_used_there(name, train, run_dir, tmp_path
         words = ["sample", run_dir, "--count", 2, "--out", tmp_path / "out", "--frames", 2]
         words += ["--interpolation", tmp_path / "blend.png"]
         words += ["--depth", "--normals", "--orbit", tmp_path / "o.png"] * (name == "stylenerf")
-    with pretend_gpu() as gpu:
-        train(*SMOKE, "--steps", 1, trainer=trainer_called(name))
-        gpu.used.clear()
-        anyrank(*words, "--device", "cuda")
-    assert gpu.used == {0}
+    train(*SMOKE, "--steps", 1, trainer=trainer_called(name))
+    before = simulated_cuda.launches()
+    anyrank(*words, "--device", "cuda")
+    assert simulated_cuda.launches() > before
 
 
 @pytest.mark.parametrize(
@@ -114,19 +107,20 @@ def test_a_run_starts_on_a_card_and_is_used_there(name, train, run_dir, tmp_path
     ],
 )
 def test_the_cuda_settings_reach_torch(flags, expected, train):
-    with pretend_gpu():
+    with torch.backends.cudnn.flags(enabled=True):
         train(*SMOKE, "--steps", 1, *flags, trainer=trainer_called("audio2motion.vq"))
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
         assert (cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32) == expected
+    matmul.allow_tf32 = False
 
 
 def test_ranks_share_a_card_only_by_the_setting(train, monkeypatch):
     second = {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "a", "MASTER_PORT": 1}
     for variable, value in second.items():
         monkeypatch.setenv(variable, str(value))
-    with pretend_gpu(cards=1):
-        assert "would share 1 GPU" in train("--dry-run", status=2)
-        plan = json.loads(train("--dry-run", "--set", "cuda.share=true"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert "would share 1 GPU" in train("--dry-run", status=2)
+    plan = json.loads(train("--dry-run", "--set", "cuda.share=true"))
     assert (plan["device"], plan["backend"]) == ("cuda:0", "gloo")
     sharing = Member(device="cuda:0", gpu_uuid="a", shares_gpu=True)
     refuse_together([sharing, sharing])
@@ -147,7 +141,7 @@ def test_every_kind_of_batch_reaches_the_card():
         def read(self, indices, rng):
             return collections.UserDict(pair=[Pair(torch.ones(2), "a")])
 
-    with pretend_gpu():
+    with torch.cuda.device(1):
         world = World(device=torch.device("cuda:1"))
         loader = Loader(Mixed(), world, RunSettings(batch=16), 1, 0)
         (pair,) = loader.next_step()[0][0]["pair"]
