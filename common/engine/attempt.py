@@ -118,7 +118,7 @@ class Attempt:
             introduce(session, name, features.strategy.describe())
         loop = self.loop = Loop(session, self.writer, self.console, features)
         loop.checkpointer.require_equal()
-        if self.world.is_main:
+        if self.placement.local_rank == 0:
             folder = address_of(name) or os.path.abspath(name)
             Outcome(state="running", step=session.first_step, run_dir=folder).publish()
         self.failure_handler.loop = loop
