@@ -11,6 +11,8 @@ import psutil
 from pydantic import BaseModel
 
 RELAUNCH_VARIABLE = "ANYRANK_RELAUNCH_COUNT"
+# Set by a scheduler that replaces torchrun's agents, such as Kubernetes, to the id of its job.
+JOB_VARIABLE = "ANYRANK_JOB_ID"
 
 
 @cache
@@ -65,6 +67,7 @@ class JobId(BaseModel, frozen=True):
     # How often the job has started its ranks again inside this allocation.
     slurm_relaunches: int = 0
     agents: tuple[ProcessId, ...] = ()
+    name: str | None = None
 
     @classmethod
     def of_this_process(cls) -> "JobId":
@@ -74,6 +77,7 @@ class JobId(BaseModel, frozen=True):
             slurm_restarts=int(env.get("SLURM_RESTART_COUNT") or 0),
             slurm_relaunches=int(env.get(RELAUNCH_VARIABLE) or 0),
             agents=(ProcessId.of(os.getppid()),) if "TORCHELASTIC_RUN_ID" in env else (),
+            name=env.get(JOB_VARIABLE) or None,
         )
 
     @classmethod
@@ -90,5 +94,7 @@ class JobId(BaseModel, frozen=True):
             and (self.slurm_restarts, self.slurm_relaunches)
             > (earlier.slurm_restarts, earlier.slurm_relaunches)
         )
+        is_same_job = self.name is not None and self.name == earlier.name
+        replaced = is_same_job and not any(agent.is_alive() for agent in earlier.agents)
         # An agent ends its old workers before it starts new ones.
-        return requeued or not set(self.agents).isdisjoint(earlier.agents)
+        return requeued or replaced or not set(self.agents).isdisjoint(earlier.agents)
