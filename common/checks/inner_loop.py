@@ -11,7 +11,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +18,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from common.checks.fixed_state import FixedState, require_undoable
+from common.checks.means import changed_by, difference
 from common.checks.merging import merges_in
-from common.data.generators import generators_in, seeded_too
+from common.checks.own_generators import generators_of
+from common.checks.sending import value_from_rank
+from common.data.generators import seeded_too
 from common.distributed.isolation import forbidding_collectives
-from common.distributed.world import World
 from common.engine.hooks import Hook
 from common.engine.session import Session
 from common.errors import Failure
@@ -42,7 +43,6 @@ _NOTED, _MEAN = MARK + "noted", MARK + "mean "
 MISSED, _WRITTEN = MARK + "missed", MARK + "written"
 # In a phase's first turns, and at spot checks, contents are compared too.
 _CAREFUL_TURNS = 2
-_VARIABLES_DEPTH = 4
 
 
 class Change(NamedTuple):
@@ -71,7 +71,7 @@ class InnerLoop(Hook):
         assert state.attributes
         self.attributes, self.slots = state.attributes, state.attributes.slots
         self.merges = merges_in(state.names.modules)
-        self.generators, self._loose_generators = _generators_of(session, variables)
+        self.generators, self._loose_generators = generators_of(session, variables)
         self._around_the_step = ExitStack()
         # The attributes on trial, each with what undoes it, and the try that they came out of.
         self.on_trial: dict[Address, tuple[Slot, Copies]] = {}
@@ -156,7 +156,7 @@ class InnerLoop(Hook):
                 for s in whole
             }
             with torch.no_grad():
-                for address, (value, is_rebound) in _from_rank(self.world, 0, own).items():
+                for address, (value, is_rebound) in value_from_rank(self.world, 0, own).items():
                     if not self.world.is_main:
                         self.slots.put(address, value, is_rebound)
 
@@ -249,7 +249,7 @@ class _Try(Inspector):
             require_undoable(written, self.copies.covers)
             for slot in written:
                 self.copies.put_back(slot)
-            micro._effects.add_rows(MISSED, torch.tensor(True))
+            micro._effects.add_rows(MISSED, torch.tensor(True, device="cpu"))
         if micro._is_draft:
             return
         if micro.size:
@@ -258,9 +258,9 @@ class _Try(Inspector):
             self._is_past_the_last = True
             self._look_closely(micro)
         if loop.on_trial:
-            micro._effects.add_rows(PROVISIONAL, torch.tensor(True))
+            micro._effects.add_rows(PROVISIONAL, torch.tensor(True, device="cpu"))
         if loop.on_trial or self.notes.changes or self.notes.set_outside:
-            micro._effects.add_rows(_NOTED, torch.tensor(True))
+            micro._effects.add_rows(_NOTED, torch.tensor(True, device="cpu"))
 
     @contextmanager
     def on_whole_batch(self, micro: MicroBatch) -> Iterator[None]:
@@ -296,7 +296,7 @@ class _Try(Inspector):
             value = self._values.get(address, (None, None))[1]
             if not (is_alike and all(own)):
                 source = next(rank for rank, of_rank in enumerate(own) if index in of_rank)
-                value = _from_rank(self.world, source, value)
+                value = value_from_rank(self.world, source, value)
             self._results[address] = value, first.is_rebound
 
     def wants_repeat(self) -> bool:
@@ -323,7 +323,7 @@ class _Try(Inspector):
             address = Address(*json.loads(key.removeprefix(_MEAN)))
             old = self.slots.at(address).value
             change = rows.sum(0) / count if rows.is_floating_point() else rows.amax(0)
-            self._results.setdefault(address, (_changed_by(change, old), False))
+            self._results.setdefault(address, (changed_by(change, old), False))
         for address, (value, is_rebound) in self._results.items():
             self.slots.put(address, value, is_rebound)
         if self._results:
@@ -372,7 +372,7 @@ class _Try(Inspector):
         for slot, digest, is_rebound, value in () if micro._is_draft else news:
             address = slot.address
             is_averaged = self.loop.merges.get(address.owner) == "mean" and not is_of_whole_batch
-            if is_averaged and (change := _difference(value, slot.value)) is not None:
+            if is_averaged and (change := difference(value, slot.value)) is not None:
                 micro._effects.add_rows(_MEAN + json.dumps(address), change[None])
             elif digest != slot.digest:
                 change_of = self.notes.changes.setdefault(address, {})
@@ -395,82 +395,8 @@ class _Try(Inspector):
         return self.loop.compares_contents or bool(self.loop.on_trial)
 
 
-def _generators_of(
-    session: Session, variables: Mapping[str, object]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that each micro-batch seeds by its position, as it does the default ones, and those
-    that each step seeds, since no checkpoint holds them.
-    """
-    state = session.state
-    assert state.attributes
-    held = {str(slot.address): slot.value for slot in state.attributes.slots if slot.has_generator}
-    tracked = {name: part for name, part in state.parts.items() if not hasattr(part, "parameters")}
-    saved = generators_in(tracked, _VARIABLES_DEPTH)
-    every = generators_in({**variables, **held, **saved}, _VARIABLES_DEPTH)
-    of_data = generators_in({"data": session.program.data})
-    of_parts = generators_in({**state.parts, **held}, _VARIABLES_DEPTH)
-
-    def without(generators: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
-        known = {id(other) for of in others for other in of.values()}
-        return {path: one for path, one in generators.items() if id(one) not in known}
-
-    # With one micro-batch a step, no rank can draw otherwise than another would have.
-    inner = every if session.settings.micro_batches > 1 else saved
-    return without(inner, of_data), without(every, of_data, of_parts)
-
-
 def _copy_of(value: Any) -> Any:
     return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, value))
-
-
-def _difference(new: Any, old: Any) -> Tensor | None:
-    """None unless a mean of such differences makes sense."""
-    if isinstance(new, float) and isinstance(old, float | int):
-        new, old = torch.tensor(new, dtype=torch.float64), torch.tensor(old, dtype=torch.float64)
-    if not (isinstance(new, Tensor) and isinstance(old, Tensor) and new.shape == old.shape):
-        return None
-    wide = torch.promote_types(old.dtype, torch.float32 if old.is_floating_point() else torch.int64)
-    return torch.where(new == old, 0, new.to(wide) - _finite(old.detach()).to(wide))
-
-
-def _changed_by(change: Tensor, old: Any) -> Any:
-    if not isinstance(old, Tensor):
-        return _changed_by(change, torch.tensor(old, dtype=torch.float64)).item()
-    change = change.to(old)
-    return torch.where(change == 0, old, _finite(old) + change)
-
-
-def _finite(old: Tensor) -> Tensor:
-    """A running minimum begins at infinity, from which no difference can be taken."""
-    return old.nan_to_num(0, 0, 0) if old.is_floating_point() else old
-
-
-def _from_rank(world: World, source: int, value: Any) -> Any:
-    """Tensors travel by themselves, on their devices."""
-    tensors: list[Tensor] = []
-
-    def describe(tensor: Tensor) -> _Shape:
-        tensors.append(tensor)
-        return _Shape(tensor.shape, tensor.dtype, tensor.device.type == "cpu")
-
-    def receive(like: _Shape) -> Tensor:
-        device = "cpu" if like.is_on_host else world.device
-        if world.rank == source:
-            tensor = tensors.pop(0).contiguous()
-        else:
-            tensor = torch.empty(like.shape, dtype=like.dtype, device=device)
-        world.broadcast_(tensor.view(-1).view(torch.uint8), source)
-        return tensor
-
-    shapes = world.from_rank(source, tree_map_only(Tensor, describe, value))
-    return tree_map_only(_Shape, receive, shapes)
-
-
-@dataclass(frozen=True)
-class _Shape:
-    shape: torch.Size
-    dtype: torch.dtype
-    is_on_host: bool
 
 
 def _names(addresses: Iterable[Address]) -> str:
