@@ -82,7 +82,7 @@ def reading_digests(
     with ExitStack() as stack:
         # As in training, a file that an item opens must not be open before the fork.
         reader: Any = data
-        if data.uses_default_generators and workers:
+        if data.uses_default_generators and data.workers_for(workers):
             stack.callback((reader := ReadingProcesses(data, 1)).close)
         yield digest_at
 

@@ -14,7 +14,7 @@ from common.state.digests import digest_of
 from common.state.generators import is_generator
 from common.walking import MOST_ITEMS, MOST_OBJECTS, held_by, reachable
 
-_DEPTH, _MOST_BYTES = 7, 4 << 20
+_DEPTH, _MOST_BYTES, _SAMPLES = 7, 4 << 20, 8
 
 
 class Look:
@@ -34,9 +34,13 @@ class Look:
 
 
 class Glance:
-    """The attributes of a dataset and of those that it wraps, which are cheap to compare."""
+    """The attributes of a dataset and of those that it wraps, which are cheap to compare.
 
-    def __init__(self, dataset: object) -> None:
+    `samples` adds a few items of each list and array, by which a shuffle in place shows.
+    """
+
+    def __init__(self, dataset: object, samples: bool = False) -> None:
+        self._samples = samples
         inner = (held for _, held in reachable({"": dataset}, 3) if issubclass(type(held), Dataset))
         self._holders = [vars(held) for held in (dataset, *inner) if type(held).__dictoffset__]
         self._values = self._now()
@@ -49,7 +53,16 @@ class Glance:
         )
 
     def _now(self) -> list[Any]:
-        return [*chain.from_iterable(map(dict.values, self._holders))]
+        values = [*chain.from_iterable(map(dict.values, self._holders))]
+        return [*values, *chain.from_iterable(map(_some_of, values))] if self._samples else values
+
+
+def _some_of(held: Any) -> list[Any]:
+    if type(held) is list:
+        return held[:: len(held) // _SAMPLES + 1]
+    if type(held) is np.ndarray:
+        return [hash(held.flat[:: held.size // _SAMPLES + 1].tobytes())]
+    return [held._version] if type(held) is Tensor and not held.is_inference() else []
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from common.data.dataset import Dataset
 from common.data.listed import Listed
 from common.data.order import ByLength, InOrder, SampleOrder, Weighted
+from common.data.samplers import make_whole
 from common.data.shards.dataset import Shards
 from common.data.streams.dataset import Stream
 from common.data.torch_data import TorchData
@@ -28,10 +29,14 @@ from common.torch_internals import as_the_only_worker
 _PLAIN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
 # transformers' samplers, which need not be imported to be known.
 _BY_LENGTH = ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
+# The attribute of a DistributedSampler that notes that it has told the length of a share.
+_TOLD = "_anyrank_told_share_of"
 
 
 def training_data(data: object, settings: RunSettings, world: World | None = None) -> Dataset:
     dataset = dataset_of(data, settings, world)
+    if isinstance(dataset, LoaderData):
+        dataset.make_samplers_whole()
     size = batch_size_of(data) if isinstance(data, DataLoader) else None
     if size and not (size % settings.micro_batch == settings.batch % size == 0):
         order = dataset.sample_order
@@ -77,6 +82,14 @@ def allow_distributed_samplers() -> None:
         get_world_size=lambda: dist.get_world_size() if dist.is_initialized() else 1,
         get_rank=lambda: dist.get_rank() if dist.is_initialized() else 0,
     )
+    torch_data.DistributedSampler.__len__ = _noted_length  # type: ignore[method-assign]
+
+
+def _noted_length(self: Any) -> int:
+    """The share stays, since the script may be going to iterate over this sampler by itself."""
+    if self.num_replicas > 1:
+        vars(self)[_TOLD] = self.num_replicas
+    return self.num_samples
 
 
 def batch_size_of(loader: DataLoader[Any]) -> int | None:
@@ -107,6 +120,25 @@ class LoaderData(TorchData):
         first, per_step = order.first, order.settings.batch // order.unit
         sizes = f"{len(first):,} batches of up to {np.diff(first.bounds).max():,} items"
         return {"Sampler": f"{order.name}: {sizes} in the first epoch; {per_step} of them a step"}
+
+    def make_samplers_whole(self) -> None:
+        """So that len(loader) does not depend on the number of processes."""
+        if isinstance(order := self.sample_order, Listed):
+            counts = [(sampler, len(sampler.dataset)) for sampler in order.epochs.distributed]
+        else:
+            counts = [(getattr(self.loader.batch_sampler, "sampler", None), len(self))]
+        for sampler, count in counts:
+            if not isinstance(sampler, torch_data.DistributedSampler):
+                continue
+            if shares := vars(sampler).get(_TOLD):
+                raise Refusal(
+                    f"The script has taken the length of a {type(sampler).__name__} or its "
+                    f"DataLoader, which was that of one share of {shares}. What follows from it, "
+                    "such as a schedule, would depend on the number of processes.",
+                    "anyrank shares the samples out. Make the sampler with num_replicas=1 and "
+                    "rank=0, or give the DataLoader shuffle=True instead.",
+                )
+            make_whole(sampler, count)
 
     def follow_changes(self) -> None:
         super().follow_changes()

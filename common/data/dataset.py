@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from common.data.host import on_the_host
 from common.data.order import InOrder, SampleOrder
 from common.state.progress import StreamPlace
 
@@ -31,11 +32,16 @@ class Dataset(ABC):
 
     def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
         """What `read` gives, as a `Short` if some of the items are not in it."""
-        return self.read(indices, rng)
+        with on_the_host():
+            return self.read(indices, rng)
 
     def sample_names(self, indices: np.ndarray, rng: np.random.Generator) -> list[str]:
         """What `anyrank replay` calls the samples that `read` gives for these arguments."""
         return [f"item {index}" for index in indices]
+
+    def workers_for(self, asked: int) -> int:
+        """Before training. 0 if only the training process can read it."""
+        return asked
 
     def order_for(self, lanes: int, own: int) -> SampleOrder:
         """Before training on `lanes` micro-batches a batch, of which this rank reads `own`."""

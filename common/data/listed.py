@@ -23,6 +23,8 @@ class Listed(SampleOrder):
     An epoch is filled up to whole steps, and is listed only when its first step needs the data.
     """
 
+    minds_reordering = False
+
     def __init__(self, batch_sampler: Any, count: int, settings: RunSettings) -> None:
         self.epochs, self.settings = Epochs(batch_sampler, count, settings.seed), settings
         self.name = self.epochs.name

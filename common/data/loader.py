@@ -4,24 +4,28 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from common.data.agreement import digest_of_batch
 from common.data.changes import Glance, Look
 from common.data.dataset import Dataset
 from common.data.order import AsBegun
 from common.data.processes import ReadingProcesses
+from common.data.reordering import Digests, Reordering
 from common.distributed.activity import doing
 from common.distributed.world import World
 from common.errors import Failure
 from common.settings.run import RunSettings, is_among
 from common.state.progress import EarlierBatch, Progress, StreamPlace
 from common.step.batches import Short, map_tensors, to_device
+from common.step.schedule import Schedule
 from common.step.seeds import seed_for
 from common.text import some_of
 
@@ -32,6 +36,14 @@ _STEPS_AHEAD = 2
 class _MicroBatches:
     def __init__(self, data: Dataset) -> None:
         self.read = data.read_micro_batch
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if tensor.is_cuda:
+        return tensor
+    # Pinning keeps the strides, and cannot write to those that expand() makes.
+    is_expanded = tensor.layout == torch.strided and 0 in tensor.stride()
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
 
 
 class Loader:
@@ -63,7 +75,7 @@ class Loader:
         self.share = world.micro_batches(settings.micro_batches)
         self.stream_place: StreamPlace | None = None
         self.seconds_waited = 0.0
-        self.workers = settings.data.workers if workers is None else workers
+        self.workers = data.workers_for(settings.data.workers if workers is None else workers)
         self._earlier = earlier
         self._sizes = len(data), data.sample_order.epoch_size(len(data))
         # The position of an epoch's first step, beyond which nothing is read until that begins.
@@ -71,6 +83,9 @@ class Loader:
         self._is_renewed = True
         self._choose_order()
         self._start_readers()
+        self._reordering, self._items_before = self._reordering_to_watch(), self._digests()
+        if self._reordering and not self._processes:
+            self._items_before = self._reordering.kept(self._items_before)
 
     def next_step(self) -> list[dict[int, Any]]:
         """For each global batch of the step, this rank's micro-batches by index, on its device.
@@ -100,7 +115,7 @@ class Loader:
         with torch.autocast("cpu", enabled=False), torch.enable_grad():
             has_new_rows = is_new_epoch and self.order.enter(self._current)
             if has_changed:
-                self._follow_changes()
+                self._follow_changes(is_new_epoch)
             elif not has_new_rows:
                 self._read_ahead()
                 return None
@@ -141,7 +156,7 @@ class Loader:
         )
 
     def close(self) -> None:
-        self._stop_readers()
+        self._readers.close()
         self.data.stop_reading()
 
     def _choose_order(self) -> None:
@@ -160,13 +175,12 @@ class Loader:
         self._processes = ReadingProcesses(_MicroBatches(data), self.workers) if forks else None
         self._pool = ThreadPoolExecutor(self.workers or 1, "loader")
         self._ahead: deque[list[dict[int, Callable[[], Any]]]] = deque()
-
-    def _stop_readers(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._readers = ExitStack()
         if self._processes:
-            self._processes.close()
+            self._readers.callback(self._processes.close)
+        self._readers.callback(self._pool.shutdown, wait=False, cancel_futures=True)
 
-    def _follow_changes(self) -> None:
+    def _follow_changes(self, is_new_epoch: bool) -> None:
         data = self.data
         data.follow_changes()
         if (sizes := (len(data), data.sample_order.epoch_size(len(data)))) != self._sizes:
@@ -179,9 +193,38 @@ class Loader:
                 "Or begin a stage: another anyrank.Run that tracks the same objects.",
             )
         self._choose_order()
-        if self.workers:
-            self._stop_readers()
-            self._start_readers()
+        with ExitStack() as stack:
+            if self.workers:
+                self._items_before = self._digests()
+                stack.push(self._readers.pop_all())
+                self._start_readers()
+            if self._reordering and is_new_epoch:
+                now = self._digests()
+                self._items_before = self._reordering.require_none(self._items_before, now)
+
+    def _reordering_to_watch(self) -> Reordering | None:
+        """Only where two of the run's epochs share a step."""
+        (count, size), (step, position), per_step = self._sizes, self._start, self._per_step
+        may_share = size % per_step or position % per_step
+        if not (self._glance and self.share and may_share and self.order.minds_reordering):
+            return None
+        schedule = Schedule(self.settings.steps, size, per_step)
+        steps_left = schedule.total_steps(Progress(step=step, samples=position)) - step
+        last = position + (steps_left - 1) * per_step
+        return Reordering(count, size, per_step) if last >= size else None
+
+    def _digests(self) -> Digests:
+        """Of single items, all seeded alike. Forked readers give them as they were at the fork."""
+        read = self._processes.read if self._processes else self.data.read_micro_batch
+        each: Any = self._pool.map if self._processes else map
+
+        def of_item(index: int) -> list[str]:
+            with suppress(Exception):  # Training says so, if it needs that item.
+                item = read(np.array([index]), self._generator_at(0))
+                return list(map(digest_of_batch, [item, *tree_leaves(item)]))
+            return []
+
+        return partial(each, of_item)
 
     def _take_step(self) -> list[dict[int, Any]]:
         began = time.perf_counter()
@@ -216,7 +259,7 @@ class Loader:
         if not share or is_among(step, settings.skip_steps):
             return {}
         return {
-            index: partial(self._read, rows, start + index * settings.micro_batch)
+            index: partial(self._read, self._processes, rows, start + index * settings.micro_batch)
             for index, rows in zip(share, self._rows(start, share), strict=False)
         }
 
@@ -231,13 +274,13 @@ class Loader:
     def _submit(self, read: Callable[[], Any]) -> Callable[[], Any]:
         return self._pool.submit(read).result if self.workers else read
 
-    def _read(self, indices: np.ndarray, position: int) -> Any:
+    def _read(self, processes: ReadingProcesses | None, indices: np.ndarray, position: int) -> Any:
         if not len(indices):
             return Short(None, 0)
         rng = self._generator_at(position)
         try:
-            if self._processes:
-                batch = self._processes.read(self.data.for_worker(indices), rng)
+            if processes:
+                batch = processes.read(self.data.for_worker(indices), rng)
             else:
                 batch = self.data.read_micro_batch(indices, rng)
         except Exception as error:
@@ -252,7 +295,7 @@ class Loader:
             return batch
         # A new thread starts on device 0, where pinning would create a context.
         with torch.cuda.device(self.device):
-            return map_tensors(lambda t: t if t.is_cuda else t.pin_memory(), batch)
+            return map_tensors(_pinned, batch)
 
     def _receive(self, pending: Callable[[], Any]) -> Any:
         doing("waiting for data")

@@ -21,6 +21,9 @@ _GROUPED = 64
 class SampleOrder:
     """Shuffled epochs."""
 
+    # Whether samples are lost and repeated if the dataset's items change places between epochs.
+    minds_reordering = True
+
     @property
     def digest(self) -> str | None:
         """Of an order that the user's code makes, which the ranks must agree on."""
@@ -69,6 +72,7 @@ class AsBegun(SampleOrder):
 
     def __init__(self, earlier: SampleOrder, sizes: EarlierBatch, usual: SampleOrder) -> None:
         self.earlier, self.sizes, self.usual = earlier, sizes, usual
+        self.minds_reordering = usual.minds_reordering
 
     def epoch_size(self, count: int) -> int:
         return self.usual.epoch_size(count)
@@ -140,7 +144,7 @@ class Weighted(SampleOrder):
     ) -> None:
         self.weights = _one_each(weights, count, "weights")
         self.draws = draws or count
-        self.replacement = replacement
+        self.replacement, self.minds_reordering = replacement, not replacement
         if np.count_nonzero(self.weights) < (1 if replacement else self.draws):
             raise Refusal("Too few samples have a weight above 0.", "Check the weights.")
         self._ends = self.weights.cumsum() / self.weights.sum()
@@ -192,7 +196,7 @@ class ByLength(SampleOrder):
 
 
 def _one_each(values: Any, count: int, what: str) -> np.ndarray:
-    numbers = torch.as_tensor(values, dtype=torch.float64).cpu().numpy()
+    numbers = torch.as_tensor(values, dtype=torch.float64, device="cpu").numpy()
     if numbers.shape != (count,) or not (np.isfinite(numbers) & (numbers >= 0)).all():
         raise Refusal(
             f"The {what} are not {count:,} finite numbers of 0 or more, one for each sample.",

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from common.data.host import on_the_host
 from common.distributed.signals import STOP_SIGNALS
 from common.errors import ExplainedError, TransientFailure, is_transient
 
@@ -101,7 +102,8 @@ def _leave_after(parent: int) -> None:
 def _read(wanted: Any, rng: np.random.Generator | None) -> bytes:
     """As bytes, since torch would send tensors through /dev/shm, which containers keep small."""
     try:
-        return pickled(_data.read(wanted, rng))
+        with on_the_host():
+            return pickled(_data.read(wanted, rng))
     except ExplainedError:
         raise
     except Exception as error:

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from common.data.changes import Look
 from common.data.generators import generators_in, seeded_too
+from common.data.host import on_the_host
 from common.data.processes import ReadingProcesses
 from common.distributed.activity import long_work
 from common.distributed.isolation import alone
@@ -60,7 +61,7 @@ class Epochs:
         self.name = type(sampler.sampler if type(sampler) is BatchSampler else sampler).__name__
         parts: list[Any] = [held for _, held in reachable({"": sampler}, 3)]
         self._samplers = [p for p in parts if not hasattr(type(p), "__getitem__")]
-        self._distributed = [held for held in parts if _splits_as_torch_does(held)]
+        self.distributed = [held for held in parts if _splits_as_torch_does(held)]
         self._endless = itertools.chain.from_iterable(itertools.repeat(sampler))
         for held in self._samplers:
             if hasattr(type(held), "__iter__") and not _splits_as_torch_does(held):
@@ -75,9 +76,10 @@ class Epochs:
         """`of_endless` is the number of batches that an endless sampler gives for one epoch."""
         seed = seed_for(self.seed, "sampler", epoch)
         with (
+            on_the_host(),
             seeded(torch.device("cpu"), seed),
             seeded_too(generators_in({"sampler": self.sampler}), seed),
-            _as_one_process(self._distributed),
+            _as_one_process(self.distributed),
         ):
             own = itertools.islice(self._endless, of_endless) if of_endless else self.sampler
             listing = Listing(batches or own)
@@ -138,12 +140,16 @@ def _splits_as_torch_does(held: object) -> bool:
     return getattr(type(held), "__iter__", None) is DistributedSampler.__iter__
 
 
+def make_whole(sampler: Any, count: int) -> None:
+    """Turns a DistributedSampler into the one that a single process would have."""
+    vars(sampler).update(num_replicas=1, rank=0, num_samples=count, total_size=count)
+
+
 @contextmanager
 def _as_one_process(samplers: Sequence[Any]) -> Iterator[None]:
     before = [dict(vars(sampler)) for sampler in samplers]
     for sampler in samplers:
-        count = len(sampler.dataset)
-        vars(sampler).update(num_replicas=1, rank=0, num_samples=count, total_size=count)
+        make_whole(sampler, len(sampler.dataset))
     try:
         with alone():
             yield

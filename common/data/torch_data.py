@@ -4,7 +4,8 @@ import os
 import re
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,30 @@ import torch
 import torch.utils.data
 from torch.utils._pytree import tree_leaves
 
+from common.data.agreement import digest_of_batch
+from common.data.changes import Glance
 from common.data.collating import collated
 from common.data.dataset import Dataset
 from common.data.generators import generators_in, seeded_too
+from common.data.host import on_the_host
 from common.data.order import ByLength, InOrder, Weighted
+from common.data.processes import ReadingProcesses
 from common.data.shards.samples import collate_with_pictures
-from common.errors import Refusal
+from common.errors import Failure, Refusal
 from common.step.batches import Short
 from common.step.seeds import seeded
 
 _FILE = re.compile(r".{1,1000}\.[A-Za-z]\w{1,10}")
+# A collate function may also keep a count in the dataset, and should not pay for that each time.
+_MOST_REREADS = 32
 
 
 class ItemData(Dataset):
     """Makes single items with a user's code, which is seeded, and collates them."""
 
     uses_default_generators = True
+    # Whether it is known to need no card.
+    _is_on_host: bool | None = True
 
     def __init__(self, collate: Callable[[list[Any]], Any], **makers: object) -> None:
         self.collate = collate
@@ -54,10 +63,20 @@ class ItemData(Dataset):
         return generators_in(self._makers | {"collate": self.collate})
 
     def _read(self, indices: np.ndarray, seed: int) -> Any:
-        with seeded(torch.device("cpu"), seed), seeded_too(self._generators, seed):
-            items = self._items(indices)
-            # Ours drops no item, though a ragged column's short tensors make it look so.
-            return self.collate(items) if self._collates_itself else collated(items, self.collate)
+        with self._seeded(seed):
+            return self._collated(self._items(indices))
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        may_use_a_card = not self._is_on_host and torch.cuda.is_initialized()
+        device = torch.device("cuda" if may_use_a_card else "cpu")
+        place = nullcontext() if may_use_a_card else on_the_host()
+        with place, seeded(device, seed), seeded_too(self._generators, seed):
+            yield
+
+    def _collated(self, items: Any) -> Any:
+        # Ours drops no item, though a ragged column's short tensors make it look so.
+        return self.collate(items) if self._collates_itself else collated(items, self.collate)
 
     @abstractmethod
     def _items(self, wanted: Any) -> Any:
@@ -90,6 +109,9 @@ class TorchData(ItemData):
         super().__init__(collate, dataset=dataset)
         self.dataset = dataset
         self._facts = facts or {}
+        self._is_on_host = None
+        self._glance: Glance | None = None
+        self._rereads_left, self._fault = _MOST_REREADS, ""
         if (not shuffle) + (weights is not None) + (lengths is not None) > 1:
             raise Refusal("shuffle=False, weights and lengths exclude each other.", "Give one.")
         if weights is not None:
@@ -107,7 +129,52 @@ class TorchData(ItemData):
         return self._makers | {"collate": self.collate}
 
     def follow_changes(self) -> None:
-        self._has_read = False
+        self._has_read, self._glance, self._rereads_left = False, None, _MOST_REREADS
+
+    def workers_for(self, asked: int) -> int:
+        if self._is_on_host is None:
+            self._is_on_host = not (torch.cuda.is_initialized() and self._needs_a_card())
+        return asked if self._is_on_host else 0
+
+    def _needs_a_card(self) -> bool:
+        """A fork cannot use CUDA. It is tried in one, since an item may leave a file open."""
+        rows = self.sample_order.some_rows(len(self), 0, 1)
+        with closing(ReadingProcesses(self, 1)) as reader:
+            try:
+                reader.read(rows, np.random.default_rng(0))
+            except Exception as error:
+                return "cuda" in str(error).lower()
+        return False
+
+    def _read(self, indices: np.ndarray, seed: int) -> Any:
+        """If collating has touched the dataset, the batch must come out the same once more."""
+        if self.collate is torch.utils.data.default_collate or not self._rereads_left:
+            return super()._read(indices, seed)
+        glance = self._glance = self._glance or Glance(self.dataset, samples=True)
+        with self._seeded(seed):
+            items = self._items(indices)
+            glance.has_changed()
+            batch = self._collated(items)
+        if not self._fault and glance.has_changed():
+            differs = digest_of_batch(batch) != digest_of_batch(super()._read(indices, seed))
+            # Items that are random in a way that cannot be seeded prove nothing.
+            if differs and len({self._digest_of_items(indices, seed) for _ in range(2)}) == 1:
+                self._fault = getattr(self.collate, "__name__", type(self.collate).__name__)
+            else:
+                self._rereads_left -= 1
+        # It is raised at each read from then on, since the first may have been only a look.
+        if self._fault:
+            raise Failure(
+                f"The collate function {self._fault} changes the dataset, so that a batch depends "
+                "on what its reader has read before.",
+                "Make that change at the top of an epoch, as by dataset.set_epoch(epoch), and let "
+                "the function only join its items.",
+            )
+        return batch
+
+    def _digest_of_items(self, indices: np.ndarray, seed: int) -> str:
+        with self._seeded(seed):
+            return digest_of_batch(self._items(indices))
 
     def _items(self, wanted: Any) -> Any:
         if read_several := getattr(self.dataset, "__getitems__", None):

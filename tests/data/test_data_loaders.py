@@ -376,7 +376,7 @@ def test_new_weights_act_after_a_resume_with_another_batch(workers, run_dir, end
 
 def test_readers_of_unchanged_data_are_kept(run_dir, monkeypatch):
     closed = []
-    monkeypatch.setattr("common.data.loader.Loader._follow_changes", closed.append)
+    monkeypatch.setattr("common.data.loader.Loader._follow_changes", lambda *a: closed.append(a))
     data = DataLoader(torch_data.TensorDataset(torch.arange(16)), 2, shuffle=True, num_workers=1)
     assert len(train(run_dir, data, defaultdict(list))) == EPOCHS
     assert not closed

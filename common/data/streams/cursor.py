@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from common.data.agreement import digest_of_batch
+from common.data.host import on_the_host
 from common.data.processes import pickled
 from common.errors import Failure
 from common.state.progress import StreamMark, StreamPlace
@@ -42,7 +43,8 @@ class Cursor:
 
     def read(self, call: Any, rng: object) -> Any:
         """How another process calls its methods."""
-        return getattr(self, call[0])(*call[1:])
+        with on_the_host():
+            return getattr(self, call[0])(*call[1:])
 
     def go_to(self, mark: StreamMark, pass_start: StreamMark) -> None:
         """On a copy if possible, since another mark may have to be tried."""
