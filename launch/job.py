@@ -25,10 +25,11 @@ from launch.lookup import split_trainer
 from launch.refusing import refusing
 from launch.scripts import RUNNER
 from launch.slurm import allocation
-from launch.slurm.allocation import requeue_target
+from launch.slurm.allocation import number_in, requeue_target
 from launch.slurm.inherited import misleading
 from launch.slurm.rank_command import srun_command
 from launch.slurm.requeue_watcher import RequeueWatchers
+from launch.slurm.tasks import Tasks
 from launch.sweep import Sweep
 
 MOST_REQUEUES = 100
@@ -47,19 +48,18 @@ def main(words: list[str]) -> None:
     module, flags = split_trainer(words)
     if options := values_of(flags, "--sweep"):
         flags = _own_run_of(Sweep.of(module, without(flags, "--sweep"), options), env)
-    for name in misleading(env, allocation.describe_job(env)):
+    described = allocation.describe_job(env)
+    for name in misleading(env, described):
         del env[name]
-    most_requeues = _number(env, "ANYRANK_MAX_REQUEUES", MOST_REQUEUES)
-    most_restarts = _number(env, "ANYRANK_MAX_RESTARTS", MOST_RESTARTS)
-    fewest = _number(env, "ANYRANK_MIN_NODES", 0)
-    if "SLURM_CPUS_PER_TASK" in env:
-        # srun does not inherit it.
-        env.setdefault("SRUN_CPUS_PER_TASK", env["SLURM_CPUS_PER_TASK"])
+    most_requeues = number_in(env, "ANYRANK_MAX_REQUEUES", MOST_REQUEUES)
+    most_restarts = number_in(env, "ANYRANK_MAX_RESTARTS", MOST_RESTARTS)
+    fewest = number_in(env, "ANYRANK_MIN_NODES", 0)
+    tasks = Tasks.of_job(env, described)
     job, deputies = dict(env), RequeueWatchers()
     atexit.register(deputies.dismiss)
     for restarts in itertools.count(1):
         deputies.keep_posted(job)
-        outcome = _attempt(module, flags, dict(job))
+        outcome = _attempt(module, flags, dict(job), tasks)
         if outcome.state != "failed" and not outcome.faulty:
             break
         faulty = {culprit.host for culprit in outcome.faulty}
@@ -87,7 +87,7 @@ def main(words: list[str]) -> None:
 
 def _own_run_of(sweep: Sweep, env: Mapping[str, str]) -> list[str]:
     runs = sweep.runs()
-    index = _number(env, "SLURM_ARRAY_TASK_ID", len(runs))
+    index = number_in(env, "SLURM_ARRAY_TASK_ID", len(runs))
     if index >= len(runs):
         raise Refusal(
             f"This sweep has {len(runs)} runs, each of which is a task of an array.",
@@ -96,14 +96,15 @@ def _own_run_of(sweep: Sweep, env: Mapping[str, str]) -> list[str]:
     return runs[index]
 
 
-def _attempt(module: str, flags: list[str], env: dict[str, str]) -> Outcome:
+def _attempt(module: str, flags: list[str], env: dict[str, str], tasks: Tasks) -> Outcome:
     first_node = expand_hosts(env["SLURM_JOB_NODELIST"])[0]
     env.setdefault("MASTER_ADDR", network.slurm_node_address(first_node))
     env.setdefault("MASTER_PORT", str(network.free_port()))
     own_file = OUTCOME_VARIABLE not in env
     outcome_file = Path(env.setdefault(OUTCOME_VARIABLE, str(_default_outcome_file(env))))
     outcome_file.unlink(missing_ok=True)
-    srun_status = _run(srun_command(module, flags, env), env, outcome_file)
+    layout, of_the_step = tasks.step_in(env, overlaps=RELAUNCH_VARIABLE in env)
+    srun_status = _run(srun_command(module, flags, env, layout), of_the_step, outcome_file)
     outcome = Outcome.read(outcome_file)
     if srun_status and (outcome is None or outcome.state == "running"):
         outcome = _outcome_on_other_nodes(outcome_file, env) or outcome
@@ -121,13 +122,6 @@ def _default_outcome_file(env: Mapping[str, str]) -> Path:
     # Any rank may report a failure, so the file is best where all nodes see it.
     counts = (env.get(name, "0") for name in ("SLURM_RESTART_COUNT", RELAUNCH_VARIABLE))
     return Path(f".anyrank-{env['SLURM_JOB_ID']}-{'-'.join(counts)}.json").absolute()
-
-
-def _number(env: Mapping[str, str], name: str, default: int) -> int:
-    text = env.get(name, str(default))
-    if not text.isdecimal():
-        raise Refusal(f"{name} is '{text}'.", "Set it to a whole number.")
-    return int(text)
 
 
 def _run(command: list[str], env: Mapping[str, str], outcome_file: Path) -> int:
@@ -192,8 +186,8 @@ def _requeue(env: Mapping[str, str], limit: int) -> None:
     if allocation.describe_job(env).get("JobState") != "RUNNING":
         return
     print(f"Requeueing job {target} ({count + 1} of at most {limit}).", flush=True)
-    if subprocess.run(["scontrol", "requeue", target]).returncode:
-        print(f"Slurm would not requeue this job. {by_hand}")
+    if not allocation.requeue(env):
+        print(f"Slurm would not requeue this job, or did not answer. {by_hand}")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ SweepOption = Annotated[
 # Commas inside brackets or quotes belong to the value.
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)
 _LONGEST_NAME = 200
+_CHECKING_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,19 @@ class Sweep:
 
 def refusal_of(module: str, flags: list[str]) -> str | None:
     command = [sys.executable, "-m", module, *with_flags(flags, "--list-settings")]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_CHECKING_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        # A script may load much before it reads its flags. The run itself still refuses them.
+        late = f"Warning: The flags could not be checked within {_CHECKING_SECONDS} s. Going on."
+        print(late, file=sys.stderr)
+        return None
     return done.stderr.strip() or "Refused." if done.returncode == ExitStatus.REFUSED else None
 
 

@@ -11,13 +11,14 @@ import typer
 from typer import Argument, Option
 
 from common.credentials import without_credentials
-from common.errors import ExitStatus, Refusal, refusing_os_errors
+from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
 from launch.flag_words import values_of, with_flags
 from launch.lookup import DEFAULT_TRAINER, require_unhidden, split_trainer
 from launch.slurm.batch_script import load_profile, render, with_array_of
 from launch.sweep import Sweep, SweepOption, refusal_of
 
 Text = str | None
+_SBATCH_SECONDS = 120
 
 
 def submit(
@@ -74,9 +75,7 @@ def submit(
         raise typer.Exit(ExitStatus.REFUSED)
     if cluster.output:
         _make_log_folder(Path(cluster.output).parent)
-    submitted = subprocess.run(
-        ["sbatch"], input=script, encoding="utf-8", errors="surrogateescape", capture_output=True
-    )
+    submitted = _sbatch(script)
     if submitted.returncode:
         raise Refusal(
             submitted.stderr.strip(), "Correct the resources; --dry-run shows the script."
@@ -85,6 +84,23 @@ def submit(
     *_, folder = ["", *values_of(flags, "--run-dir")]
     command = shlex.join(["anyrank", "status", *[folder] * bool(folder and "%a" not in folder)])
     print(f"{submitted.stdout.strip()}. Follow it with `{without_credentials(command)}`.")
+
+
+def _sbatch(script: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["sbatch"],
+            input=script,
+            encoding="utf-8",
+            errors="surrogateescape",
+            capture_output=True,
+            timeout=_SBATCH_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Failure(
+            f"sbatch did not answer within {_SBATCH_SECONDS} s.",
+            "The job may be queued all the same: look with `squeue --me` before you submit again.",
+        ) from None
 
 
 def _make_log_folder(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """What a running Slurm job can learn about its own allocation."""
 
 import json
+import os
 import re
 import subprocess
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -8,11 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from common.distributed.hostlist import expand_counts, expand_hosts
+from common.errors import Refusal
 
 _ANSWER_SECONDS = 60
 _PROBE_SECONDS = 20
 # With less time left, the warning may have been sent while no rank was there to get it.
 _LAST_MINUTES = re.compile(r"[01]?:\d\d|INVALID")
+# They would make srun ask for the ranks' resources.
+_REQUESTS = ("SLURM_GPUS", "SLURM_TRES", "SLURM_NTASKS", "SLURM_CPUS", "SLURM_MEM", "SRUN_")
+
+
+def number_in(env: Mapping[str, str], name: str, default: int) -> int:
+    text = env.get(name, str(default))
+    if not text.isdecimal():
+        raise Refusal(f"{name} is '{text}'.", "Set it to a whole number.")
+    return int(text)
 
 
 def requeue_target(env: Mapping[str, str]) -> str:
@@ -22,9 +33,27 @@ def requeue_target(env: Mapping[str, str]) -> str:
     return env["SLURM_JOB_ID"]
 
 
+def release() -> str:
+    return _output_of("srun", "--version").strip() or "Slurm, but srun does not answer"
+
+
+def requeue(env: Mapping[str, str]) -> bool:
+    """False also if Slurm does not answer."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["scontrol", "requeue", requeue_target(env)]
+        return subprocess.run(command, timeout=_ANSWER_SECONDS).returncode == 0
+    return False
+
+
 def describe_job(env: Mapping[str, str]) -> dict[str, str]:
     shown = _output_of("scontrol", "show", "job", requeue_target(env))
     return dict(reversed(re.findall(r"(?<!\S)([\w/:]+)=(\S*)", shown)))
+
+
+def gres_by_node(env: Mapping[str, str]) -> dict[str, str]:
+    shown = _output_of("scontrol", "--details", "show", "job", requeue_target(env))
+    lines = re.findall(r"^ *Nodes=(\S+) .*\bGRES=(\S*)", shown, re.MULTILINE)
+    return {node: gres for nodes, gres in lines for node in expand_hosts(nodes)}
 
 
 def is_ending(env: Mapping[str, str]) -> bool:
@@ -35,13 +64,18 @@ def is_ending(env: Mapping[str, str]) -> bool:
     return bool(_LAST_MINUTES.fullmatch(left.strip()))
 
 
-def one_task_on(nodes: Sequence[str]) -> list[str]:
-    return [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
+def small_step_on(nodes: Sequence[str]) -> list[str]:
+    """An srun for one task a node, beside the ranks. Run it `without_requests`."""
+    places = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
+    return ["srun", "--overlap", "--kill-on-bad-exit=0", "--mem=0", "--gres=none", *places]
+
+
+def without_requests(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_REQUESTS)}
 
 
 def output_on(nodes: Sequence[str], *command: str) -> str:
-    srun = ["srun", "--overlap", "--kill-on-bad-exit=0", *one_task_on(nodes)]
-    return _output_of(*srun, *command, seconds=_PROBE_SECONDS)
+    return _output_of(*small_step_on(nodes), *command, seconds=_PROBE_SECONDS)
 
 
 def working_nodes(env: Mapping[str, str]) -> list[str]:
@@ -86,9 +120,14 @@ def shrink_to(nodes: list[str], env: MutableMapping[str, str]) -> None:
     env["SLURM_JOB_NUM_NODES"] = env["SLURM_NNODES"] = str(len(nodes))
 
 
-def _output_of(*command: str, seconds: float = _ANSWER_SECONDS) -> str:
+def _output_of(*command: str, seconds: float | None = None) -> str:
     with suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds
+            command,
+            env=without_requests(os.environ),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=seconds or _ANSWER_SECONDS,
         ).stdout
     return ""

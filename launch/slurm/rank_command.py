@@ -1,9 +1,8 @@
 """The srun command that starts a job's ranks, perhaps in containers."""
 
-import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from common.errors import Refusal
 from common.identity import RELAUNCH_VARIABLE
@@ -14,8 +13,10 @@ PREFIX_VARIABLE = "ANYRANK_PREFIX"
 RANK_PYTHON_VARIABLE = "ANYRANK_RANK_PYTHON"
 
 
-def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[str]:
-    """One rank per task; but a node's only task runs torchrun if it has several GPUs."""
+def srun_command(
+    module: str, flags: list[str], env: Mapping[str, str], layout: Sequence[str] = ()
+) -> list[str]:
+    """Each task is a rank. `layout` has the options that say how many there are, and where."""
     # The survivors of a rank or a node must be left to finish the step.
     srun = ["srun", "--kill-on-bad-exit=0", "--no-kill", "--wait=0"]
     if RELAUNCH_VARIABLE in env:
@@ -27,30 +28,8 @@ def srun_command(module: str, flags: list[str], env: Mapping[str, str]) -> list[
     )
     options, variable = with_lasting_folders(options, flags, env)
     srun.append(",".join(filter(None, ["--export=ALL", variable])))
-    srun += [*options, *prefix, *(python or [sys.executable]), "-u", "-m"]
-    nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
-    one_task_per_node = re.fullmatch(r"1(\(x\d+\))?", env.get("SLURM_TASKS_PER_NODE", "1"))
-    unasked = "SLURM_NTASKS" not in env
-    has_gpus = int(env.get("SLURM_GPUS_ON_NODE") or 0) > (0 if nodes > 1 else 1)
-    nproc = env.get("ANYRANK_NPROC")
-    # With nothing said about tasks, Slurm's variables count CPUs although srun starts one a node.
-    one_gpu_each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == "1"
-    if not (nproc or (has_gpus and (one_task_per_node or unasked) and not one_gpu_each)):
-        return [*srun, module, *flags]
-    if not (one_task_per_node or unasked):
-        raise Refusal(
-            "ANYRANK_NPROC starts torchrun in each task, but a node has several tasks.",
-            "Use --ntasks-per-node=1, or unset ANYRANK_NPROC.",
-        )
-    endpoint = f"{env['MASTER_ADDR']}:{env['MASTER_PORT']}"
-    options = [
-        f"--nnodes={nodes}",
-        f"--rdzv-endpoint={endpoint}",
-        f"--rdzv-id={env['SLURM_JOB_ID']}",
-    ]
-    # The job restarts all nodes together, and leaves out those that are lost.
-    options += ["--max-restarts=0", *([f"--nproc={nproc}"] if nproc else [])]
-    return [*srun, "launch", "run", *options, module, *flags]
+    interpreter = python or [sys.executable]
+    return [*srun, *layout, *options, *prefix, *interpreter, "-u", "-m", module, *flags]
 
 
 def words_of(text: str, origin: str) -> list[str]:

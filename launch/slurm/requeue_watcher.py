@@ -16,8 +16,6 @@ from launch.slurm import allocation
 
 _MOST_DEPUTIES = 2
 _POLL_SECONDS = 60
-# They would make srun ask for the ranks' resources.
-_REQUESTS = ("SLURM_GPUS", "SLURM_TRES", "SLURM_NTASKS", "SLURM_CPUS", "SLURM_MEM", "SRUN_")
 
 
 class RequeueWatchers:
@@ -34,13 +32,12 @@ class RequeueWatchers:
         if nodes == self._nodes and self._srun and self._srun.poll() is None:
             return
         self.dismiss()
-        options = ["--overlap", "--no-kill", "--kill-on-bad-exit=0", "--mem=0", "--gres=none"]
         command = [sys.executable, "-m", "launch.slurm.requeue_watcher", here]
         self._nodes = nodes
         if nodes:
             self._srun = subprocess.Popen(
-                ["srun", "--job-name=deputy", *options, *allocation.one_task_on(nodes), *command],
-                env={name: value for name, value in env.items() if not name.startswith(_REQUESTS)},
+                [*allocation.small_step_on(nodes), "--job-name=deputy", "--no-kill", *command],
+                env=allocation.without_requests(env),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -56,11 +53,10 @@ def main(batch_host: str) -> None:
     for warning in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(warning, signal.SIG_IGN)
     while (job := allocation.describe_job(os.environ)).get("JobState", "RUNNING") == "RUNNING":
-        if job and batch_host not in expand_hosts(job["NodeList"]):
-            # Survivors that are still saving get TERM first, as at any preemption.
-            requeue = ["scontrol", "requeue", allocation.requeue_target(os.environ)]
-            if subprocess.run(requeue).returncode == 0:
-                return
+        is_lost = job and batch_host not in expand_hosts(job["NodeList"])
+        # Survivors that are still saving get TERM first, as at any preemption.
+        if is_lost and allocation.requeue(os.environ):
+            return
         # The input ends when srun dies, but a node that vanishes closes nothing.
         select.select([sys.stdin], [], [], _POLL_SECONDS)
         time.sleep(2)

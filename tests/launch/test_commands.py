@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from launch.slurm.allocation import requeue_target
-from launch.slurm.rank_command import srun_command
 from tests.support import commands
 
 
@@ -69,26 +68,6 @@ def test_a_profiles_unknown_key_gets_a_suggestion(tmp_path):
     (tmp_path / "site.yaml").write_text("partiton: gpu\n")
     output = anyrank("submit", "--dry-run", "--profile", tmp_path / "site.yaml", status=2)
     assert "Did you mean partition?" in output
-
-
-@pytest.mark.parametrize(
-    ("variables", "module"),
-    [
-        ({"JOB_NUM_NODES": 2, "TASKS_PER_NODE": "1(x2)"}, "trainer"),
-        ({"JOB_NUM_NODES": 1, "TASKS_PER_NODE": "1", "GPUS_ON_NODE": 1}, "trainer"),
-        ({"JOB_NUM_NODES": 1, "TASKS_PER_NODE": "4", "NTASKS": 4, "GPUS_ON_NODE": 4}, "trainer"),
-        ({"JOB_NUM_NODES": 1, "TASKS_PER_NODE": "64", "GPUS_ON_NODE": 4}, "launch"),
-        ({"JOB_NUM_NODES": 2, "TASKS_PER_NODE": "1(x2)", "NTASKS": 2, "GPUS_ON_NODE": 4}, "launch"),
-        ({"JOB_NUM_NODES": 2, "NTASKS": 2, "GPUS_ON_NODE": 2, "GPUS_PER_TASK": 2}, "launch"),
-        ({"JOB_NUM_NODES": 2, "NTASKS": 2, "GPUS_ON_NODE": 1, "GPUS_PER_TASK": 1}, "trainer"),
-    ],
-)
-def test_a_nodes_only_task_runs_torchrun_when_it_has_gpus(variables, module):
-    env = {f"SLURM_{name}": str(value) for name, value in variables.items()}
-    command = srun_command(
-        "trainer", [], env | {"SLURM_JOB_ID": "1", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
-    )
-    assert command[command.index("-m") + 1] == module
 
 
 def test_an_array_task_requeues_only_itself():

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.support import slow_takeover
 from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY, python_path
 from tests.support.runs import (
     assert_each_step_logged_once,
@@ -67,7 +68,7 @@ def test_an_own_script_and_an_own_trainer_run_under_srun(cluster, tmp_path):
     assert attempts(tmp_path / "run") == [("srun", 2)]
 
 
-def test_uneven_tasks_and_torchrun_under_srun_equal_one_process(cluster, tmp_path):
+def test_uneven_tasks_and_several_on_each_node_equal_one_process(cluster, tmp_path):
     def flags(name):
         return [TOY, "--deterministic", "--run-dir", name]
 
@@ -85,7 +86,7 @@ def test_uneven_tasks_and_torchrun_under_srun_equal_one_process(cluster, tmp_pat
     cluster.call("srun", "-N2", "-n2", PYTHON, "-m", *flags("direct"), env=FROM_CHECKOUT)
     expected = {
         "uneven": ("srun", 3),
-        "nested": ("torchrun", 4),
+        "nested": ("srun", 4),
         "direct": ("srun", 2),
         "alone": ("none", 1),
     }
@@ -105,9 +106,8 @@ def test_the_time_warning_requeues_up_to_the_limit(cluster, run_dir):
     assert_each_step_logged_once(run_dir)
 
 
-@pytest.mark.parametrize("env", [{}, {"ANYRANK_NPROC": "2"}], ids=["srun", "torchrun"])
-def test_a_preempted_job_comes_back_and_stop_ends_it(cluster, run_dir, env):
-    job = cluster.sbatch("-N2", TRAIN_SH, *ENDLESS, env=env)
+def test_a_preempted_job_comes_back_and_stop_ends_it(cluster, run_dir):
+    job = cluster.sbatch("-N2", TRAIN_SH, *ENDLESS)
     job.until(lambda: is_training(run_dir))
     urgent = cluster.sbatch("-p", "urgent", "-N2", "--exclusive", "--wrap", "true")
     job.until(lambda: is_training(run_dir, 2))
@@ -163,10 +163,12 @@ def test_an_array_requeues_only_the_task_that_was_warned(cluster, tmp_path):
     )
 
 
-@pytest.mark.parametrize("env", [{}, {"ANYRANK_NPROC": "2"}], ids=["srun", "torchrun"])
-def test_a_killed_rank_and_a_lost_node_cost_no_step_and_no_requeue(env, cluster, run_dir, tmp_path):
-    ranks, env = (4 if env else 2), env | {"LIKE_NCCL": "1"}
-    job = cluster.sbatch("-N1-2", TRAIN_SH, WATCHED, *ENDLESS, "--deterministic", env=env)
+@pytest.mark.parametrize("gpus", [[], ["--gpus-per-node=2"]], ids=["cpus", "gpus"])
+def test_a_killed_rank_and_a_lost_node_cost_no_step_and_no_requeue(
+    gpus, cluster, run_dir, tmp_path
+):
+    ranks, env = (4 if gpus else 2), {"LIKE_NCCL": "1"}
+    job = cluster.sbatch("-N1-2", *gpus, TRAIN_SH, WATCHED, *ENDLESS, "--deterministic", env=env)
     job.until(lambda: is_training(run_dir, 1, ranks))
     os.kill(lines_of(run_dir, "attempts.jsonl")[0]["pid"], 9)
     job.until(lambda: is_training(run_dir, 2, ranks))
@@ -182,6 +184,64 @@ def test_a_killed_rank_and_a_lost_node_cost_no_step_and_no_requeue(env, cluster,
     calm = ["--deterministic", "--run-dir", "calm", "--steps", saved_steps(run_dir)[-1]]
     cluster.call(PYTHON, "-m", TOY, *calm, env=FROM_CHECKOUT)
     assert_identical(run_dir, tmp_path / "calm")
+
+
+def test_a_takeover_that_needs_a_minute_loses_no_step(cluster, run_dir, train, tmp_path):
+    asked = ["-N2", "--gpus-per-node=2", "--cpus-per-gpu=4", "--mem-per-gpu=32G", "-t12:00:00"]
+    job = cluster.sbatch(*asked, TRAIN_SH, *slow_takeover.flags_for(4, 60), "--run-dir=run")
+    job.until(lambda: "Taking over, slowly." in job.output)
+    job.until(lambda: "The other ranks finished step 3 and saved it." in job.output)
+    assert job.end() == ("COMPLETED", 0, 0), job.output
+    assert attempts(run_dir) == [("srun", 4)] * 2
+    assert [attempt["step"] for attempt in lines_of(run_dir, "attempts.jsonl")] == [0, 3]
+    train("--deterministic", run_dir=tmp_path / "calm")
+    assert_identical(run_dir, tmp_path / "calm", but=["config.fault"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "cpus"),
+    [
+        ("-N2 --gpus-per-node=2 --cpus-per-gpu=4 --mem-per-gpu=32G", (2, 2), (8, 8)),
+        ("-N2 --gres=gpu:2", (2, 2), (1, 1)),
+        ("-N2 --gpus=4 --ntasks-per-node=1 -c3", (2, 2), (3, 3)),
+        ("-n2 --gpus-per-task=2 -c6", (2, 2), (6, 6)),
+        ("-N2 --exclusive", (2, 2), (16, 16)),
+        ("-N2 --gpus=3 --cpus-per-gpu=2", (2, 1), (4, 2)),
+        ("-N2 --gpus=3", (1, 2), (1, 1)),
+    ],
+)
+def test_each_gpu_has_a_task_that_sees_its_whole_node_also_after_restarts(
+    asked, gpus, cpus, cluster
+):
+    if gpus[0] == 1:
+        other = cluster.sbatch("-wnode1", "--gres=gpu:1", "--wrap", "sleep 300")
+        other.until(lambda: other.field("JobState") == "RUNNING")
+    words = [*asked.split(), TRAIN_SH, "tests.support.slurm_task"]
+    job = cluster.sbatch(*words, env={"ANYRANK_MIN_NODES": "1"})
+    assert job.end() == ("COMPLETED", 0, 0), job.output
+    first, second = ([[f"node{n + 1}", gpus[n], cpus[n]]] * gpus[n] for n in (0, 1))
+    tasks = [first + second, first + second, second]
+    expected = [[attempt, *task] for attempt, of in enumerate(tasks) for task in of]
+    assert sorted(lines_of(cluster.folder, "tasks.jsonl")) == expected, job.output
+
+
+def test_the_doctor_examines_an_allocation(cluster):
+    # Whether a node counts as slow, and so the exit status, depends on this machine's load.
+    doctor = ["sh", "-c", '"$@"; true', "-", *ANYRANK, "doctor", "--ranks"]
+    output = cluster.call(
+        "salloc", "-N2", "--gpus=3", "--cpus-per-gpu=1", *doctor, env=FROM_CHECKOUT
+    )
+    for line in (
+        r"versions +slurm.* \d\d\.",
+        r"launch +srun: 3 ranks",
+        r"speed +node1: [\d,]+, [\d,]+ GFLOP/s",
+        r"bits +3 x .* give the same bits",
+        r"sums +over all: .* \(3 ranks",
+        r"sums +within node1: .* \(2 ranks",
+        r"takeover +rank 2 was killed in step 3",
+    ):
+        assert re.search(f"^ok +{line}", output, re.MULTILINE), output
+    assert not list(cluster.folder.iterdir())
 
 
 def test_below_its_minimum_a_job_saves_and_requeues(cluster, run_dir):
@@ -307,7 +367,7 @@ def test_ranks_start_behind_a_prefix_and_with_cpus_for_each_gpu(cluster, tmp_pat
     assert job.end()[0] == "COMPLETED", job.output
     assert job.field("NumCPUs") == "16"
     assert job.output.count("In $(touch hacked) as ") == 2
-    assert attempts(tmp_path / "run") == [("torchrun", 2)]
+    assert attempts(tmp_path / "run") == [("srun", 2)]
 
 
 def test_a_sweep_of_four_comes_through_a_preemption(cluster, tmp_path, train):
