@@ -1,5 +1,5 @@
 # kubectl apply -f examples/kubernetes.yaml
-# Two pods of four GPUs, under torchrun. See docs/launching.md.
+# Two pods of four GPUs, for Kubernetes 1.31 or later. See docs/launching.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -19,6 +19,15 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 20  # After a failure every pod ends, and all are replaced.
+  podFailurePolicy:  # The first rule that matches decides.
+    rules:
+      - action: FailJob  # Refused, or ended by `anyrank stop`.
+        onExitCodes: {containerName: train, operator: In, values: [2, 75]}
+      - action: Ignore  # Evicted or preempted.
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      - action: Ignore  # Saved and stopped, because another pod was.
+        onExitCodes: {containerName: train, operator: In, values: [143]}
   template:
     spec:
       subdomain: anyrank
@@ -28,21 +37,20 @@ spec:
         - name: train
           image: YOUR_IMAGE  # With anyrank[s3] installed.
           command:
-            - torchrun
+            - anyrank
+            - run
+            - biggan
             - --nnodes=2
-            - --nproc-per-node=4
-            - --node-rank=$(JOB_COMPLETION_INDEX)
-            - --master-addr=anyrank-0.anyrank
-            - --master-port=29500
-            - -m
-            - trainers.biggan
+            - --rdzv-endpoint=anyrank-0.anyrank:29400
+            - --max-restarts=0
+            - --signal-status=143
             - --run-dir=s3://YOUR_BUCKET/biggan
           env:
-            # Declared here, because a command can only use variables that precede it.
-            - name: JOB_COMPLETION_INDEX
+            # So that new pods count as a restart of this job, and do not undo `anyrank stop`.
+            - name: ANYRANK_JOB_ID
               valueFrom:
                 fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
           envFrom:
             - secretRef:
                 name: bucket-keys  # AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY

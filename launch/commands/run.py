@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ from typer import Argument, Option
 
 from common.credentials import without_credentials
 from common.distributed import network
-from common.errors import ExitStatus, Failure, Refusal, refusing_os_errors
+from common.errors import ExitStatus, Failure, Refusal
 from common.runs.outcome import OUTCOME_VARIABLE, SIGNALS_ARE_FINAL_VARIABLE, Outcome
 from common.settings.documents import read_document
 from common.settings.run import RunSettings
@@ -25,9 +26,9 @@ from launch.commands.status import status
 from launch.flag_words import split_flags, values_of
 from launch.lookup import split_trainer
 from launch.scripts import RUNNER
+from launch.slurm.allocation import number_in
 from launch.sweep import Sweep, SweepOption
-
-_SAVING_SECONDS = 600
+from launch.torchrun_patience import LIMIT_VARIABLE, SAVING_SECONDS, patient_torchrun
 
 
 def run(
@@ -49,6 +50,10 @@ def run(
     ] = None,
     rdzv_id: Annotated[str, Option(help="Tells apart jobs that share an endpoint.")] = "anyrank",
     max_restarts: Annotated[int, Option(min=0, help="After crashes, hangs and lost nodes.")] = 3,
+    signal_status: Annotated[
+        int,
+        Option(min=3, max=255, help="The exit status after a signal. `anyrank stop` gives 75."),
+    ] = int(ExitStatus.STOPPED),
     sweep: SweepOption = None,
 ) -> None:
     """Train under torchrun, with restarts after crashes and a true exit status."""
@@ -63,16 +68,17 @@ def run(
         own = [f"--nnodes={nnodes}", f"--max-restarts={max_restarts}"]
         own += [f"--nproc={nproc}"] * bool(nproc)
         own += [f"--rdzv-endpoint={rdzv_endpoint}"] * bool(rdzv_endpoint)
-        raise typer.Exit(_one_after_another(Sweep.of(module, flags, sweep), own, rdzv_id))
+        runs = Sweep.of(module, flags, sweep)
+        raise typer.Exit(_one_after_another(runs, own, rdzv_id, signal_status))
     # With the store shared between agent and workers, a node that joins kills the whole job.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVING_SECONDS))
+    os.environ[LIMIT_VARIABLE] = str(number_in(os.environ, LIMIT_VARIABLE, SAVING_SECONDS))
     if not elastic:
         os.environ[SIGNALS_ARE_FINAL_VARIABLE] = "1"
     # torchrun would die of USR1 and leave its workers behind.
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(ExitStatus.STOPPED))
+        signal.signal(number, lambda *_: sys.exit(signal_status))
 
     nproc = nproc or _visible_gpus(flags) or 1
     if nproc > 1:
@@ -85,12 +91,19 @@ def run(
             outcome_file.unlink(missing_ok=True)
             own = [f"--nproc-per-node={nproc}", f"--log-dir={scratch}/on-{nproc}"]
             ended = _torchrun([*options, *own, "-m", module, "--", *flags], outcome_file)
+            if ended == ExitStatus.STOPPED and not _is_stopped_for_good(outcome_file):
+                raise typer.Exit(signal_status)
             # Other nodes have given up by now, so only a single one starts again.
             cards = _sound_cards(nproc, outcome_file) if max_restarts and nnodes == "1" else []
             if not cards:
                 raise typer.Exit(ended)
             nproc, os.environ["CUDA_VISIBLE_DEVICES"] = len(cards), ",".join(cards)
             print(f"Starting again on the {nproc} other GPU(s).", flush=True)
+
+
+def _is_stopped_for_good(outcome_file: Path) -> bool:
+    outcome = Outcome.read(outcome_file)
+    return bool(outcome and outcome.state == "stopped" and not outcome.retry)
 
 
 def _sound_cards(nproc: int, outcome_file: Path) -> list[str]:
@@ -103,9 +116,10 @@ def _sound_cards(nproc: int, outcome_file: Path) -> list[str]:
     return [card for number, card in cards if faulty and f"cuda:{number}" not in faulty]
 
 
-def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str) -> int:
+def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str, signal_status: int) -> int:
     """One that fails does not hold up the rest, but a stop ends them all."""
     sweep.check()
+    options = [*options, f"--signal-status={signal_status}"]
     runs, statuses = sweep.runs(), []
     for number, flags in enumerate(runs, 1):
         print(
@@ -118,8 +132,10 @@ def _one_after_another(sweep: Sweep, options: list[str], rdzv_id: str) -> int:
             for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
                 signal.signal(stop, lambda *_, child=child: child.terminate())
             statuses.append(child.wait())
-        if statuses[-1] in (ExitStatus.STOPPED, -signal.SIGTERM, -signal.SIGINT):
+        if statuses[-1] == ExitStatus.STOPPED:
             return ExitStatus.STOPPED
+        if statuses[-1] in (signal_status, -signal.SIGTERM, -signal.SIGINT):
+            return signal_status
     with suppress(Refusal):
         status([Path(sweep.folder)])
     return next((max(ended, ExitStatus.FAILED) for ended in statuses if ended), ExitStatus.FINISHED)
@@ -147,7 +163,8 @@ def _torchrun(arguments: list[str], outcome_file: Path) -> int:
     # The workers have said what happened; torchrun would only add its own tracebacks.
     logging.disable(logging.ERROR)
     try:
-        torchrun.run(torchrun.parse_args(arguments))
+        with patient_torchrun(outcome_file, int(os.environ[LIMIT_VARIABLE])):
+            torchrun.run(torchrun.parse_args(arguments))
     except SignalException:
         outcome = Outcome.read(outcome_file)
         return (
@@ -199,11 +216,10 @@ def _meeting_place(endpoint: str | None, name: str, timeout: float | None) -> li
     if endpoint is None:
         return ["--standalone", "--local-addr=127.0.0.1"]
     host = endpoint.rpartition(":")[0].strip("[]") or endpoint
-    with refusing_os_errors(f"reach {host}", "Check --rdzv-endpoint."):
-        address = network.address_towards(host)
     options = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={name}"]
     # By default an agent waits only 60 s for the endpoint's host, and 600 s for the other nodes.
     patience = math.ceil(timeout or RunSettings().rendezvous_timeout)
+    address = _address_towards(host, patience)
     conf = [f"read_timeout={patience}", *[f"join_timeout={patience}"] * bool(timeout)]
     # torchrun knows its own host only by name, and would announce a name that peers may not know.
     if network.is_loopback(address) and not host.startswith(("127.", "localhost")):
@@ -211,3 +227,19 @@ def _meeting_place(endpoint: str | None, name: str, timeout: float | None) -> li
     elif address == socket.getaddrinfo(host, None)[0][4][0] and not network.is_loopback(address):
         conf.append("is_host=1")
     return [*options, f"--local-addr={address}", f"--rdzv-conf={','.join(conf)}"]
+
+
+def _address_towards(host: str, patience: float) -> str:
+    """A pod's name is known only once that pod has started."""
+    deadline, has_warned = time.monotonic() + patience, False
+    while True:
+        try:
+            return network.address_towards(host)
+        except OSError as error:
+            cause = f"Cannot reach {host}: {error.strerror or error}."
+            if time.monotonic() > deadline:
+                raise Failure(cause, "Check --rdzv-endpoint.") from None
+            if not has_warned:
+                print(f"{cause} Trying on for {patience} s.", file=sys.stderr, flush=True)
+        has_warned = True
+        time.sleep(1)

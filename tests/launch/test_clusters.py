@@ -3,22 +3,32 @@
 import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 from torch.distributed.run import parse_args
 
 import launch.commands.run
+import launch.job
+from common.compile.setup import keep_compiled_code
+from common.errors import Refusal
 from common.runs.outcome import Culprit, Outcome
+from launch import torchrun_patience
 from launch.flag_words import values_of
+from launch.slurm import allocation, requeue_watcher
 from launch.slurm.inherited import misleading
 from launch.slurm.rank_command import srun_command
+from launch.slurm.tasks import Tasks
+from launch.sweep import refusal_of
 from tests.support.commands import anyrank
-from tests.support.processes import REPOSITORY
+from tests.support.processes import REPOSITORY, wait_for
 
 
 @pytest.fixture
@@ -146,21 +156,153 @@ def test_doctor_finds_a_folder_that_cannot_be_renamed(tmp_path, monkeypatch):
 def test_the_kubernetes_example_is_consistent():
     service, job = yaml.safe_load_all((REPOSITORY / "examples/kubernetes.yaml").read_text())
     pod = job["spec"]["template"]["spec"]
-    torchrun, *words = (
-        w.replace("$(JOB_COMPLETION_INDEX)", "1") for w in pod["containers"][0]["command"]
-    )
-    options = parse_args(words)
-    assert (torchrun, options.node_rank, job["spec"]["completionMode"]) == (
-        "torchrun",
-        1,
-        "Indexed",
-    )
-    assert int(options.nnodes) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    (container,) = pod["containers"]
+    command = container["command"]
+    assert (command[:2], job["spec"]["completionMode"]) == (["anyrank", "run"], "Indexed")
+    (nodes,), (endpoint,) = values_of(command, "--nnodes"), values_of(command, "--rdzv-endpoint")
+    assert int(nodes) == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert pod["subdomain"] == service["metadata"]["name"]
-    assert options.master_addr == f"{job['metadata']['name']}-0.{pod['subdomain']}"
-    assert (
-        int(options.nproc_per_node) == pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    )
+    assert endpoint.partition(":")[0] == f"{job['metadata']['name']}-0.{pod['subdomain']}"
+    assert pod["restartPolicy"] == "Never"
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    assert {r["onExitCodes"]["containerName"] for r in rules if "onExitCodes" in r} == {
+        container["name"]
+    }
+
+
+def test_an_endpoint_that_has_no_address_yet_is_waited_for(monkeypatch):
+    answers = ["127.0.0.1", None]
+
+    def address_towards(_):
+        if answers and (answer := answers.pop()):
+            return answer
+        raise socket.gaierror(-2, "Name or service not known")
+
+    monkeypatch.setattr(launch.commands.run, "_torchrun", lambda *_: 0)
+    monkeypatch.setattr(launch.commands.run.network, "address_towards", address_towards)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    command = ["run", "biggan", "--nnodes=2", "--rdzv-endpoint=127.0.0.1:1"]
+    assert anyrank(*command).output.count("Trying on for 300 s") == 1
+    assert "Check --rdzv" in anyrank(*command, "--set=rendezvous_timeout=1", status=1).output
+
+
+def step_for(monkeypatch, held="", job=None, **variables):
+    env = {f"SLURM_{name}": str(value) for name, value in variables.items()}
+    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_CPUS_PER_NODE": "8(x2)"}
+    env["ANYRANK_NPROC"] = env.pop("SLURM_nproc", "")
+    monkeypatch.setattr(allocation, "_output_of", lambda *_: f"  Nodes=n[1-2] Mem=0 GRES={held}")
+    return Tasks.of_job(env, job or {}).step_in(env, overlaps=False)
+
+
+@pytest.mark.parametrize(
+    ("held", "job", "variables", "tasks", "gpus"),
+    [
+        ("", {}, {}, [], []),
+        ("gpu:4(IDX:0-3)", {}, {"NTASKS": 4, "TASKS_PER_NODE": "2(x2)"}, [], []),
+        ("gpu:4(IDX:0-3)", {}, {"NTASKS_PER_NODE": 2}, [], []),
+        ("gpu:1(IDX:0)", {}, {"NTASKS": 2, "GPUS_PER_TASK": "a100:1"}, [], []),
+        ("gpu:4(IDX:0-3)", {}, {"TASKS_PER_NODE": "64(x2)"}, ["4"], ["4"]),
+        ("gpu:a100:1(IDX:0),gpu:2080:2(IDX:1-2),nvme:5", {}, {}, ["3"], ["3"]),
+        ("gpu:h100:8(IDX:0-7)", {"TresPerNode": "gres/gpu:h100:2"}, {}, ["2"], []),
+        ("gpu:8(IDX:0-7)", {"TresPerNode": "gres:gpu"}, {}, ["1"], []),
+        ("gpu:4(IDX:0-3)", {"TresPerTask": "cpu=8,gres/gpu=4"}, {"nproc": 2}, ["2"], ["4"]),
+        ("", {}, {"GPUS_ON_NODE": 4}, ["4"], ["4"]),
+        ("", {}, {"nproc": 3}, ["3"], []),
+    ],
+)
+def test_a_nodes_only_task_becomes_one_for_each_gpu(held, job, variables, tasks, gpus, monkeypatch):
+    options, env = step_for(monkeypatch, held, job, CPUS_PER_TASK=8, **variables)
+    assert values_of(options, "--ntasks-per-node") == tasks
+    assert values_of(options, "--gpus-per-node") == gpus
+    assert "--overcommit" not in options
+    assert ("SRUN_CPUS_PER_TASK" in env) == ("SLURM_CPUS_PER_TASK" in env) == (not tasks)
+
+
+def test_a_number_of_tasks_cannot_be_given_twice(monkeypatch):
+    with pytest.raises(Refusal, match="unset ANYRANK_NPROC"):
+        step_for(monkeypatch, nproc=2, NTASKS=4, TASKS_PER_NODE="2(x2)")
+
+
+@pytest.fixture
+def mute_slurm(tmp_path, monkeypatch):
+    for name in ("sbatch", "scontrol"):
+        (tmp_path / name).write_text("#!/bin/sh\nexec sleep 600\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(allocation, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("launch.commands.submit._SBATCH_SECONDS", 0.2)
+
+
+def test_an_sbatch_that_does_not_answer_may_have_queued_the_job(mute_slurm):
+    assert "squeue --me" in anyrank("submit", "biggan", "--array=0", status=1).output
+
+
+def test_a_requeue_that_gets_no_answer_says_what_to_do(mute_slurm, monkeypatch, capsys):
+    monkeypatch.setattr(allocation, "describe_job", lambda _: {"JobState": "RUNNING"})
+    launch.job._requeue({"SLURM_JOB_ID": "1"}, 1)
+    assert "did not answer. Submit the same command again" in capsys.readouterr().out
+
+
+def test_a_deputy_whose_requeue_gets_no_answer_tries_again(mute_slurm, monkeypatch):
+    jobs = [{"JobState": "PENDING"}, *[{"JobState": "RUNNING", "NodeList": "second"}] * 2]
+    monkeypatch.setattr(allocation, "describe_job", lambda _: jobs.pop())
+    monkeypatch.setattr(requeue_watcher.select, "select", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    requeue_watcher.main("first")
+    assert not jobs
+
+
+def test_flags_that_take_too_long_to_check_are_left_to_the_run(own_folder, monkeypatch, capsys):
+    (own_folder / "slow.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setattr("launch.sweep._CHECKING_SECONDS", 0.2)
+    assert refusal_of("slow", []) is None
+    assert "could not be checked" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("outcome", "then", "limit", "status"),
+    [
+        (Outcome(state="running", step=0), "sleep 2", 600, 0),
+        (Outcome(state="running", step=0), "exec sleep 600", 1, -9),
+        (Outcome(state="running", step=0), "kill -STOP $$", 600, -9),
+        (Outcome(state="running"), "exec sleep 600", 600, -9),
+        (Outcome(state="failed", step=3), "exec sleep 600", 600, -9),
+    ],
+    ids=["saves", "hangs", "freezes", "has not begun", "has had its say"],
+)
+def test_torchrun_waits_only_for_workers_that_may_save(
+    outcome, then, limit, status, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torchrun_patience, "_USUAL_SECONDS", 0.5)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    (file := tmp_path / "outcome").write_text(outcome.model_dump_json())
+    script = f"trap '' TERM; touch {tmp_path}/ready; {then}"
+    logs = DefaultLogsSpecs(str(tmp_path))
+    workers = start_processes("worker", "/bin/sh", {0: ("-c", script)}, {0: {}}, logs)
+    wait_for((tmp_path / "ready").exists)
+    with torchrun_patience.patient_torchrun(file, limit):
+        workers.close(timeout=0.5)
+    assert workers.subprocess_handlers[0].proc.poll() == status
+
+
+def test_a_torch_that_closes_otherwise_is_left_as_it_is(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(PContext, "close", theirs := lambda self, deadline: None)
+    with torchrun_patience.patient_torchrun(tmp_path / "outcome", 600):
+        assert PContext.close is theirs
+    assert "only 30 s" in capsys.readouterr().err
+
+
+def test_tritons_cache_stays_on_the_node(monkeypatch, tmp_path):
+    others = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_DIR")}
+    monkeypatch.setattr(os, "environ", others | {"ANYRANK_CACHE": str(tmp_path / "shared")})
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "local"))
+    keep_compiled_code()
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, triton_cache_dir
+
+    assert Path(cache_dir()).is_relative_to(tmp_path / "shared")
+    assert Path(triton_cache_dir(0)).is_relative_to(tmp_path / "local")
 
 
 @pytest.mark.parametrize(

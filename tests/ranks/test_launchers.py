@@ -1,15 +1,17 @@
-"""mpirun, torch.distributed.launch, and sweeps."""
+"""mpirun, torch.distributed.launch, `anyrank run`, the Kubernetes example, and sweeps."""
 
 import json
 import os
 import shutil
 
 import pytest
+import yaml
 
 from common.distributed.network import free_port
+from tests.support import slow_takeover
 from tests.support.commands import anyrank
 from tests.support.processes import ANYRANK, PYTHON, REPOSITORY, TOY
-from tests.support.runs import assert_identical, lines_of
+from tests.support.runs import assert_identical, is_training, lines_of, saved_steps
 
 pytestmark = [pytest.mark.ranks, pytest.mark.cluster]
 
@@ -38,6 +40,46 @@ def test_ranks_join_under_mpirun(mpirun, processes, train, run_dir, tmp_path):
 def test_ranks_join_under_the_old_launch_module(processes):
     launcher = [PYTHON, "-m", "torch.distributed.launch", f"--master-port={free_port()}"]
     assert "2 ranks" in processes.start(*launcher, "--nproc-per-node=2", "-m", TOY).finish(0)
+
+
+def test_anyrank_run_gives_a_takeover_more_than_30_s(processes, run_dir, train, tmp_path):
+    flags = [*slow_takeover.flags_for(2, 35), "--nproc=2", "--run-dir", run_dir]
+    output = processes.start(*ANYRANK, "run", *flags).finish(0)
+    assert output.count("Taking over, slowly.") == output.count("step 3 and saved it.") == 1
+    assert [attempt["step"] for attempt in lines_of(run_dir, "attempts.jsonl")] == [0, 3]
+    train("--deterministic", run_dir=tmp_path / "calm")
+    assert_identical(run_dir, tmp_path / "calm", but=["config.fault"])
+
+
+def test_kubernetes_replaces_evicted_pods_but_not_those_that_were_stopped(processes, run_dir):
+    """Processes stand for the example's pods, and its policy judges their exit statuses."""
+    _, job = yaml.safe_load_all((REPOSITORY / "examples/kubernetes.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    rules = [rule for rule in job["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    actions = {n: rule["action"] for rule in reversed(rules) for n in rule["onExitCodes"]["values"]}
+
+    def pods(uid):
+        ours = [f"--rdzv-endpoint=127.0.0.1:{free_port()}", f"--run-dir={run_dir}"]
+        flags = [*container["command"][3:], *ours, "--steps=100000", "--set=pause=0.1"]
+        env = {container["env"][0]["name"]: uid}
+        return [processes.start(*ANYRANK, "run", TOY, *flags, env=env) for _ in range(2)]
+
+    def verdicts(started):
+        said = [pod.finish() for pod in started]
+        return [actions.get(pod.popen.returncode, said) for pod in started]
+
+    evicted, other = pods("first")
+    other.until(lambda: is_training(run_dir))
+    evicted.popen.terminate()
+    assert verdicts([evicted, other]) == ["Ignore"] * 2
+    step = saved_steps(run_dir)[-1]
+    anyrank("stop", run_dir)
+    assert verdicts(pods("first")) == ["FailJob"] * 2
+    assert saved_steps(run_dir)[-1] == step
+    by_hand = pods("second")
+    by_hand[0].until(lambda: is_training(run_dir, 2))
+    anyrank("stop", run_dir)
+    assert verdicts(by_hand) == ["FailJob"] * 2
 
 
 def test_a_sweep_trains_each_combination_once_and_ranks_them(processes, tmp_path):
