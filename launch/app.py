@@ -26,7 +26,7 @@ _COMMANDS = {
     "export": "launch.commands.export:export",
     "new": "launch.commands.new:new",
     "verify": "launch.commands.verify.command:verify",
-    "doctor": "launch.commands.doctor:doctor",
+    "doctor": "launch.commands.doctor.command:doctor",
 }
 _OF_DATA = {
     "check": "launch.commands.data:check",

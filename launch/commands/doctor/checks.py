@@ -1,8 +1,6 @@
 """What `anyrank doctor` looks at."""
 
-import importlib.metadata
 import os
-import platform
 import shutil
 import socket
 import statistics
@@ -10,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -20,58 +17,41 @@ from common.data.cache.cache import cache_root
 from common.distributed import cards, cpus, network
 from common.distributed.world import World
 from common.files import becomes_visible, building, write_atomically
-
-NETWORK_REMEDY = (
-    "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that joins all nodes."
-)
+from common.identity import ProcessId
+from launch.commands.doctor import software
+from launch.commands.doctor.findings import Finding, by_topic, nearest_existing
 
 _LOW_DISK_BYTES = 2 << 30
 _PROBE_ELEMENTS = 8 << 20
 
 
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    text: str
-    remedy: str | None = None
-
-
 def of_all_ranks(world: World, run_dir: Path, timeout: float) -> list[Finding]:
-    """Complete on rank 0. What several ranks found alike is said once."""
+    """Complete on rank 0."""
     placement, member = world.placement, world.members[world.rank]
-    own = [*of_this_node(), _disk("run folder", run_dir), _disk("data cache", cache_root())]
-    own.append(
-        Finding(
-            "devices",
-            f"rank {world.rank} on {member.process.host}: {member.device}, {member.hardware}",
-        )
-    )
+    own = [*(of_this_node() if placement.local_rank == 0 else ())]
+    own += [_disk("run folder", run_dir), _disk("data cache", cache_root())]
+    card = ", ".join(filter(None, [member.device, member.hardware, member.gpu_uuid]))
+    own.append(Finding("devices", f"rank {world.rank} on {member.process.host}: {card}"))
     if world.size > 1:
-        own += [_shared_folder(world, run_dir, timeout), _all_reduce(world)]
+        own.append(_shared_folder(world, run_dir, timeout))
     findings = [_launcher(world), *_agreement(world)]
     if placement.warning:
-        findings.append(Finding("launch", placement.warning, "Run `srun anyrank doctor`."))
-    findings += dict.fromkeys(f for of_rank in world.gather_objects(own) for f in of_rank)
-    topics = list(dict.fromkeys(finding.topic for finding in findings))
-    return sorted(findings, key=lambda finding: topics.index(finding.topic))
+        findings.append(Finding("launch", placement.warning, "Run `anyrank doctor --ranks`."))
+    return by_topic([*findings, *(f for of_rank in world.gather_objects(own) for f in of_rank)])
+
+
+def of_the_sum(world: World) -> list[Finding]:
+    return world.gather_objects(_all_reduce(world)) if world.size > 1 else []
 
 
 def of_this_node() -> Iterator[Finding]:
-    yield Finding("versions", _versions())
+    yield from software.findings()
     yield _gpus()
     yield from _interfaces()
 
 
-def _versions() -> str:
-    own = "from a checkout"
-    with suppress(importlib.metadata.PackageNotFoundError):
-        own = importlib.metadata.version("anyrank")
-    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU build"
-    return f"anyrank {own}, Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
-
-
 def _gpus() -> Finding:
-    count, host = torch.cuda.device_count(), socket.gethostname()
+    count, host = torch.cuda.device_count(), _host()
     if cards.has_unseen_card():
         remedy = "Ask Slurm for GPUs, check nvidia-smi, and install a CUDA build of torch."
         return Finding("devices", f"{host} has an NVIDIA device, but torch sees none", remedy)
@@ -80,7 +60,7 @@ def _gpus() -> Finding:
 
 
 def _interfaces() -> Iterator[Finding]:
-    host, addresses = socket.gethostname(), psutil.net_if_addrs()
+    host, addresses = _host(), psutil.net_if_addrs()
     listed = [
         f"{name} {a.address}"
         for name, of in addresses.items()
@@ -89,7 +69,7 @@ def _interfaces() -> Iterator[Finding]:
     ]
     loopback = (
         "; its name is loopback there, so give other nodes an address"
-        if network.is_loopback(host)
+        if network.is_loopback(socket.gethostname())
         else ""
     )
     yield Finding("interfaces", f"{host}: {', '.join(listed)}{loopback}")
@@ -121,7 +101,7 @@ def _launcher(world: World) -> Finding:
 
 
 def _agreement(world: World) -> Iterator[Finding]:
-    if len(set(world.gather_objects(_versions()))) > 1:
+    if len(set(world.gather_objects(software.of_python()))) > 1:
         yield Finding("versions", "the ranks differ", "Use one Python environment on all nodes.")
     if short := cpus.shortage([(member.process.host, member.cpus) for member in world.members]):
         yield Finding("devices", short, cpus.REMEDY)
@@ -134,12 +114,8 @@ def _agreement(world: World) -> Iterator[Finding]:
         )
 
 
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
-
-
 def _disk(topic: str, folder: Path) -> Finding:
-    existing, host = _nearest_existing(folder), socket.gethostname()
+    existing, host = nearest_existing(folder), _host()
     remedy = (
         "Choose another --run-dir."
         if topic == "run folder"
@@ -167,7 +143,7 @@ def _try_publishing(folder: Path) -> None:
 
 
 def _shared_folder(world: World, run_dir: Path, timeout: float) -> Finding:
-    probe = world.on_main(lambda: _nearest_existing(run_dir) / f".anyrank-doctor-{world.token}")
+    probe = world.on_main(lambda: nearest_existing(run_dir) / f".anyrank-doctor-{world.token}")
     if world.is_main:
         with suppress(OSError):
             probe.touch()
@@ -201,3 +177,7 @@ def _all_reduce(world: World) -> Finding:
     return Finding(
         "all-reduce", f"rank {world.rank}: {rate:,.0f} MB/s on {values.nbytes >> 20} MiB"
     )
+
+
+def _host() -> str:
+    return ProcessId.of(os.getpid()).host
