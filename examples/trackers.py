@@ -3,6 +3,7 @@
 python -m trainers.biggan --set trackers=my_trackers:WeightsAndBiases
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -34,10 +35,13 @@ class ClearML(Tracker):
     def __init__(self, run: TrackedRun) -> None:
         from clearml import Task
 
+        # ClearML itself remembers its last task only in this home folder, and for three days.
+        earlier = Task.query_tasks(project_name="anyrank", task_name=f"-{re.escape(run.id)}$")
         self.task = Task.init(
             project_name="anyrank",
             task_name=f"{run.folder.name}-{run.id}",
-            continue_last_task=0 if run.step else False,  # 0 continues without shifting the steps.
+            reuse_last_task_id=earlier[0] if earlier else False,
+            continue_last_task=0 if earlier else False,  # 0 continues without shifting the steps.
             auto_connect_arg_parser=False,
             auto_connect_frameworks=False,
         )

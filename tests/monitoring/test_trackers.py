@@ -1,3 +1,4 @@
+import re
 import signal
 import sys
 from unittest.mock import MagicMock
@@ -90,6 +91,22 @@ def test_the_examples_pass_on_metrics_and_previews(train, run_dir, monkeypatch):
     logger = clearml.Task.init().get_logger()
     logger.report_scalar.assert_any_call("denoise", "loss", line["denoise/loss"], 2)
     logger.report_image.assert_called_once()
+
+
+def test_clearml_continues_the_runs_task_wherever_the_run_has_moved(train, tmp_path, monkeypatch):
+    names, clearml = ["another-1"], MagicMock()
+    clearml.Task.query_tasks = lambda project_name, task_name: [
+        f"id of {name}" for name in names if re.search(task_name, name)
+    ]
+    monkeypatch.setitem(sys.modules, "clearml", clearml)
+    flags = ["--set", "trackers=examples.trackers:ClearML"]
+    train("--steps=1", *flags, run_dir=tmp_path / "here")
+    names.append(clearml.Task.init.call_args.kwargs["task_name"])
+    train("--steps=2", *flags, run_dir=(tmp_path / "here").rename(tmp_path / "there"))
+    first, second = (call.kwargs for call in clearml.Task.init.call_args_list)
+    assert first["reuse_last_task_id"] is first["continue_last_task"] is False
+    assert second["reuse_last_task_id"] == f"id of {names[1]}"
+    assert repr(second["continue_last_task"]) == "0"
 
 
 def test_a_tracker_cannot_take_over_the_signals(train):

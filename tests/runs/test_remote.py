@@ -8,16 +8,17 @@ import pytest
 import torch
 
 import anyrank as api
+from common.engine.checkpointer import Checkpointer
 from common.identity import JobId
 from common.runs.folder import RunFolder
 from common.runs.lease import Lease
-from common.runs.remote import stamps
+from common.runs.remote import stamps, uploader
 from common.runs.remote.bucket import Bucket
 from common.urls import address_of
 from launch.lookup import trainer_class
 from tests.support import scripts
 from tests.support.commands import anyrank
-from tests.support.processes import PYTHON
+from tests.support.processes import PYTHON, wait_for
 from tests.support.runs import (
     assert_each_step_logged_once,
     assert_identical,
@@ -214,6 +215,43 @@ def test_a_restart_does_not_upload_again_what_has_not_changed(
     before = (run_dir / "samples/old.txt").stat().st_ino
     scripts.loop(address, 3)
     assert (run_dir / "samples/old.txt").stat().st_ino == before
+
+
+@pytest.mark.parametrize(
+    ("interval", "held"), [(300, [[1], [1], [3], [3]]), (0, [[1], [2], [3], [3, 4]])]
+)
+def test_interim_checkpoints_go_up_seldom_but_an_attempts_last_always(
+    interval, held, address, run_dir, new_machine, monkeypatch
+):
+    found = []
+
+    def each(step, _):
+        if step.index:
+            local = next(Path("cache/runs").glob("*/run"))
+            before = [3] * (step.index == 4)
+            wait_for(lambda: saved_steps(local) == [*before, step.index])
+            # The second round to end from now on has seen that, and a round ends with the status.
+            for _ in range(2):
+                (run_dir / "status.json").unlink(missing_ok=True)
+                wait_for((run_dir / "status.json").exists)
+            found.append(saved_steps(run_dir))
+
+    monkeypatch.setattr(Checkpointer, "clocks", lambda _: [False, True, False])
+    monkeypatch.setattr(uploader, "_RECORDS_SECONDS", 0)
+    monkeypatch.setattr(uploader, "_INTERIM_SECONDS", interval)
+    scripts.loop(address, 5, each=each, save_every=3)
+    assert found == held
+    assert saved_steps(run_dir) == [3, 5]
+
+
+def test_an_interim_checkpoint_goes_up_when_the_attempt_fails(
+    train, address, run_dir, new_machine, monkeypatch
+):
+    monkeypatch.setattr(Checkpointer, "clocks", lambda _: [False, True, False])
+    monkeypatch.setattr(uploader.Uploader, "_can_wait", lambda *_: True)
+    train("--set=fault=raises", "--set=fault_rank=0", run_dir=address, status=1)
+    assert saved_steps(run_dir) == [2]
+    assert '"interim": true' in (checkpoint(run_dir) / "manifest.json").read_text()
 
 
 def test_a_bucket_that_is_away_after_the_loop_fails_the_script(

@@ -3,13 +3,16 @@
 A checkpoint is published by its manifest, which goes last and is removed first.
 """
 
+import json
 import logging
+import math
 import os
 import secrets
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from common.errors import ExplainedError, Failure, TransientFailure
@@ -20,6 +23,8 @@ from common.runs.remote.folder import RemoteFolder, checkpoint_of
 from common.runs.remote.stamps import stamp_of
 
 _RECORDS_SECONDS = 15.0
+# Interim checkpoints may come every few seconds, and a store may bill each long after it is gone.
+_INTERIM_SECONDS = 300.0
 _READ_WHOLE_BYTES = 32 << 20
 
 log = logging.getLogger("anyrank")
@@ -38,6 +43,7 @@ class Uploader:
         # The files that this attempt has had. One that the script deletes leaves the bucket too.
         self._seen = set(folder.own_files_at_first)
         self._is_away = self._has_given_up = False
+        self._last_published = -math.inf
         self._working = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="uploader", daemon=True)
@@ -85,14 +91,18 @@ class Uploader:
             steps = self.folder.checkpoints.steps()
             if steps != seen or self._is_away or time.monotonic() - last > _RECORDS_SECONDS:
                 seen, last = steps, time.monotonic()
-                if self._try():
+                if self._try(may_put_off=True):
                     self._closed.wait(2)
 
-    def _try(self, work: Callable[[], None] | None = None) -> OSError | None:
+    def _try(
+        self, work: Callable[[], None] | None = None, may_put_off: bool = False
+    ) -> OSError | None:
         with self._working:
             try:
-                if not self.lost and (work or not self._closed.is_set()):
-                    (work or self._catch_up)()
+                if work and not self.lost:
+                    work()
+                elif not (self.lost or self._closed.is_set()):
+                    self._catch_up(may_put_off)
             except ExplainedError as error:
                 self.lost = error
             except OSError as error:
@@ -105,7 +115,7 @@ class Uploader:
             self._is_away = False
         return None
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, may_put_off: bool) -> None:
         folder = self.folder
         self._lease = self._lease or self._take_lease()
         self._check()
@@ -119,11 +129,25 @@ class Uploader:
                 self._withdraw(name)
         # A checkpoint's metrics must be there before it is.
         self._send_files(only_records=True)
-        current = sorted(local.keys() - {*aside}, reverse=True)
         best = [
             f"checkpoints/{folder.checkpoints.path(s).name}"
             for s in folder.checkpoints.best_steps()
         ]
+        if not (may_put_off and self._can_wait(local, best)):
+            self._send_checkpoints(local, best)
+        self._send_files()
+        self._send_status()
+
+    def _can_wait(self, local: dict[str, bytes], best: list[str]) -> bool:
+        """Whether the bucket lacks only interim checkpoints, and got one a short while ago."""
+        lacking = [name for name in local if self.folder.published.get(name) != local[name]]
+        is_recent = time.monotonic() - self._last_published < _INTERIM_SECONDS
+        spare = (name not in best and _is_interim(local[name]) for name in lacking)
+        return is_recent and bool(lacking) and all(spare)
+
+    def _send_checkpoints(self, local: dict[str, bytes], best: list[str]) -> None:
+        folder = self.folder
+        current = sorted((name for name in local if "set-aside" not in name), reverse=True)
         needed = [name for name in (*current[:1], *best) if name in local]
         arrived = [self._publish(name, local[name]) for name in needed]
         for name in current:
@@ -135,8 +159,6 @@ class Uploader:
         if arrived and all(arrived):
             for name in there - local.keys():
                 self._withdraw(name)
-        self._send_files()
-        self._send_status()
 
     def _check(self) -> None:
         if not self._lease:
@@ -160,7 +182,7 @@ class Uploader:
         # If the answer is lost, it is still removed first.
         folder.sizes[f"{name}/{MANIFEST}"] = len(content)
         self.bucket.write(f"{name}/{MANIFEST}", content)
-        folder.published[name] = content
+        folder.published[name], self._last_published = content, time.monotonic()
         return True
 
     def _upload(self, name: str) -> bool:
@@ -238,6 +260,12 @@ class Uploader:
             status.saved_step = max((int(name.rpartition("-")[2]) for name in names), default=None)
             self._check()
             self.bucket.write("status.json", f"{status.model_dump_json(indent=1)}\n".encode())
+
+
+def _is_interim(manifest: bytes) -> bool:
+    with suppress(ValueError, KeyError, TypeError):
+        return bool(json.loads(manifest)["interim"])
+    return False
 
 
 def _link(source: str, target: str) -> None:
