@@ -4,7 +4,7 @@ BIN := .venv/bin
 PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
-.PHONY: install smoke-cpu lint test test-long test-cluster test-quick test-inception test-gpu chaos habits resumes fuzz
+.PHONY: install smoke-cpu lint test test-long test-cluster test-simulated test-quick test-inception test-gpu chaos habits resumes fuzz
 .PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
@@ -39,6 +39,16 @@ test-cluster: install
 	$(COMPILE)
 	$(BIN)/pytest $(PARALLEL) -m cluster
 
+ON_CARDS := $(BIN)/python -m tests.simulated_cuda
+# Besides those that are marked `cards`.
+ALSO_ON_CARDS := tests/gpu tests/ranks/test_takeover.py tests/ranks/test_sharding.py \
+	tests/ranks/test_spot_checks.py tests/ranks/test_own_loop.py tests/step/test_overlap.py \
+	tests/test_examples.py
+test-simulated: install
+	$(COMPILE)
+	$(ON_CARDS) $(BIN)/pytest $(PARALLEL) \
+		$(or $(TESTS),$(ALSO_ON_CARDS) $(shell grep -rl --include='test_*.py' 'mark.cards' tests))
+
 test-quick: PARALLEL = -n 2
 test-quick: lint
 	$(BIN)/pytest $(PARALLEL) -m 'not ranks and not slow and not long'
@@ -65,7 +75,7 @@ FAULTS ?= 500
 MORE ?= 100
 SEED ?= 0
 chaos: install
-	$(BIN)/python -m tests.chaos --faults $(FAULTS) --more $(MORE) --seed $(SEED)
+	$(if $(CARDS),SIMULATED_CARDS=$(CARDS) $(ON_CARDS)) $(BIN)/python -m tests.chaos --faults $(FAULTS) --more $(MORE) --seed $(SEED)
 
 PAIRS ?= 100
 habits: install

@@ -1,6 +1,7 @@
 """`make chaos`: hit runs with faults, and check their checkpoints after each and their last bits.
 
 The seed decides the faults, their order and their delays; where exactly each lands is up to timing.
+On simulated cards, as with `make chaos CARDS=4`, cards hang too.
 """
 
 import argparse
@@ -21,10 +22,13 @@ import psutil
 from benchmarks import hosts
 from common.errors import Refusal
 from common.files import write_atomically
+from common.recovery.limits import Limits
 from common.runs.folder import RunFolder
+from tests import simulated_cuda
 from tests.support import runs
 from tests.support.processes import REPOSITORY, Processes, wait_for
-from tests.support.watched import Ledger
+from tests.support.sharding import SCRIPT as SHARDED, assert_same
+from tests.support.watched import HANG, Ledger
 
 SCORED = "--set=scores={every: 4, extractor: pixels, size: 2, count: 8, reference_count: 8}"
 # What comes before anyrank's flags, and what after.
@@ -35,8 +39,15 @@ SUBJECTS = {
     ),
     "biggan": (["trainers.biggan", "--preset=smoke", SCORED], []),
     "diffusion_insgen": (["trainers.diffusion_insgen", "--preset=smoke", SCORED], []),
+    "sharded": (["anyrank.script", SHARDED, "--set=shard_group=2"], ["--", "--shard"]),
 }
-FLAGS = ["--device=cpu", "--set=log_every=1", "--save-every=5"]
+ON_CARDS = simulated_cuda.is_on()
+IN_TURNS = ("own_loop", "sharded", "biggan") if ON_CARDS else tuple(SUBJECTS)
+LIMITS = Limits(hang=5)
+# A hang may take half as long again to notice in long work. Then come the abort, the look at
+# the card, and the survivors' step and save on a loaded machine.
+LONGEST_HANG = 1.5 * LIMITS.hang + LIMITS.abort + 2 + 15
+FLAGS = [f"--device={'cuda' if ON_CARDS else 'cpu'}", "--set=log_every=1", "--save-every=5"]
 # How often each comes in one run.
 FAULTS = {
     "kill_worker": 3,
@@ -56,10 +67,12 @@ FAULTS = {
     "term_agent": 1,
     "flip_bit": 1,
     "resize": 2,
+    **({"hang_card": 4} if ON_CARDS else {}),
 }
-# The bundled trainers read in threads.
-ONLY_OF_SCRIPTS = ("kill_loader", "kill_loader_in_save")
-FEWEST_RANKS = {"kill_several": 3, "kill_in_takeover": 3, "freeze_worker": 2}
+# The bundled trainers read in threads, and the sharded loop has no reader and soon no new best.
+OF_READERS = ("kill_loader", "kill_loader_in_save")
+NOT_OF = {"own_loop": (), "sharded": (*OF_READERS, "kill_in_best_save", "cut_node")}
+FEWEST_RANKS = {"kill_several": 3, "kill_in_takeover": 3, "freeze_worker": 2, "hang_card": 2}
 AT_ANY_TIME = ("kill_worker", "freeze_worker", "kill_agent", "term_worker", "term_agent", "resize")
 
 
@@ -73,7 +86,8 @@ class Victim:
         self.run = processes.folder / "disk" / "run"
         self.ledger = Ledger(processes.folder / "ledger")
         self.chance = chance
-        self.ranks = 3
+        self.ranks = 4 if subject == "sharded" else 3
+        self.hangs = []
         self.launch()
 
     def launch(self, steps=10**6):
@@ -82,8 +96,10 @@ class Victim:
 
     def suffer(self, fault):
         """Returns whether the fault came while the attempt was still starting."""
-        if self.ranks < FEWEST_RANKS.get(fault, 1):
-            self.ranks = self.chance.choice([3, 4])
+        is_sharded = self.subject == "sharded"
+        if self.ranks < (4 if is_sharded else FEWEST_RANKS.get(fault, 1)):
+            self.job.until(self.is_training, seconds=180)
+            self.ranks = 4 if is_sharded else self.chance.choice([3, 4])
             self.term_agent()
         early = fault in AT_ANY_TIME and self.chance.random() < 0.15
         self.job.until(lambda: len(self.workers()) == self.ranks)
@@ -134,6 +150,7 @@ class Victim:
         # Often the one that leads the survivors and is to save.
         leader = min(others, key=list(self.workers().values()).index)
         second, alarms = self.chance.choice([leader, others[0]]), self._alarms()
+        self._excuse_unless_some_go_on([first, second])
         first.kill()
         wait_for(lambda: self._alarms() > alarms, pause=0.002)
         time.sleep(self.chance.random() * 0.1)
@@ -141,6 +158,13 @@ class Victim:
 
     def freeze_worker(self):
         self._until_replaced(self.chosen[0].suspend)
+
+    def hang_card(self):
+        began, named = time.monotonic(), self.job.output.count("does not finish its work")
+        self._until_replaced(lambda: self.chosen[0].send_signal(HANG))
+        self.hangs.append(time.monotonic() - began)
+        assert self.job.output.count("does not finish its work") > named, self.job.output
+        assert self.hangs[-1] < LONGEST_HANG, self.hangs
 
     def term_worker(self):
         self._until_replaced(self.chosen[0].terminate)
@@ -163,7 +187,12 @@ class Victim:
         with hosts.two_hosts() as names:
             meeting = ["--nnodes=2", f"--master-addr={hosts.ADDRESSES[0]}", "--master-port=29400"]
             jobs = [
-                self._start(count, options=[*meeting, f"--node-rank={node}"], host=names[node])
+                self._start(
+                    count,
+                    options=[*meeting, f"--node-rank={node}"],
+                    host=names[node],
+                    env={"CUDA_VISIBLE_DEVICES": f"{2 * node},{2 * node + 1}"},
+                )
                 for node, count in enumerate(self.chance.sample([1, 2], 2))
             ]
             self.agents = [job.popen.pid for job in jobs]
@@ -280,25 +309,33 @@ class Victim:
         before, after = SUBJECTS[self.subject]
         flags = [*self.flags, f"--steps={steps}", f"--run-dir={calm}", *after[:2]]
         self.processes.torchrun(1, *before, *flags).finish(0, seconds=900)
-        runs.assert_identical(self.run, calm)
         assert runs.losses_of(self.run) == runs.losses_of(calm)
         best = [RunFolder(run).checkpoints.choose("best").manifest.step for run in (self.run, calm)]
         assert best[0] == best[1]
-        runs.assert_same_checkpoint(self.run, calm, best[0])
+        if self.subject == "sharded":
+            assert_same(self.run, calm)  # Its files are others, so this compares the tensors.
+        else:
+            runs.assert_identical(self.run, calm)
+            runs.assert_same_checkpoint(self.run, calm, best[0])
         return steps
 
     def _start(self, ranks, steps=10**6, **launching):
         before, after = SUBJECTS[self.subject]
-        limits = ["--set=hang_timeout=5", "--set=rendezvous_timeout=30"]
+        limits = [f"--set=hang_timeout={LIMITS.hang}", "--set=rendezvous_timeout=30"]
         flags = [*before, *self.flags, *limits, f"--steps={steps}", f"--run-dir={self.run}", *after]
         return self.processes.torchrun(ranks, "tests.support.watched", *flags, **launching)
 
     def _alarms(self):
         return sum(log.read_text().count("Stacks at") for log in self.run.glob("logs/rank-*"))
 
+    def _excuse_unless_some_go_on(self, doomed):
+        size = 2 if self.subject == "sharded" else 1
+        hit = {rank // size for rank, worker in self.workers().items() if worker in doomed}
+        if len(hit) * size >= self.ranks:
+            self.ledger.write("excused")
+
     def _kill(self, doomed):
-        if self.ranks == 1:
-            self.ledger.write("excused")  # Nobody survives.
+        self._excuse_unless_some_go_on(doomed)
 
         def strike():
             for process in doomed:
@@ -340,7 +377,7 @@ def small_disk(folder):
 
 
 def possible_for(subject, faults):
-    return [fault for fault in faults if subject == "own_loop" or fault not in ONLY_OF_SCRIPTS]
+    return [fault for fault in faults if fault not in NOT_OF.get(subject, OF_READERS)]
 
 
 def one_run(folder, subject, faults, seed, deterministic=True):
@@ -356,13 +393,14 @@ def one_run(folder, subject, faults, seed, deterministic=True):
             tally[fault, "start-up" if victim.suffer(fault) else "training"] += 1
         steps = victim.finish()
     result = "bit-identical" if deterministic else "whole"
-    print(f"{folder.name}: {len(faults)} faults, {result} at step {steps}", flush=True)
+    hangs = f"; hung cards cost at most {max(victim.hangs):.0f} s" if victim.hangs else ""
+    print(f"{folder.name}: {len(faults)} faults, {result} at step {steps}{hangs}", flush=True)
     return tally
 
 
 def subjects_for(count, deck):
     """In turns, until they have had that many faults."""
-    for subject in itertools.cycle(SUBJECTS):
+    for subject in itertools.cycle(IN_TURNS):
         if count <= 0:
             return
         count -= len(possible_for(subject, deck))

@@ -40,7 +40,7 @@ def test_the_diffusers_unet_keeps_its_average_and_leaves_a_pipeline(example, run
     variables = example("examples/diffusers_unet.py")
     assert lines_of(run_dir)[-1]["ema_decay"] > lines_of(run_dir)[-2]["ema_decay"] > 0
     unet = variables["DDPMPipeline"].from_pretrained(run_dir / "pipeline").unet
-    assert torch.equal(next(unet.parameters()), variables["ema"].shadow_params[0])
+    assert torch.equal(next(unet.parameters()), variables["ema"].shadow_params[0].cpu())
 
 
 def test_lora_stores_only_its_adapter(example, run_dir):

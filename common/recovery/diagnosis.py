@@ -18,7 +18,8 @@ def explain_error(error: BaseException, who: str, where: str) -> Incident:
         kind = {"transient": transient, "is_refusal": isinstance(error, Refusal)}
         return Incident(headline=error.cause, details=error.remedy, **kind)
     summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    frames = "".join(traceback.format_exception(error)).rstrip().removesuffix(summary)
+    frames = "".join(traceback.format_exception(error)).rstrip()
+    frames = frames.rpartition("\n")[0] if frames.endswith(summary) else frames
     headline, frames = without_credentials((f"{who} failed at {where}: {summary}", frames))
     return Incident(headline=headline, details=frames, transient=transient)
 

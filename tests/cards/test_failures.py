@@ -85,7 +85,7 @@ def test_an_error_in_a_sum_is_shown_in_its_own_words(
     fate, is_taken_over, sabotaged, assert_no_trace, run_dir, tmp_path
 ):
     env = {"FATE": fate, "ON_CARDS": "1", "ANYRANK_OUTCOME_FILE": str(tmp_path / "o")}
-    output = sabotaged(3, TOY, deaths=[[[1, 0, 15]]], **env)
+    output = sabotaged(3, TOY, deaths=[[[1, 0, 12]]], **env)
     assert output.count("Failed: ") == 1 and fate in output
     assert ("and saved it." in output) == is_taken_over
     assert json.loads((tmp_path / "o").read_text())["retry"] == is_taken_over

@@ -89,6 +89,7 @@ def test_a_trace_shows_kernels(smoke, cards, run_dir):
     assert any(e.get("cat") == "kernel" for e in json.loads(trace.read_text())["traceEvents"])
 
 
+@pytest.mark.skipif(simulated_cuda.is_on(), reason="Triton needs a real card")
 def test_compiled_kernels_train(smoke, tmp_path):
     for switch in ("false", "true"):
         flags = ["--steps", 3, "--set", f"compile={switch}", "--set", "cuda.tf32=none"]

@@ -108,7 +108,7 @@ def test_a_faulty_rank_is_found_and_its_step_replayed(launch, processes, referen
     assert re.search("Rank 1 on .* is faulty", output) and saved_steps(run_dir) == [2, 4]
     words = ["replay", run_dir, "--step=4", "--nproc=2", "--script", SCRIPT, "--", "--shard"]
     assert "The result equals what" in processes.start(*ANYRANK, *words).finish(0)
-    assert "faulty, and a rank is on it" in launch(1, run_dir, status=1)
+    assert "faulty, and a rank is on it" in launch(2, run_dir, status=1)
     launch(1, run_dir, f"--set=repaired={socket.gethostname()}")
     assert_same(run_dir, reference)
 

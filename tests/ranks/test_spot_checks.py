@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from tests import simulated_cuda
 from tests.support.commands import anyrank
 from tests.support.planted import BAD, plant
 from tests.support.processes import PYTHON, REPOSITORY, TOY
@@ -36,7 +37,8 @@ def test_after_a_wrong_bit_the_run_goes_back_and_keeps_the_node_out(
     fault = ["--fault=last-bit", f"--rank={rank}", f"--since={since}"]
     output = launch(3, *flags, own=fault, status=1)
     assert re.search(
-        rf"Failed: Rank {rank} on \S+ \(cpu\) is faulty: .* step {checked + 4}\.", output
+        rf"Failed: Rank {rank} on \S+ \((cpu|cuda:{rank})\) is faulty: .* step {checked + 4}\.",
+        output,
     )
     assert saved_steps(run_dir) == [*[4] * bool(checked), checked + 4]
     assert json.loads((tmp_path / "outcome.json").read_text())["retry"]
@@ -45,8 +47,9 @@ def test_after_a_wrong_bit_the_run_goes_back_and_keeps_the_node_out(
         assert f"Rank {rank} on " in text and f"goes on from step {checked}" in text
 
     # Without GPUs the node is the culprit, and this is the only one.
-    host, refused = socket.gethostname(), launch(2, *flags, status=1)
-    assert f"--exclude={host}" in refused and f"--set repaired={host}" in refused
+    host, refused = socket.gethostname(), launch(3, *flags, status=1)
+    culprit = status_of(run_dir)["faulty"][0]["gpu_uuid"] if simulated_cuda.is_on() else host
+    assert f"--exclude={host}" in refused and f"--set repaired={culprit}" in refused
     assert json.loads((tmp_path / "outcome.json").read_text())["faulty"][0]["host"] == host
 
     assert f"Going back to step {checked}" in launch(2, *flags, f"--set=repaired={host}")
@@ -93,7 +96,7 @@ def test_a_slow_rank_is_named_everywhere(launch, run_dir, tmp_path):
     output = launch(3, own=["--fault=slow"])
     anyrank("report", run_dir, "--out", tmp_path / "report.html")
     for text in (output, anyrank("status", run_dir).output, (tmp_path / "report.html").read_text()):
-        assert re.search(r"Rank 1 on \S+ \(cpu\) keeps the others waiting", text)
+        assert re.search(r"Rank 1 on \S+ \((cpu|cuda:1)\) keeps the others waiting", text)
     assert lines_of(run_dir, "timing.jsonl")[-1]["slow"]["rank"] == 1
 
 

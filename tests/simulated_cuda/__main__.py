@@ -16,6 +16,7 @@ if not built.exists() or any(file.stat().st_mtime > built.stat().st_mtime for fi
 with tempfile.NamedTemporaryFile("r", prefix="races-") as races:
     path = [str(HERE / "site"), str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     ours = {"PYTHONPATH": os.pathsep.join(path), RACES_VARIABLE: races.name}
+    ours["USE_HUB_KERNELS"] = "0"  # transformers would download kernels for a real card.
     status = subprocess.run(
         sys.argv[1:], env={CARDS_VARIABLE: "4", **os.environ, **ours}
     ).returncode

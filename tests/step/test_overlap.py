@@ -190,6 +190,7 @@ from torch import nn
 run = anyrank.Run(batch=8, micro_batch=2, steps=8, deterministic=True, run_dir=sys.argv[1])
 head, first, last = nn.Linear(8, 8), nn.Linear(8, 512), nn.Linear(512, 8)
 model = nn.ModuleList([first, *(nn.Linear(512, 512) for _ in range(3)), last])
+head.to(run.device), model.to(run.device)
 both = [torch.optim.SGD(each.parameters(), 1e-3) for each in (head, model)]
 run.track(head=head, model=model, of_head=both[0], of_model=both[1])
 for step in run.steps([{"x": x, "y": -x} for x in torch.randn(48, 8)]):

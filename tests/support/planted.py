@@ -46,6 +46,7 @@ def main():
     fault = options.fault if options.rank in (os.environ.get("RANK", "0"), "all") else ""
     run = anyrank.Run(batch=6, micro_batch=2, steps=20, seed=4, data={"workers": 0}, save_share=0)
     model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Dropout(0.05), nn.Conv2d(4, 1, 1))
+    model.to(run.device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.5)
     run.track(model=model, optimizer=optimizer)
     own = random.SystemRandom()
