@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,6 +39,8 @@ from common.torch_internals import has_compiled
 _MOST_SECONDS = 5.0
 # By what share the loss may differ: with the same kernels and one thread, with several, otherwise.
 _SAME, _THREADED, _OTHER, _OTHER_IN_HALF = 1e-5, 1e-3, 0.02, 0.1
+# The run's file is rewritten after each save, so older steps' witnesses move to their checkpoints.
+_STEPS_AT_HAND = 8
 
 log = logging.getLogger("anyrank")
 
@@ -84,7 +87,7 @@ class Witnesses(Hook):
         # The number of the phase in which a glimpse ends.
         self._halts_in = 0
         if session.first_step:
-            found, session.edits = self.world.on_main(lambda: (self._read(), session.edits))
+            found, session.edits = self.world.on_main(lambda: (self._stored(), session.edits))
             self._expected = {k: w for k, w in found.items() if k.split()[0] == self._key}
             self._wanted_at = session.first_step if self._expected else 0
 
@@ -169,21 +172,34 @@ class Witnesses(Hook):
         history = self.session.progress.model_dump_json(include={"samples", "levels"})
         return f"{self.session.progress.step}-{short_digest(history)}"
 
-    def _read(self) -> dict[str, Witness]:
-        with suppress(OSError, ValidationError):
-            return _BY_CHECKPOINT.validate_json(self.writer.folder.witnesses.read_bytes())
-        return {}
+    def _stored(self) -> dict[str, Witness]:
+        return _read(self._file_of(self.session.first_step)) | _read(self.writer.folder.witnesses)
+
+    def _file_of(self, step: int) -> Path:
+        return self.writer.folder.checkpoints.path(step) / self.writer.folder.witnesses.name
 
     def write(self, key: str, witness: Witness) -> None:
-        folder = self.writer.folder
+        file, step = self.writer.folder.witnesses, witness.step
         with suppress(OSError):  # It is optional.
-            if witness.step > self.session.first_step and self.writer.holds_lease:
-                saved = {*folder.checkpoints.steps(), witness.step}
-                if key == self._key:
-                    saved.remove(witness.step)
-                kept = {name: old for name, old in self._read().items() if old.step in saved}
-                text = _BY_CHECKPOINT.dump_json(kept | {key: witness})
-                write_atomically(folder.witnesses, text)
+            if step > self.session.first_step and self.writer.holds_lease:
+                by_step: dict[int, dict[str, Witness]] = {}
+                for name, old in _read(file).items():
+                    by_step.setdefault(old.step, {})[name] = old
+                own = by_step.pop(step, {})
+                saved = [other for other in sorted(by_step) if self._file_of(other).parent.exists()]
+                for other in saved[:-_STEPS_AT_HAND]:
+                    write_atomically(self._file_of(other), _BY_CHECKPOINT.dump_json(by_step[other]))
+                kept = {
+                    n: w for other in saved[-_STEPS_AT_HAND:] for n, w in by_step[other].items()
+                }
+                kept |= ({} if key == self._key else own) | {key: witness}
+                write_atomically(file, _BY_CHECKPOINT.dump_json(kept))
+
+
+def _read(file: Path) -> dict[str, Witness]:
+    with suppress(OSError, ValidationError):
+        return _BY_CHECKPOINT.validate_json(file.read_bytes())
+    return {}
 
 
 class _Look(Inspector):

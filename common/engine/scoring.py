@@ -68,7 +68,7 @@ class Scoring:
         self.secure_if_best()
         self.reporter.log_scores(evaluation.scores)
         if self.world.is_main:
-            self.checkpointer.writer.copy_scores()
+            self.checkpointer.writer.copy_scores(self.session.progress.step)
         return True
 
     def note(self, step: Step, scores: dict[str, float], goal: Goal | None) -> None:
@@ -129,7 +129,7 @@ class Scoring:
 
     def _apply_rules(self) -> None:
         def judge() -> tuple[str | None, Evaluation | None]:
-            best = next(iter(self.history.ranked()), None)
+            best = self.history.best()
             return self.history.reason_to_stop(rules.patience, rules.stop_on_divergence), best
 
         rules, world = self.session.settings.scores, self.world

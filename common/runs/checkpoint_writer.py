@@ -99,9 +99,9 @@ class CheckpointWriter:
         except RuntimeError:
             self._write(manifest)  # The interpreter is shutting down, and starts no more work.
 
-    def copy_scores(self) -> None:
-        """Into their checkpoints, once those are written."""
-        self._pool.submit(self.checkpoints.copy_scores)
+    def copy_scores(self, step: int) -> None:
+        """Into that step's checkpoint, once it is written."""
+        self._pool.submit(self.checkpoints.copy_scores, step)
 
     def wait(self) -> None:
         if self._pending:
@@ -179,7 +179,7 @@ class CheckpointWriter:
         self._trouble, self.saved_step = None, max(manifest.step, self.saved_step or 0)
         log.debug("Saved %s.", self.checkpoints.path(manifest.step))
         self.may_publish()  # A rank that has lost the lease must not prune its successor's work.
-        self.checkpoints.copy_scores()
+        self.checkpoints.note_saved(manifest.step)
         try:
             self.checkpoints.prune(self.keep, manifest.progress.healthy_steps)
         except OSError as error:

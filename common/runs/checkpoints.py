@@ -1,8 +1,8 @@
 """The checkpoints of a run: choosing among them, and keeping their number bounded."""
 
 import itertools
-import re
-from collections.abc import Callable, Collection
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from common.files import remove_atomically
 from common.runs import manifest, scores
 from common.runs.frozen import prune_frozen
 from common.runs.lines import JsonLines
+from common.runs.listing import Listing, steps_in
 from common.runs.manifest import Damaged, Manifest
 from common.runs.scores import ScoreHistory
 
@@ -32,17 +33,25 @@ class Checkpoints:
         self.fetch: Callable[[Path, bool], None] | None = None
         # By what has vouched for them. For each, the newest checkpoint from no later is kept.
         self.sound_steps: dict[str, set[int]] = {}
+        # These spare a save from reading all checkpoints. Only the thread that saves uses them.
+        self._listed = Listing(folder)
+        self._uncopied: set[int] | None = None
+        self._keepers_of_frozen: list[Path] = []
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        return steps_in(self.folder)
+
+    def newest(self) -> int | None:
+        """For the writer, between saves."""
+        self._listed.refresh()
+        return next(reversed(self._listed.steps), None)
 
     def best_steps(self) -> list[int]:
         """One for each method of scoring that the run has used; the current one comes last."""
-        return self.history.best_steps(self.steps())
+        return self.history.best_steps(set(self.steps()))
 
     def choose(self, which: str = "latest", *, verify_files: bool = True) -> Checkpoint | None:
         """None only if the latest was asked for and nothing was ever saved."""
@@ -73,43 +82,76 @@ class Checkpoints:
         (aside := next(name for name in names if not name.exists())).mkdir()
         return aside
 
+    def note_saved(self, step: int) -> None:
+        self._listed.add(step)
+        self.copy_scores(step)
+
     def prune(self, keep: int, healthy_steps: Collection[int] = ()) -> None:
-        steps = self.steps()
+        listed = self._listed
+        listed.refresh()
+        # The count of folders does not show that one was put in the place of another.
+        relied_on = {*listed.steps[-1:], *self._precious(healthy_steps)}
+        if not all(self.path(step).exists() for step in relied_on):
+            listed.refresh(insist=True)
         # Each save prunes, so only the newest few can be interim ones.
-        regular = steps[:-4] + [step for step in steps[-4:] if not self._is_interim(step)]
-        for step in sorted({*steps[:-1]} - {*regular[-keep:]} - self._precious(healthy_steps)):
-            remove_atomically(self.path(step))
-        prune_frozen(self.folder.parent, self.folder.glob("**/step-*"))
+        steps = listed.steps
+        interim = {step for step in steps[-4:] if self._is_interim(step)}
+        regular = (step for step in steps if step not in interim)
+        oldest = itertools.islice(regular, max(0, len(steps) - len(interim) - keep))
+        for step in sorted({*oldest, *interim} - {*steps[-1:]} - self._precious(healthy_steps)):
+            self._remove(step)
+        self._keepers_of_frozen = prune_frozen(self.folder.parent, self._likely_keepers_first())
 
     def make_room(self, healthy_steps: Collection[int] = ()) -> int | None:
         """Remove the oldest that can be spared, and return its step."""
         with suppress(Refusal):
             if whole := self._latest(verify_files=True):
-                spare = {*self.steps()} - {whole.manifest.step} - self._precious(healthy_steps)
-                for step in sorted(spare)[:1]:
-                    remove_atomically(self.path(step))
+                self._listed.refresh(insist=True)
+                spare = {*self._listed.steps} - {whole.manifest.step}
+                for step in sorted(spare - self._precious(healthy_steps))[:1]:
+                    self._remove(step)
                     return step
         return None
 
-    def copy_scores(self) -> None:
+    def copy_scores(self, step: int) -> None:
         """Each checkpoint keeps its own, so that the best is known without the run's history."""
-        history = self.history.read()
-        for step in self.steps():
-            own = JsonLines(self.path(step) / scores.FILE_NAME)
-            for record in [r for r in history if r.get("step") == step and r not in own.read()]:
-                own.append(record)
+        # An earlier attempt may have been killed before it got to one.
+        due = {step, *(self.steps() if self._uncopied is None else self._uncopied)}
+        self._uncopied = set()
+        for other in due:
+            if (records := self.history.records_at(other)) and self.path(other).exists():
+                own = JsonLines(self.path(other) / scores.FILE_NAME)
+                for record in [r for r in records if r not in own.read()]:
+                    own.append(record)
+                if own.waiting:
+                    self._uncopied.add(other)
+
+    def _remove(self, step: int) -> None:
+        with suppress(FileNotFoundError):
+            remove_atomically(self.path(step))
+        self._listed.remove(step)
+
+    def _likely_keepers_first(self) -> Iterator[Path]:
+        yield from map(self.path, self._listed.steps[-1:])
+        yield from self._keepers_of_frozen
+        # The newest of them will be pruned last.
+        yield from sorted(self.folder.glob("**/step-*"), reverse=True)
 
     def _precious(self, healthy_steps: Collection[int]) -> set[int]:
         """A healthy step's loss vouches for the state before it, and usually for that after it."""
-        steps = self.steps()
+
+        def newest_until(limit: int) -> list[int]:
+            end = bisect_right(steps, limit)
+            return steps[max(0, end - 1) : end]
+
+        steps = self._listed.steps
         limits = (step - back for step in healthy_steps for back in (0, 1))
-        before = ([step for step in steps if step <= limit][-1:] or steps[:1] for limit in limits)
-        vouched = itertools.chain(*self.sound_steps.values())
-        sound = ([step for step in steps if step <= limit][-1:] for limit in vouched)
-        return {*self.best_steps(), *itertools.chain(*before, *sound)}
+        before = (newest_until(limit) or steps[:1] for limit in limits)
+        sound = map(newest_until, itertools.chain(*self.sound_steps.values()))
+        return {*self.history.best_steps(self._listed), *itertools.chain(*before, *sound)}
 
     def _best(self, verify_files: bool) -> Checkpoint:
-        ranked, steps = self.history.ranked(), self.steps()
+        ranked, steps = self.history.ranked(), set(self.steps())
         if not ranked:
             raise Refusal(
                 "No checkpoint of this run has a score, so none is the best.",
@@ -118,7 +160,7 @@ class Checkpoints:
             )
         best, saved = ranked[0], next((e for e in ranked if e.step in steps), None)
         warnings: tuple[str, ...] = ()
-        if saved and (best.step or 0) > steps[-1]:
+        if saved and (best.step or 0) > max(steps):
             warnings = (f"Step {best.step} has the best score, but is not saved yet.",)
         elif not saved or saved.badness != best.badness:
             other = (

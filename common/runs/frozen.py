@@ -37,20 +37,24 @@ def frozen_files_of(checkpoint: Path) -> list[str]:
     return []
 
 
-def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> None:
-    if not (files := [f for f in (run / FOLDER).glob("*") if is_frozen_file(f"{FOLDER}/{f.name}")]):
-        return
-    needed = set()
-    for checkpoint in checkpoints:
+def prune_frozen(run: Path, checkpoints: Iterable[Path]) -> list[Path]:
+    """Reads `checkpoints` only until each file is accounted for. Returns those that kept any."""
+    files = (f for f in (run / FOLDER).glob("*") if is_frozen_file(f"{FOLDER}/{f.name}"))
+    unneeded, keepers = {file.stem: file for file in files}, list[Path]()
+    for checkpoint in checkpoints if unneeded else ():
         try:
-            needed |= _needed_by(checkpoint)
+            needed = _needed_by(checkpoint)
         except FileNotFoundError:
             continue
         except ValueError:
-            return  # It may be restored from a backup, and need any of them.
-    for file in files:
-        if file.stem not in needed:
-            file.unlink()
+            needed = set(unneeded)  # It may be restored from a backup, and need any of them.
+        if needed & unneeded.keys():
+            keepers.append(checkpoint)
+        if not (unneeded := {name: f for name, f in unneeded.items() if name not in needed}):
+            break
+    for file in unneeded.values():
+        file.unlink()
+    return keepers
 
 
 def _needed_by(checkpoint: Path) -> set[str]:

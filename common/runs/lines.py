@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,8 @@ from typing import Any
 from common.files import replacing
 
 _MOST_REMEMBERED = 1000
+_TAIL_BYTES = 4096
+_LEADING_STEP = re.compile(rb'\{"step": (\d{1,18}),')
 
 
 class JsonLines:
@@ -30,7 +33,13 @@ class JsonLines:
 
     def last(self, count: int = 1) -> list[dict[str, Any]]:
         """Lines that are damaged count too."""
-        return [record for record in map(_parsed, deque(self._lines(), count)) if record]
+        lines: list[bytes] = []
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            start, wanted = file.seek(0, os.SEEK_END), _TAIL_BYTES
+            while start and len(lines) < count:
+                start, wanted = file.seek(max(0, start - wanted)), 2 * wanted
+                lines = file.read().split(b"\n")[bool(start) : -1]
+        return [record for record in map(_parsed, lines[-count:]) if record]
 
     def remember(self, record: dict[str, Any]) -> None:
         """On the ranks that do not write, in case one of them must take over."""
@@ -62,7 +71,12 @@ class JsonLines:
         """Drop a torn last line, and the records beyond `after_step`."""
 
         def is_kept(line: bytes) -> bool:
-            return after_step is None or (_parsed(line) or {}).get("step", 0) <= after_step
+            if after_step is None:
+                return True
+            # Nearly all are, which shows without parsing them.
+            if (leading := _LEADING_STEP.match(line)) and int(leading[1]) <= after_step:
+                return True
+            return bool((_parsed(line) or {}).get("step", 0) <= after_step)
 
         lines = self._lines()
         size = sum(map(len, itertools.takewhile(is_kept, lines)))
@@ -75,6 +89,35 @@ class JsonLines:
     def _lines(self) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))
+
+
+class Tail:
+    """Reads each line of a growing file once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # The last line that was read, where it begins, and the file's facts at that time.
+        self._last, self._start = b"", 0
+        self._facts: tuple[int, int, int] | None = None
+
+    def news(self) -> list[dict[str, Any]] | None:
+        """The records since the last call. None if more has happened to the file than appending."""
+        try:
+            file = self.path.open("rb")
+        except FileNotFoundError:
+            return None if self._last else []
+        with file:
+            stat, before = os.fstat(file.fileno()), self._facts
+            self._facts = now = stat.st_ino, stat.st_size, stat.st_mtime_ns
+            if before and before != now and (before[0] != now[0] or before[1] >= now[1]):
+                return None
+            file.seek(self._start)
+            if file.read(len(self._last)) != self._last:
+                return None
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self._last, self._start = line, self._start + len(self._last)
+        return [record for record in map(_parsed, lines) if record]
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

@@ -1,15 +1,16 @@
 """scores.jsonl, from which it follows which checkpoint is best and when to stop."""
 
-import itertools
 import math
-from collections.abc import Collection
+import threading
+from bisect import insort
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from common.runs.lines import JsonLines
+from common.runs.lines import JsonLines, Tail
 
 FILE_NAME = "scores.jsonl"
 _COPIES = f"checkpoints/step-*/{FILE_NAME}"
@@ -63,46 +64,31 @@ class Evaluation(BaseModel):
         return ", ".join(f"{name} {value:.5g}" for name, value in self.scores.items())
 
 
-class ScoreHistory(JsonLines):
-    def __init__(self, run: Path) -> None:
-        super().__init__(run / FILE_NAME)
+class _Series:
+    """Evaluations by one method and ranking, since only those compare. Add them in order."""
 
-    def series(self) -> list[list[Evaluation]]:
-        """One for each method and ranking, since only those compare. The current one comes last."""
-        waiting, own = list(self.waiting), self.read()
-        copies = (JsonLines(file).read() for file in self.path.parent.glob(_COPIES))
-        evaluations = []
-        for record in (*own, *(r for r in itertools.chain(waiting, *copies) if r not in own)):
-            with suppress(ValidationError):
-                evaluations.append(Evaluation.model_validate(record))
-        by_kind: dict[str, list[Evaluation]] = {}
-        for e in sorted(evaluations, key=lambda evaluation: evaluation.step or 0):
-            kind = repr((sorted(e.method.items()), e.ranking, e.health))
-            by_kind[kind] = by_kind.pop(kind, [])
-            by_kind[kind].append(e)
-        return list(by_kind.values())
+    def __init__(self) -> None:
+        self.evaluations: list[Evaluation] = []
+        # Those that count, best first. Among equals the earliest leads.
+        self.ranked: list[Evaluation] = []
+        # Of those: the last and the healthiest, and how many have come since the best.
+        self._last_and_peak: tuple[Evaluation, Evaluation] | None = None
+        self._waited = 0
 
-    def ranked(self) -> list[Evaluation]:
-        """Those of the current series that count, best first. Among equals the earliest leads."""
-        counted = ([e for e in series if e.steers] for series in reversed(self.series()))
-        series = next(filter(None, counted), [])
-        return sorted(series, key=lambda evaluation: evaluation.badness)
-
-    def at(self, step: int) -> Evaluation | None:
-        return {e.step: e for series in self.series() for e in series}.get(step)
-
-    def best_steps(self, saved: Collection[int]) -> list[int]:
-        """The best of the `saved` steps in each series."""
-        kept = ([e for e in series if e.step in saved and e.steers] for series in self.series())
-        return [s[0].ranking.best_of(s).step or 0 for s in kept if s]
+    def add(self, new: Evaluation) -> None:
+        self.evaluations.append(new)
+        if new.steers:
+            insort(self.ranked, new, key=lambda evaluation: evaluation.badness)
+            self._waited = 0 if self.ranked[0] is new else self._waited + 1
+            _, peak = self._last_and_peak or (new, new)
+            self._last_and_peak = new, new.health.best_of([peak, new])
 
     def reason_to_stop(self, patience: int, on_divergence: bool) -> str | None:
-        *_, series = [[], *self.series()]
-        if not (series := [evaluation for evaluation in series if evaluation.steers]):
+        if not self._last_and_peak:
             return None
-        last = series[-1]
+        last, peak = self._last_and_peak
         if on_divergence:
-            name, peak = last.health.score, last.health.best_of(series)
+            name = last.health.score
             smaller, larger = sorted([last.scores[name], peak.scores[name]])
             # A ratio says nothing of scores that can be negative.
             if smaller >= 0 and larger > _DIVERGENCE_FACTOR * smaller:
@@ -110,10 +96,125 @@ class ScoreHistory(JsonLines):
                     f"diverged: {name} is {last.scores[name]:.4g}, "
                     f"after {peak.scores[name]:.4g} at step {peak.step}"
                 )
-        best = last.ranking.best_of(series)
-        if 0 < patience <= (waited := len(series) - 1 - series.index(best)):
+        if 0 < patience <= self._waited:
             return (
-                f"early stop: {last.ranking.score} has not improved in {waited} evaluation(s) "
-                f"since step {best.step}"
+                f"early stop: {last.ranking.score} has not improved in {self._waited} "
+                f"evaluation(s) since step {self.ranked[0].step}"
             )
         return None
+
+
+class _Index:
+    """All that the history and the checkpoints' copies say, and then what is appended."""
+
+    def __init__(self, path: Path, waiting: list[dict[str, Any]]) -> None:
+        # The current one comes last.
+        self.series: dict[str, _Series] = {}
+        self.records: dict[int, list[dict[str, Any]]] = {}
+        self._tail, self._last_step = Tail(path), -1
+        # The copies that have records which the history has lost.
+        self._borrowed: list[Path] = []
+        for record in self._tail.news() or ():
+            self.records.setdefault(record["step"], []).append(record)
+        for record in waiting:
+            self._include(record)
+        for file in path.parent.glob(_COPIES):
+            if sum(map(self._include, JsonLines(file))):
+                self._borrowed.append(file)
+        for step in sorted(self.records):
+            for record in self.records[step]:
+                self._rank(record)
+
+    def catch_up(self) -> bool:
+        """False if it cannot, and so must be made anew."""
+        if (news := self._tail.news()) is None or not all(map(Path.exists, self._borrowed)):
+            return False
+        for record in news:
+            if record["step"] <= self._last_step:
+                return False
+            self._include(record)
+            self._rank(record)
+        return True
+
+    @property
+    def ranked(self) -> list[Evaluation]:
+        return next((s.ranked for s in reversed(self.series.values()) if s.ranked), [])
+
+    def _include(self, record: dict[str, Any]) -> bool:
+        if is_new := record not in (of_step := self.records.setdefault(record["step"], [])):
+            of_step.append(record)
+        return is_new
+
+    def _rank(self, record: dict[str, Any]) -> None:
+        self._last_step = record["step"]
+        if e := _evaluation_in(record):
+            kind = repr((sorted(e.method.items()), e.ranking, e.health))
+            self.series[kind] = self.series.pop(kind, None) or _Series()
+            self.series[kind].add(e)
+
+
+class ScoreHistory(JsonLines):
+    """`series` and `ranked` read everything. The rest, which training asks often, only the news."""
+
+    def __init__(self, run: Path) -> None:
+        super().__init__(run / FILE_NAME)
+        self._index: _Index | None = None
+        # The saver and the uploader ask too.
+        self._lock = threading.RLock()
+
+    def append(self, record: dict[str, Any]) -> None:
+        with self._lock:
+            super().append(record)
+
+    def truncate(self, after_step: int | None = None) -> None:
+        with self._lock:
+            super().truncate(after_step)
+            self._index = None
+
+    def series(self) -> list[list[Evaluation]]:
+        """One for each method and ranking, since only those compare. The current one comes last."""
+        return [series.evaluations for series in self._read_all().series.values()]
+
+    def ranked(self) -> list[Evaluation]:
+        """Those of the current series that count, best first. Among equals the earliest leads."""
+        return self._read_all().ranked
+
+    def best(self) -> Evaluation | None:
+        with self._lock:
+            return next(iter(self._current().ranked), None)
+
+    def records_at(self, step: int) -> list[dict[str, Any]]:
+        with self._lock:
+            return list(self._current().records.get(step, ()))
+
+    def at(self, step: int) -> Evaluation | None:
+        return next(filter(None, map(_evaluation_in, reversed(self.records_at(step)))), None)
+
+    def best_steps(self, saved: Container[int]) -> list[int]:
+        """The best of the `saved` steps in each series."""
+        with self._lock:
+            steps = ((e.step or 0 for e in s.ranked) for s in self._current().series.values())
+            best = [next((step for step in ranked if step in saved), None) for ranked in steps]
+        return [step for step in best if step is not None]
+
+    def reason_to_stop(self, patience: int, on_divergence: bool) -> str | None:
+        with self._lock:
+            series = next(reversed(self._current().series.values()), None)
+            return series.reason_to_stop(patience, on_divergence) if series else None
+
+    def _read_all(self) -> _Index:
+        return _Index(self.path, list(self.waiting))
+
+    def _current(self) -> _Index:
+        # Left out until it has caught up, since reading may fail half way.
+        index, self._index = self._index, None
+        if self.waiting:
+            return self._read_all()
+        self._index = index if index and index.catch_up() else self._read_all()
+        return self._index
+
+
+def _evaluation_in(record: dict[str, Any]) -> Evaluation | None:
+    with suppress(ValidationError):
+        return Evaluation.model_validate(record)
+    return None

@@ -115,7 +115,7 @@ class ShardedCheckpointWriter(CheckpointWriter):
 
     def _frozen_stored(self) -> dict[str, Entry]:
         with suppress(OSError, ValueError):
-            newest = self.checkpoints.path(max(self.checkpoints.steps(), default=0))
+            newest = self.checkpoints.path(self.checkpoints.newest() or 0)
             return {
                 f"{part}.{key}": entry
                 for part, entries in Index.read(newest).tensors.items()

@@ -129,7 +129,7 @@ class ShardedCheckpointer(Checkpointer):
             is_under_way = (writer.started_step, writer.takeovers) == (step, self.world.takeovers)
             if not is_under_way:
                 writer.wait()
-            return not is_under_way and step not in (0, *self.folder.checkpoints.steps())
+            return not (is_under_way or step == 0 or self._is_on_disk(step))
 
         writer, step = self.writer, self.session.progress.step
         writer.catch_up()

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -106,14 +106,20 @@ class RemoteFolder(RunFolder):
                 (aside / name).parent.mkdir(parents=True, exist_ok=True)
                 entry.rename(aside / name)
 
-    def manifests(self) -> dict[str, bytes]:
-        """Of the local checkpoints, with those that are set aside."""
-        found = {}
-        for pattern in ("step-*", "set-aside-*/step-*"):
-            for path in self.checkpoints.folder.glob(pattern):
-                with suppress(FileNotFoundError):
-                    content = (path / manifest.FILE_NAME).read_bytes()
-                    found[path.relative_to(self.path).as_posix()] = content
+    def manifests(self, known: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+        """Of the local checkpoints, with those that are set aside. The `known` are not read."""
+        found, parents = {}, [self.checkpoints.folder.name]
+        for parent in parents:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for entry in os.listdir(self.path / parent):
+                    name = f"{parent}/{entry}"
+                    if entry.startswith("set-aside-") and parent == parents[0]:
+                        parents.append(name)
+                    elif known and name in known:
+                        found[name] = known[name]
+                    elif entry.startswith("step-"):
+                        with suppress(FileNotFoundError):
+                            found[name] = (self.path / name / manifest.FILE_NAME).read_bytes()
         return found
 
     def own_files(self) -> list[str]:
@@ -132,12 +138,21 @@ class RemoteFolder(RunFolder):
     def pull_manifests(self) -> None:
         # One that is here under another name has been set aside.
         local = self.manifests()
-        for name, content in self.published.items():
-            if name not in local and ("set-aside" in name or content not in local.values()):
-                self._download(n for n in self.files_of(name) if not n.endswith(".safetensors"))
+        contents = set(local.values())
+        lacking = {
+            name
+            for name, content in self.published.items()
+            if name not in local and ("set-aside" in name or content not in contents)
+        }
+        files = (name for name in self.sizes if checkpoint_of(name) in lacking)
+        self._download(name for name in files if not name.endswith(".safetensors"))
 
     def files_of(self, checkpoint: str) -> list[str]:
-        return [name for name in self.sizes if checkpoint_of(name) == checkpoint]
+        return [
+            name
+            for name in self.sizes
+            if name.startswith(checkpoint) and checkpoint_of(name) == checkpoint
+        ]
 
     def look_for_stop(self) -> None:
         if self.bucket.is_file(self.stop_file.name):

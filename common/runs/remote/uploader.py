@@ -20,12 +20,14 @@ from common.runs import frozen
 from common.runs.lease import Lease
 from common.runs.manifest import FILE_NAME as MANIFEST
 from common.runs.remote.folder import RemoteFolder, checkpoint_of
-from common.runs.remote.stamps import stamp_of
+from common.runs.remote.stamps import Stamp, stamp_of
 
 _RECORDS_SECONDS = 15.0
 # Interim checkpoints may come every few seconds, and a store may bill each long after it is gone.
 _INTERIM_SECONDS = 300.0
 _READ_WHOLE_BYTES = 32 << 20
+# Looking through all files takes longer as the run grows. In the background it gets this share.
+_WALKING_SHARE = 0.01
 
 log = logging.getLogger("anyrank")
 
@@ -43,7 +45,9 @@ class Uploader:
         # The files that this attempt has had. One that the script deletes leaves the bucket too.
         self._seen = set(folder.own_files_at_first)
         self._is_away = self._has_given_up = False
-        self._last_published = -math.inf
+        self._last_published = self._next_walk = -math.inf
+        # Within an attempt, a checkpoint's manifest never changes.
+        self._local: dict[str, bytes] = {}
         self._working = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="uploader", daemon=True)
@@ -86,9 +90,12 @@ class Uploader:
         self.flush(patience, send)
 
     def _keep_up(self) -> None:
-        seen, last = None, 0.0
+        checkpoints, seen, last = self.folder.checkpoints, None, 0.0
+        steps, listed_at = list[int](), Stamp()
         while not self._closed.wait(0.5):
-            steps = self.folder.checkpoints.steps()
+            with suppress(OSError):
+                if not (stamp := stamp_of(checkpoints.folder.stat())) or stamp != listed_at:
+                    steps, listed_at = checkpoints.steps(), stamp
             if steps != seen or self._is_away or time.monotonic() - last > _RECORDS_SECONDS:
                 seen, last = steps, time.monotonic()
                 if self._try(may_put_off=True):
@@ -119,7 +126,7 @@ class Uploader:
         folder = self.folder
         self._lease = self._lease or self._take_lease()
         self._check()
-        local = folder.manifests()
+        local = self._local = folder.manifests(self._local if may_put_off else None)
         aside = sorted(name for name in local if "set-aside" in name)
         # Before the metrics that no longer have those steps.
         for name in aside:
@@ -135,7 +142,8 @@ class Uploader:
         ]
         if not (may_put_off and self._can_wait(local, best)):
             self._send_checkpoints(local, best)
-        self._send_files()
+        if not may_put_off or time.monotonic() >= self._next_walk:
+            self._send_files()
         self._send_status()
 
     def _can_wait(self, local: dict[str, bytes], best: list[str]) -> bool:
@@ -150,14 +158,16 @@ class Uploader:
         current = sorted((name for name in local if "set-aside" not in name), reverse=True)
         needed = [name for name in (*current[:1], *best) if name in local]
         arrived = [self._publish(name, local[name]) for name in needed]
-        for name in current:
+        for name in [name for name in current if folder.published.get(name) != local[name]]:
             # On a slow link, a newer one matters more.
-            if max(folder.manifests(), key=lambda n: ("set-aside" not in n, n)) == current[0]:
-                self._publish(name, local[name])
+            if max(folder.manifests(local), key=lambda n: ("set-aside" not in n, n)) != current[0]:
+                break
+            self._publish(name, local[name])
         # Also what an interrupted upload has left.
-        there = {*filter(None, map(checkpoint_of, folder.sizes))}
+        strays = (name for name in folder.sizes if name.rpartition("/")[0] not in local)
+        there = {*filter(None, map(checkpoint_of, strays))}
         if arrived and all(arrived):
-            for name in there - local.keys():
+            for name in there:
                 self._withdraw(name)
 
     def _check(self) -> None:
@@ -218,8 +228,10 @@ class Uploader:
             del folder.sizes[file]
 
     def _send_files(self, only_records: bool = False) -> None:
-        folder = self.folder
+        folder, began = self.folder, time.thread_time()
         names = [file.name for file in folder.records] if only_records else folder.own_files()
+        if not only_records:
+            self._next_walk = time.monotonic() + (time.thread_time() - began) / _WALKING_SHARE
         try:
             for name in names:
                 if name != folder.status.name and (folder.path / name).is_file():
