@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-long test-cluster test-simulated test-quick test-inception test-gpu chaos habits resumes fuzz
-.PHONY: bench bench-gpu bench-counts bench-link bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
+.PHONY: bench bench-gpu bench-counts bench-link bench-peers bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
 
@@ -97,6 +97,9 @@ bench-counts: install
 
 bench-link: install
 	$(BIN)/python -m benchmarks.slow_link $(BENCH)
+
+bench-peers: install
+	$(BIN)/python -m benchmarks.peers $(BENCH)
 
 bench-host: install
 	$(BIN)/python -m benchmarks.small_step
