@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.cards, pytest.mark.ranks]
 
 # The doctor's ranks are forks of this script, and so inherit what it has changed.
 PLANTED = """
-import os, time, torch
+import io, os, sys, time, torch
 from common.distributed.world import World
 from launch.app import main
 from tests import simulated_cuda
@@ -21,6 +21,11 @@ def planted(a, b, usual=torch.matmul):
         {in_a_product}
     return product
 
+class Unseekable(io.FileIO):
+    def seekable(self):
+        return False  # In a fork it is a pipe.
+
+sys.stdout = io.TextIOWrapper(Unseekable(1, "w", closefd=False), line_buffering=True)
 torch.matmul = planted
 {besides}
 main()

@@ -2,11 +2,13 @@
 
 import pytest
 
+from common.distributed.network import free_port
 from launch.commands.doctor import verdicts
 from launch.commands.doctor.measuring import rounds_for
 from launch.commands.doctor.records import Record
 from launch.commands.doctor.verdicts import Card
 from tests.support.commands import anyrank
+from tests.support.processes import PYTHON
 
 
 def cards(*hardware):
@@ -47,6 +49,21 @@ def test_a_slow_link_is_told_from_a_slow_node(hosts, slow, said):
 
     records = [record(party) for at_once in rounds_for(list(hosts)) for party in at_once]
     assert problems(verdicts.of_sums(cards("H100"), records)) == said
+
+
+@pytest.mark.ranks
+def test_three_nodes_sum_within_each_and_over_each_link(processes):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "4"}
+    command = [PYTHON, "-m", "launch.commands.doctor.measuring", "--run-dir", "runs", "cpu", 60]
+    ranks = [
+        processes.start(*command, env=meeting | {"RANK": str(rank), "SLURMD_NODENAME": host})
+        for rank, host in enumerate("abac")
+    ]
+    lines = [line for rank in ranks for line in rank.finish(0).splitlines()]
+    sums = [r.facts for r in map(Record.in_line, lines) if r and r.kind == "sum"]
+    timed = sorted(("".join(of["hosts"]), of["ranks"]) for of in sums)
+    assert timed == [("", 4), ("a", 2), ("ab", 3), ("bc", 2), ("ca", 3)]
+    assert all(of["is_right"] for of in sums)
 
 
 def test_a_card_is_compared_only_with_its_own_kind():

@@ -1,4 +1,4 @@
-"""One rank of `anyrank doctor --ranks`: `-m ...measuring RUN_DIR DEVICE TIMEOUT`.
+"""One rank of `anyrank doctor --ranks`: `-m ...measuring --run-dir DIR DEVICE TIMEOUT`.
 
 Each stage ends in a record, sent before the next collective. So the doctor can tell which rank
 is stuck from which only wait for it.
@@ -172,4 +172,4 @@ def _sum(world: World, group: dist.ProcessGroup | None, size: int) -> dict[str, 
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), cast(DeviceChoice, sys.argv[2]), float(sys.argv[3]))
+    main(Path(sys.argv[2]), cast(DeviceChoice, sys.argv[3]), float(sys.argv[4]))

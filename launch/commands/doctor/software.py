@@ -49,5 +49,5 @@ def _driver() -> str:
 
 def _nccl() -> str:
     with suppress(AttributeError, RuntimeError):
-        return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+        return ".".join(map(str, torch.cuda.nccl.version()))
     return "not found"

@@ -40,7 +40,7 @@ class Examination:
     def findings(self) -> Iterator[Finding]:
         """Each as soon as it is known."""
         yield Finding("versions", allocation.release() if self.launcher.nodes else "outside Slurm")
-        flags = [str(self.run_dir), self.device, str(self.timeout)]
+        flags = ["--run-dir", str(self.run_dir), self.device, str(self.timeout)]
         with self.launcher.running("measuring", flags) as ranks:
             obstacle = yield from self._measurements(ranks)
         if obstacle:
