@@ -4,9 +4,9 @@ Sharding and tracing have private parts of their own, in `sharding/` and `compil
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from torch.utils.data._utils import worker
 
 from common.errors import Refusal
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 def require_parts(library: str, owner: object, *names: str) -> None:
     """Refuses a torch whose `owner` lacks one of the private attributes that we build on."""
@@ -30,6 +32,10 @@ def require_parts(library: str, owner: object, *names: str) -> None:
             f"{library} of torch {torch.__version__} has no {type(owner).__name__}.{missing[0]}.",
             "anyrank builds on that. Use a release of torch that docs/installing.md names.",
         )
+
+
+# Tells tensors that share memory, without making an object for the storage.
+storage_of: Any = torch._C._storage_address
 
 
 def in_backward() -> bool:
@@ -96,8 +102,13 @@ def has_compiled() -> bool:
 
 def allow_graphs(most: int) -> None:
     """Lets one compiled function have that many graphs, and be differentiated repeatedly."""
-    torch._dynamo.config.cache_size_limit = most
+    torch._dynamo.config.recompile_limit = max(most, torch._dynamo.config.recompile_limit)
     torch._functorch.config.donated_buffer = False
+
+
+def outside_graphs(function: F) -> F:
+    """torch.compile ends its graph at a call of the result. Unlike torch's, it imports nothing."""
+    return cast(F, torch._disable_dynamo(function))
 
 
 def compiler_error() -> type[Exception]:

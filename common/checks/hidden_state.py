@@ -45,7 +45,8 @@ class HiddenState(Hook):
         session, taken = self.session, step.index - self.session.first_step + 1
         settings, is_power_of_two = session.settings, taken & (taken - 1) == 0
         is_due = phase not in self.changing or (self.changing[phase] and is_power_of_two)
-        is_possible = session.world.size > 1 and not (settings.compile or settings.sync_batch_norm)
+        varies = settings.sync_batch_norm or (settings.compile and not settings.deterministic)
+        is_possible = session.world.size > 1 and not varies
         return _Again(self, phase, share) if is_due and is_possible and share else None
 
 
@@ -62,6 +63,9 @@ class _Again(Inspector):
 
     def begin(self, micro: MicroBatch) -> None:
         self._measure = Measure(micro) if micro.index == self.index else None
+
+    def looks_at(self, index: int) -> bool:
+        return index == self.index
 
     def see(self, gradients: Gradients) -> None:
         if self._measure:

@@ -161,7 +161,7 @@ class Witnesses(Hook):
         """A later phase follows an update, which may have been summed in another order."""
         settings = self.session.settings
         if (then.kernels, then.threads) == (now.kernels, now.threads):
-            if settings.deterministic and not (then.is_compiled or now.is_compiled):
+            if settings.deterministic and then.is_compiled == now.is_compiled:
                 return 0
             if is_first and now.device == "cpu" and not (then.is_compiled or now.is_compiled):
                 return _SAME if now.threads == 1 else _THREADED
@@ -220,6 +220,9 @@ class _Look(Inspector):
             self._measure = Measure(micro)
             self._data = digest_of_batch(self.share[0]), mass_of(micro.data)
             self._noise = _noise_on(self.owner.world.device)
+
+    def looks_at(self, index: int) -> bool:
+        return index == 0
 
     def see(self, gradients: Gradients) -> None:
         if self._measure:
@@ -286,7 +289,7 @@ def _difference(then: Witness, now: Witness, tolerance: float, deviation: float)
         masses = then.mass or 0, now.mass or 0
         has_other_data = not math.isclose(*masses, rel_tol=_THREADED)
     # Compiled code draws other numbers than eager code, and which of them runs may change.
-    is_random = bool(then.noise or now.noise)
+    is_random = bool(tolerance and (then.noise or now.noise))
     if then.device != now.device or (is_random and (then.is_compiled or now.is_compiled)):
         return "data" if has_other_data else None
     if then.loss is None or now.loss is None or then.is_norm != now.is_norm:

@@ -2,20 +2,17 @@
 
 import logging
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from common.distributed.activity import long_work
+from common.errors import Failure
 from common.step.batches import copy_of
-from common.step.effects import Effects
 from common.step.micro_batch import MicroBatch
 from common.step.phase import Phase
 from common.step.runner import Runner
@@ -26,8 +23,6 @@ Method = Callable[..., Any]
 BACKEND = "inductor"
 # One method serves several phases, with gradients and without, and at every stage of growth.
 _MOST_GRAPHS = 32
-# Compiling takes minutes, and mostly happens in a phase's first micro-batches.
-_SLOW_TURNS = 3
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _TWICE = "it differentiates twice"
 
@@ -47,55 +42,99 @@ def forward_methods(parts: Iterable[object]) -> list[Method]:
     return found
 
 
-class ModuleCompiler(Runner):
-    """A phase's first micro-batch is eager, and shows what it shares and if it can be compiled."""
+class BlockCompiler(Runner):
+    """For sharded models. Their gradients leave block by block, so nothing can be tried out."""
 
-    def __init__(self, methods: Iterable[Any]) -> None:
-        allow_graphs(_MOST_GRAPHS)
-        # Our caches hold constant tensors, which are rightly traced instead.
-        warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-        self._compiled = [(method, torch.compile(method, backend=BACKEND)) for method in methods]
+    def __init__(self, methods: Iterable[Method]) -> None:
+        self._compiled = _compiled(methods)
+
+    def tries(self, phase: Phase, micro: MicroBatch) -> Iterator[None]:
+        with _swapped(self._compiled):
+            yield
+
+
+class ModuleCompiler(Runner):
+    """Compiles the micro-batches that it can. A phase's first is eager, and shows what it shares.
+
+    If `is_exact`, it follows from the micro-batch alone whether its result is the eager or the
+    compiled one. What came before only decides which is tried first.
+    """
+
+    def __init__(self, methods: Iterable[Method], is_exact: bool) -> None:
+        self.is_exact = is_exact
+        self._compiled = _compiled(methods)
         self._shared: dict[str, list[str]] = {}
-        self._eager: set[str] = set()
-        self._turns: Counter[str] = Counter()
+        # The phases whose last micro-batch was compiled, or could have been.
+        self._promising: set[str] = set()
+        self._obstructed: set[str] = set()
 
     def tries(self, phase: Phase, micro: MicroBatch) -> Iterator[None]:
         name = phase.name
-        self._turns[name] += 1
-        if name in self._eager:
+        if name in self._obstructed and not self.is_exact:
             yield
             return
-        if name not in self._shared:
-            with _Obstacles(is_compiled=False) as obstacles:
+        if name not in self._promising:
+            spare = copy_of(micro.data) if self.is_exact else None
+            with self._trying(phase, is_compiled=False) as obstacles:
                 yield
             self._shared[name] = list(phase.effects.leaves)
-        else:
-            spare, is_slow = copy_of(micro.data), self._turns[name] <= _SLOW_TURNS
-            with (
-                long_work("compiling") if is_slow else nullcontext(),
-                _Obstacles(is_compiled=True) as obstacles,
-                self._swapped(name, phase.effects, obstacles),
-            ):
-                yield
-            # A penalty may join in only now and then.
-            if obstacles.found:
-                phase.rewind(micro)
-                micro.data = spare
-                yield
-        if obstacles.found:
-            self._eager.add(name)
-            log.info("Not compiling %s: %s.", phase.label, obstacles.found)
-
-    @contextmanager
-    def _swapped(self, name: str, effects: Effects, obstacles: "_Obstacles") -> Iterator[None]:
+            if obstacles.found or not self.is_exact:
+                return
+            _again(phase, micro, spare)
         # Derived beforehand, shared tensors are inputs of the graph instead of breaks in it.
         for address in self._shared[name]:
-            effects.leaf(address)
-        with ExitStack() as swaps:
-            for method, compiled in self._compiled:
-                call = partial(obstacles.call, compiled, method)
-                swaps.enter_context(mock.patch.object(method.__self__, method.__name__, call))
+            phase.effects.leaf(address)
+        spare = copy_of(micro.data)
+        with self._trying(phase, is_compiled=True) as obstacles:
             yield
+        # A penalty may join in only now and then.
+        if obstacles.found:
+            _again(phase, micro, spare)
+            yield
+
+    @contextmanager
+    def _trying(self, phase: Phase, is_compiled: bool) -> Iterator["_Obstacles"]:
+        obstacles, calls = _Obstacles(is_compiled, self.is_exact), {}
+        # Exact, an eager try must find no obstacle that a compiled one would not, and so does not
+        # look into the methods either.
+        if is_compiled or self.is_exact:
+            calls = {m: partial(obstacles.call, fast, m) for m, fast in self._compiled.items()}
+        with obstacles, _swapped(calls):
+            yield obstacles
+        (self._promising.discard if obstacles.found else self._promising.add)(phase.name)
+        if obstacles.found and phase.name not in self._obstructed:
+            self._obstructed.add(phase.name)
+            where = " where" if self.is_exact else ":"
+            log.info("Not compiling %s%s %s.", phase.label, where, obstacles.found)
+
+
+def _compiled(methods: Iterable[Method]) -> dict[Method, Method]:
+    allow_graphs(_MOST_GRAPHS)
+    # Our caches hold constant tensors, which are rightly traced instead.
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+    return {method: torch.compile(method, backend=BACKEND) for method in methods}
+
+
+@contextmanager
+def _swapped(calls: Mapping[Any, Method]) -> Iterator[None]:
+    places = [(vars(method.__self__), method.__name__, call) for method, call in calls.items()]
+    own = [attributes.get(name) for attributes, name, _ in places]
+    for attributes, name, call in places:
+        attributes[name] = call
+    try:
+        yield
+    finally:
+        for (attributes, name, _), before in zip(places, own, strict=True):
+            attributes.pop(name, None)
+            if before is not None:
+                attributes[name] = before
+
+
+def _again(phase: Phase, micro: MicroBatch, data: Any) -> None:
+    phase.rewind(micro)
+    micro.data = data
+    # A cast that the other try has left would be differentiated along its path.
+    torch.clear_autocast_cache()
 
 
 class _Obstacles(TorchFunctionMode):
@@ -105,18 +144,25 @@ class _Obstacles(TorchFunctionMode):
     stand-ins, and its result is thrown away.
     """
 
-    def __init__(self, is_compiled: bool) -> None:
+    def __init__(self, is_compiled: bool, is_exact: bool) -> None:
         super().__init__()
         self.is_compiled = is_compiled
+        self.is_exact = is_exact
         self.found = ""
 
     def call(self, compiled: Method, eager: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
             # Under any mode, the compiler would break its graph at many of torch's methods.
             with without_mode(self):
-                return (eager if self.found else compiled)(*args, **kwargs)
+                return (compiled if self.is_compiled and not self.found else eager)(*args, **kwargs)
         except compiler_error() as error:
             self.found = str(error).replace("\n", " ")[:300]
+            if self.is_exact:
+                # It may be this node's own trouble, such as a missing compiler.
+                raise Failure(
+                    f"The compiler has failed: {self.found}",
+                    "With deterministic, no rank goes on without it. Use --set compile=false.",
+                ) from error
             return eager(*args, **kwargs)
 
     def __torch_function__(

@@ -111,7 +111,7 @@ class PhaseTracer(Runner):
         gradients, rows, micro._losses, micro._logged, micro.weight = graph.trace.result_from(
             outputs
         )
-        phase.gradients.hold(unshared(gradients.items()))
+        phase.gradients.hold(unshared(gradients))
         phase.effects.put_unfiled(rows)
 
     def compile(self, module: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:

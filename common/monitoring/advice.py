@@ -48,6 +48,13 @@ def with_advice(
             "Replace that operation or compute it on the CPU, or use --set deterministic=false. "
             "The traceback is in logs/.",
         )
+    if settings.deterministic and type(error).__name__ == "FailOnRecompileLimitHit":
+        return Failure(
+            f"torch.compile has reached its limit of graphs for one function, at step {now.step}. "
+            "With deterministic, each shape and each value of a Python number gets its own.",
+            "Pad batches to a few shapes, and keep a number that changes in a tensor. Or raise "
+            "torch._dynamo.config.recompile_limit. torch's warning above names the function.",
+        )
     if not (_NO_MEMORY.search(text) or isinstance(error, torch.OutOfMemoryError | MemoryError)):
         return error
     advice = out_of_memory_advice(settings)

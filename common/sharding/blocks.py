@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from common.errors import Failure, Refusal
 from common.sharding.casts import Casts
 from common.step.batches import map_tensors
-from common.torch_internals import in_backward, require_parts
+from common.torch_internals import in_backward, outside_graphs, require_parts
 from common.walking import reachable
 
 # The methods of FSDP2's parameter group that a Block stands in for.
@@ -149,6 +149,7 @@ class Block:
             map_tensors(watch, (args, kwargs))
         return args, kwargs
 
+    @outside_graphs
     def _after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
         wholes = self._wholes().values()
         if self._versions_of_wholes not in (None, _writes_to(wholes)):

@@ -34,6 +34,7 @@ class ShardedModels:
         world.before_collective = self.collectives.serve_until_idle
         self._aligns = deterministic and world.device.type == "cpu"
         self._updating = ExitStack()
+        self._classes: dict[type, type[nn.Module]] = {}
         # Attributes of modules that are not the user's.
         self._added = {"__deepcopy__", *vars(nn.Module())} - {"training"}
         self._hooks = (
@@ -53,12 +54,15 @@ class ShardedModels:
             parameter.data = parameter.data.to(self.world.device)
         for name in (*names, ""):
             block, called = model.get_submodule(name), name or type(model).__name__
+            kind = type(block)
             try:
                 fully_shard(
                     block, mesh=self.mesh, reshard_after_forward=True, ignored_params=scalars
                 )
             except (ValueError, NotImplementedError) as error:
                 raise Refusal(f"{called} cannot be sharded: {error}", "Change that.") from None
+            # FSDP2 makes a class for each block, and torch.compile would compile each anew.
+            block.__class__ = self._classes.setdefault(kind, type(block))
             if Block.has_parameters(block):
                 _require_one_type(Block(block, called, self.collectives))
             after_each()

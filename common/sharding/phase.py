@@ -19,7 +19,7 @@ from common.sharding.collectives import GroupCollectives, Sent
 from common.sharding.norms import sharded_norms
 from common.sharding.optimizers import require_no_gradient_hooks
 from common.sharding.sums import SliceSum
-from common.step.gradients import Gradients, LeafGradients, norms_of, total_of
+from common.step.gradients import Gradients, LeafGradients, norms_of, scale_, total_of
 from common.step.micro_batch import Loss, MicroBatch
 from common.step.overlap import CHANGED
 from common.step.phase import Phase, Prepare
@@ -29,6 +29,9 @@ from common.step.sums import FlatLayout
 
 class ShardedPhase(Phase):
     """`holding` names the phases that keep a micro-batch's slices apart until it has ended."""
+
+    # The ranks of a group tell each other their weights, over the host.
+    takes_short_cuts = False
 
     def __init__(self, collectives: GroupCollectives, holding: set[str], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -177,25 +180,24 @@ class ShardedPhase(Phase):
                 )
         return pooled
 
-    def assign_means(self, factor: float | Tensor) -> Tensor:
+    def assign_means(self, factor: float | Tensor) -> None:
         touched = set(self._pooled.touched)
         self._pooled = replace(self._pooled, touched=sorted(touched - self.sharded.keys()))
-        extremes = [super().assign_means(factor)]
+        super().assign_means(factor)
         while self._sums:
             block, of_block = self._sums.popitem()
-            slices = block.slices
+            slices, total = block.slices, of_block.total
             like = {name: slices[n] for n, name in of_block.names.items() if name in touched}
-            if not like:
-                continue
-            layout = FlatLayout(like, self.gradients.least_dtype)
-            flat = of_block.total.total(layout).mul_(factor)
-            low, high = flat.aminmax()
-            extremes += [-low, high]
-            for name, padded in layout.views(flat).items():
+            total.total(FlatLayout(like, self.gradients.least_dtype))
+            scale_(total.buffers, factor)
+            self.sum.buffers += total.buffers
+            for name, padded in total.sums.items():
                 parameter, own = self.sharded[name], local(self.sharded[name])
                 rows = padded[: own.numel()].view(own.shape).to(own.dtype)
                 parameter.grad = sharded_like(parameter, rows)
-        return self.peers.within.gather(torch.stack(extremes).amax()[None]).amax()
+
+    def largest(self) -> Tensor:
+        return self.peers.within.gather(super().largest()[None]).amax()
 
     def learn(self, has_changed: bool) -> bool:
         if has_changed:

@@ -17,6 +17,7 @@ from common.sharding.optimizers import require_elementwise, require_no_gradient_
 from common.sharding.subworlds import group_size_for
 from common.state.digests import digest_of
 from common.state.names import StateNames
+from common.torch_internals import outside_graphs
 
 if TYPE_CHECKING:
     from common.sharding.models import ShardedModels
@@ -47,15 +48,17 @@ class Sharding:
         def build() -> tuple[M, list[str]]:
             with nullcontext() if is_built or self.group_size == 1 else disk:
                 built = cast(M, model if is_built else model())
-            return built, _names_of(blocks, built)
+            return built, _names_of(blocks, _uncompiled(built))
 
         is_built, disk = isinstance(model, nn.Module) or not callable(model), OnDisk()
         if self.group_size > 1:
             self._require_usable()
-        built, names = self.world.together(build)
-        _make_contiguous(built)
+        given, names = self.world.together(build)
+        _make_contiguous(built := _uncompiled(given))
+        for name in (*names, ""):
+            built.get_submodule(name).register_forward_pre_hook(_begin_block, prepend=True)
         if self.group_size == 1:
-            return built.to(self.world.device)
+            return given.to(self.world.device)
         if not self.models:
             from common.sharding.models import ShardedModels
 
@@ -64,7 +67,7 @@ class Sharding:
             for buffer in built.buffers():
                 buffer.data = buffer.data.clone()
         self.models.add(built, names, disk.release)
-        return built
+        return given
 
     def digest_of(self, tensor: Tensor) -> str:
         """Of the whole, so for a sharded one call this on every rank."""
@@ -95,16 +98,36 @@ class Sharding:
             Sharding.current = outer
 
     def _require_usable(self) -> None:
-        for name in ("compile", "sync_batch_norm"):
-            if getattr(self.settings, name):
-                raise Refusal(
-                    f"{name} cannot be combined with sharding.", f"Use --set {name}=false."
-                )
+        if self.settings.sync_batch_norm:
+            raise Refusal(
+                "sync_batch_norm cannot be combined with sharding.",
+                "Use --set sync_batch_norm=false.",
+            )
 
 
 def shard_for_trainer(model: M | Callable[[], M], blocks: Blocks, device: torch.device) -> M:
     alone = Sharding.current or Sharding(World(device=device), RunSettings())
     return alone.shard(model, blocks)
+
+
+def blocks_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The models that were given to `shard` and their blocks, on one process too; also copies."""
+    return [module for module in modules if _begin_block in module._forward_pre_hooks.values()]
+
+
+def _begin_block(_module: nn.Module, _inputs: Any) -> None:
+    """FSDP2 ends a compiled graph at each block. One process must too, so that it rounds alike."""
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        _end_graph()
+
+
+@outside_graphs
+def _end_graph() -> None:
+    pass
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
 
 
 def _make_contiguous(model: nn.Module) -> None:

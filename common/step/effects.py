@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.distributed.world import World
 from common.state.names import StateNames
-from common.torch_internals import has_saved_tensor_hooks, in_backward
+from common.torch_internals import has_saved_tensor_hooks, in_backward, outside_graphs
 
 TO_HOST = "<"  # Starts the keys of rows that are wanted on the host; no method's address does.
 # A key, its rows, and whether they were reported in a backward pass.
@@ -41,7 +41,9 @@ def once_per_phase(derive: Callable[[], Tensor]) -> Tensor:
     effects = _active()
     if effects is None or effects.deriving:
         return derive()
-    return effects.leaf(effects.names.of_method(derive))
+    # Or a rank's first micro-batch, which derives it, would get other graphs than its later ones.
+    is_apart = torch.compiler.is_compiling() and torch.are_deterministic_algorithms_enabled()
+    return (_leaf_apart if is_apart else Effects.leaf)(effects, effects.names.of_method(derive))
 
 
 def on_commit(update: Callable[[], object]) -> None:
@@ -110,9 +112,9 @@ class Effects:
         return self.leaves[address]
 
     def add_rows(self, key: str, rows: Tensor) -> None:
-        moved = torch.atleast_1d(rows.detach()).to(
-            self.device, non_blocking=self.device.type == "cuda"
-        )
+        moved = rows.detach() if rows.ndim else rows.detach()[None]
+        if moved.device != self.device:
+            moved = moved.to(self.device, non_blocking=self.device.type == "cuda")
         self._unfiled.append((key, moved, in_backward()))
 
     def file_rows(self) -> None:
@@ -150,7 +152,7 @@ class _Current(threading.local):
         self.effects: Effects | None = None
 
 
-_current = _Current()
+_current, _leaf_apart = _Current(), outside_graphs(Effects.leaf)
 _latest: Effects | None = None
 
 

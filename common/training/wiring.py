@@ -7,8 +7,8 @@ from pathlib import Path
 from common.checks.hidden_state import HiddenState
 from common.checks.inner_loop import InnerLoop
 from common.checks.witness import Witnesses
-from common.compile.modules import Method, ModuleCompiler
-from common.compile.setup import keep_compiled_code
+from common.compile.modules import BlockCompiler, Method, ModuleCompiler, forward_methods
+from common.compile.setup import govern_compiling, keep_compiled_code
 from common.compile.traced_phases import PhaseTracer
 from common.diagnostics.profiling import Profiling
 from common.diagnostics.real_pictures import RealPictures
@@ -27,7 +27,7 @@ from common.runs.remote.folder import RemoteFolder
 from common.runs.remote.mirror import Mirror
 from common.runs.remote.node_mirror import NodeMirror
 from common.runs.replay import REPLAY_VARIABLE, ReplayPlan
-from common.sharding.sharding import Sharding
+from common.sharding.sharding import Sharding, blocks_among
 from common.step.runner import Runner
 
 
@@ -76,13 +76,16 @@ def runner_for(
 ) -> Runner:
     """A program that has a `trace_variant` is traced. Of any other, the `methods` are compiled."""
     settings = session.settings
+    govern_compiling(settings)
     if not settings.compile:
         return Runner()
     keep_compiled_code()
+    if blocks := blocks_among(session.state.names.modules.values()):
+        return BlockCompiler(forward_methods(blocks))
     # Batch norm's collectives cannot be traced.
     if trace_variant and not settings.sync_batch_norm:
         return PhaseTracer(trace_variant, settings.deterministic, writer.folder.checkpoints)
-    return ModuleCompiler(methods())
+    return ModuleCompiler(methods(), settings.deterministic)
 
 
 def _strategy_for(session: Session, sharding: Sharding) -> Strategy:
