@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from common.distributed.chunks import in_chunks as in_chunks
     from common.distributed.slices import full_state_dict as full_state_dict
     from common.distributed.world import World as World
-    from common.errors import Refusal as Refusal
+    from common.errors import Failure as Failure, Refusal as Refusal
     from common.files import write_atomically as write_atomically
     from common.monitoring.trackers import TrackedRun as TrackedRun, Tracker as Tracker
     from common.nn.averaging import (
@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from common.step.step import Step as Step
     from common.step.untraced import is_tracing as is_tracing, untraced as untraced
     from common.training.command import main as main
+    from common.training.library.run import LibraryRun as LibraryRun
     from common.training.requests import (
         OutputFile as OutputFile,
         ProjectRequest as ProjectRequest,

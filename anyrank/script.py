@@ -4,7 +4,10 @@ import os
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
+from anyrank.adapters.installing import install
+from anyrank.adapters.sources import names_used_by
 from common.distributed.signals import stop_request
 from common.settings.flags import FLAGS_VARIABLE
 
@@ -16,6 +19,8 @@ def main(path: str, *words: str) -> None:
     os.environ[FLAGS_VARIABLE] = f"{os.environ.get(FLAGS_VARIABLE, '')} {shlex.join(words[:end])}"
     sys.argv = [path, *words[end + 1 :]]
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    if names_used_by(Path(path)).needs_an_adapter:
+        install()
     runpy.run_path(path, run_name="__main__")
 
 

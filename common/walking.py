@@ -66,9 +66,8 @@ def callers_variables() -> dict[str, object]:
     """Those of the user's code that has called anyrank."""
     variables: dict[str, object] = {}
     frame: Any = sys._getframe()
-    while (
-        frame.f_globals.get("__name__", "").startswith(("common.", "contextlib")) and frame.f_back
-    ):
+    ours = ("common.", "anyrank.adapters.", "contextlib")
+    while frame.f_globals.get("__name__", "").startswith(ours) and frame.f_back:
         frame = frame.f_back
     # A wrapper such as tqdm may stand between the loop and the script.
     for _ in range(3):

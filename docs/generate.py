@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 from common.settings.layers import as_layer, show
 from common.settings.run import RunSettings
 from common.settings.schema import Section, Setting, settings_of
+from common.training.library.settings import LibrarySettings
 from trainers import TRAINERS
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -24,6 +25,7 @@ Rows = dict[str, str]
 def reference() -> str:
     tables = {"Every trainer": _rows(RunSettings)}
     tables |= {name: _rows(pkgutil.resolve_name(path).schema) for name, path in TRAINERS.items()}
+    tables["Adapted scripts"] = tables["Every trainer"] | _rows(LibrarySettings)
     return "\n".join([_HEAD, *_sections(tables)])
 
 

@@ -42,7 +42,7 @@ def trainer_module(name: str) -> str:
         raise Refusal(
             f"There is no trainer '{name}'.{suggestion(name, TRAINERS)}",
             f"Choose from {', '.join(TRAINERS)}, or name a module of your own, "
-            "or a script that calls anyrank.Run().",
+            "or a script that uses anyrank.Run(), Trainer, Accelerate or Lightning.",
         )
     return name
 

@@ -140,6 +140,20 @@ def test_the_product_knows_nothing_of_the_simulated_cards():
     assert not [file for file in files if "simulated" in file.read_text().lower()]
 
 
+def test_adapters_use_only_the_public_api():
+    files = list((REPOSITORY / "anyrank" / "adapters").rglob("*.py"))
+    imports = [(m, name) for m, name in imports_of("anyrank") if m.startswith("anyrank.adapters.")]
+    ours = {name for _, name in imports if folder_of(name) in ROW_OF}
+    assert {name for name in ours if not name.startswith("anyrank.adapters.")} == {"anyrank"}
+    # Nor what is private in a run or a step.
+    reaching = re.compile(r"\b(run|step|world|joined\(\))\._(?!_)")
+    assert not [file for file in files if reaching.search(file.read_text())]
+    order = graphlib.TopologicalSorter()
+    for module, name in imports:
+        order.add(module, name, name.rpartition(".")[0])
+    assert "anyrank.adapters.joining" in order.static_order()
+
+
 def test_no_test_module_imports_another():
     assert not [pair for pair in imports_of("tests") if re.match(r"tests\..*\btest_", pair[1])]
 

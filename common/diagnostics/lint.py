@@ -164,8 +164,9 @@ class TrainerLint(TrainingLint):
 class ScriptLint(TrainingLint):
     """Also finds what a script changes but has not tracked. A new run stops for that."""
 
-    def __init__(self, session: Session) -> None:
-        self._untracked = Untracked(session.state, isinstance(session.program.data, Stream))
+    def __init__(self, session: Session, untracked: Untracked | None = None) -> None:
+        keeps_a_stream = isinstance(session.program.data, Stream)
+        self._untracked = untracked or Untracked(session.state, keeps_a_stream)
         self._updates = 0
         super().__init__(session)
         self._hook = register_optimizer_step_pre_hook(self._count_update)

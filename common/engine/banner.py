@@ -26,6 +26,7 @@ def introduce(session: Session, folder: str, of_strategy: dict[str, str]) -> Non
     start = f"resuming from step {progress.step}" if progress.step else "new"
     rows = {
         "Trainer": ", preset ".join(filter(None, [session.program.name, session.preset])),
+        **({"Adapted": adapted} if (adapted := session.program.adapted) else {}),
         "Launcher": f"{world.placement.launcher}, {ranks}",
         "Devices": f"{_devices(world)}; {torch.get_num_threads()} thread(s) each",
         "Batch": f"{describe_layout(settings, world.size)}; {settings.precision}{mode}",
@@ -43,7 +44,7 @@ def introduce(session: Session, folder: str, of_strategy: dict[str, str]) -> Non
     for warning in (
         shortage and f"{shortage} {cpus.REMEDY}",
         _UNSEEN_CARD if settings.device == "auto" and cards.has_unseen_card() else None,
-        idle_warning(settings, world.size),
+        idle_warning(settings, world.size, is_adapted=bool(adapted)),
         _mixed_hardware(world),
     ):
         if warning:

@@ -48,3 +48,6 @@ class Program:
     restores_later: bool = False
     # What `anyrank sample` needs to find it. None if it cannot sample.
     flags_to_sample: str | None = None
+    # Where the loop is a library's: how it was adapted, and what each checkpoint keeps for it.
+    adapted: str | None = None
+    notes: Callable[[], str | None] = lambda: None

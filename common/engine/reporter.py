@@ -17,7 +17,7 @@ from common.monitoring.timing import Timing
 from common.monitoring.trackers import TrackedRun, Trackers, tracker_classes
 from common.pacing import TIME_PARTS, duration
 from common.runs.outcome import Outcome
-from common.settings.run import is_among
+from common.settings.run import OPEN_LENGTH, is_among
 
 _STATUS_SECONDS = 1.0
 _LINE_SECONDS = 15.0
@@ -127,6 +127,7 @@ class Reporter:
         verb = "Already finished" if step == self.session.first_step else "Finished"
         why = f" ({outcome.reason})" if outcome.reason else ""
         onward = "relax that rule in `scores`" if is_ended_by_a_rule else "raise --steps"
+        onward = "make the script's run longer" if self.session.program.adapted else onward
         advice = f"Next: `anyrank {self._next_command()}`, or {onward} to go on."
         log.info("%s at step %d%s. %s", verb, step, why, advice)
 
@@ -180,9 +181,10 @@ class Reporter:
 
     def _show_progress(self, finished: bool, saved_step: int | None) -> None:
         now, step = time.monotonic(), self.progress.step
-        total = self.session.schedule.total_steps(self.progress)
-        left = (total - step) * self._seconds_per_step
-        pace = f"{self._rate:,.1f} {self.session.program.data.unit}/s, {duration(left)} left"
+        total = self.session.schedule.total_steps(self.progress) % OPEN_LENGTH or None
+        left = total and round((total - step) * self._seconds_per_step, 1)
+        pace = f"{self._rate:,.1f} {self.session.program.data.unit}/s"
+        pace += "" if left is None else f", {duration(left)} left"
         if self.session.program.shows_kimg:
             pace = f"{self.progress.samples / 1000:,.1f} kimg, {pace}"
         self.console.show_progress(step, total, pace)
@@ -192,10 +194,10 @@ class Reporter:
                 step=step,
                 saved_step=saved_step,
                 samples_per_second=self._rate,
-                seconds_left=round(left, 1),
+                seconds_left=left,
             )
         if finished or now - self._last_line >= _LINE_SECONDS:
             self._last_line = now
             losses = "".join(f", {name} {value:.3g}" for name, value in self._latest.items())
             level = logging.DEBUG if self.console.is_terminal else logging.INFO
-            log.log(level, "step %d/%d: %s%s", step, total, pace, losses)
+            log.log(level, "step %d/%s: %s%s", step, total or "?", pace, losses)

@@ -28,6 +28,7 @@ from common.runs.lease import Lease, succeed_to
 from common.runs.lines import JsonLines
 from common.runs.remote.mirror import Mirror
 from common.settings.documents import dump_document
+from common.settings.run import OPEN_LENGTH
 
 log = logging.getLogger("anyrank")
 
@@ -265,7 +266,7 @@ class RunWriter:
             attempt=attempt,
             trainer=program.name,
             world_size=self.world.size,
-            total_steps=total,
+            total_steps=total % OPEN_LENGTH,
             checked_step=earlier.checked_step and min(earlier.checked_step, step),
             doubts=[
                 doubt.model_copy(update={"is_pending": False})

@@ -81,7 +81,7 @@ class Session:
             trainer=self.program.name,
             preset=self.preset,
             step=self.progress.step,
-            progress=self.progress.model_copy(deep=True),
+            progress=self.progress.model_copy(update={"notes": self.program.notes()}, deep=True),
             config=self.program.settings.model_dump(mode="json"),
             data=self.program.data.facts,
         )

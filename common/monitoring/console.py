@@ -63,7 +63,7 @@ class Console(logging.Handler):
         self._file_away(text)
         self._print(text, sys.stderr)
 
-    def show_progress(self, step: int, total: int, pace: str) -> None:
+    def show_progress(self, step: int, total: int | None, pace: str) -> None:
         if not self._bar_allowed:
             return
         if self._bar is None:

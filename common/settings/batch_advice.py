@@ -24,12 +24,14 @@ def require_usable_layout(settings: RunSettings, ranks: int) -> None:
         )
 
 
-def idle_warning(settings: RunSettings, ranks: int) -> str | None:
+def idle_warning(settings: RunSettings, ranks: int, is_adapted: bool = False) -> str | None:
     idle = ranks - settings.micro_batches
     if idle <= 0:
         return None
     size = largest_divisor(settings.batch, at_most=settings.batch // ranks)
     remedy = f"--micro-batch {size}" if size else f"--batch {ranks * settings.micro_batch}"
+    if is_adapted:
+        remedy = "A smaller batch size in the script, with as much more accumulation,"
     return (
         f"{idle} of {ranks} ranks will be IDLE, because a batch has only "
         f"{settings.micro_batches} micro-batches. {remedy} would use them all."

@@ -26,6 +26,8 @@ OF_THE_SAME_RUN = (
     *("unused_parameters", "spot_check_every", "skip_steps", "shard_group", "repaired"),
     "accept_difference",
 )
+# The `steps` of a run that only its program can end. Its status has a total of 0.
+OPEN_LENGTH = 10**12
 _MOST_MICRO_BATCHES = 1_000_000
 
 

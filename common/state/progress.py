@@ -85,6 +85,8 @@ class Progress(BaseModel):
     stream: StreamPlace | None = None
     listed: ListedEpoch | None = None
     earlier_batch: EarlierBatch | None = None
+    # In a checkpoint, for a library's loop: what its rank 0 needs to find its place again.
+    notes: str | None = None
 
     @property
     def healthy_steps(self) -> set[int]:

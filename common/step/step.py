@@ -15,7 +15,7 @@ from common.errors import Failure
 from common.step.batches import copy_of
 from common.step.context import Share, StepContext
 from common.step.inspector import Inspector
-from common.step.micro_batch import Loss, MicroBatch
+from common.step.micro_batch import LOGGED, Loss, MicroBatch
 from common.step.phase import Phase, Work
 from common.step.runner import Runner
 from common.step.schedule import Schedule
@@ -93,6 +93,12 @@ class Step:
                 "Read it after the loop over step.micro_batches(), and call that for the loss.",
             )
         return self._loss
+
+    @property
+    def means(self) -> dict[str, float]:
+        """Of all that the last phase's micro-batches have logged, equal on every rank."""
+        found = self._last._summaries.items() if self._last else ()
+        return {key.removeprefix(LOGGED): mean for key, mean in found if key.startswith(LOGGED)}
 
     @property
     def micro(self) -> MicroBatch:
@@ -221,6 +227,21 @@ class Step:
                 name, float(value.detach() if isinstance(value, Tensor) else value)
             )
 
+    def rewind(self) -> None:
+        """Begin the current micro-batch afresh: its noise, its gradient and what it has logged."""
+        micro = self.micro
+        assert self._open
+        self._open.rewind(micro)
+
+    def abandon(self) -> None:
+        """Forgets a phase whose loop was closed before anything was summed."""
+        if not self.batches_summed:
+            self._open, self._micro, self._phases = None, None, Counter()
+
+    def renew_data(self) -> None:
+        if self._host and not self._phases:
+            self._batches = list(self._host.renewed_data() or self._batches)
+
     @property
     def phases_begun(self) -> int:
         return self._phases.total()
@@ -293,8 +314,7 @@ class Step:
         if not 0 <= batch < len(self._batches):
             raise IndexError(f"batch={batch}, but batches_per_step is {len(self._batches)}")
         self.require_whole()
-        if self._host and not self._phases:
-            self._batches = list(self._host.renewed_data() or self._batches)
+        self.renew_data()
         self._phases[name] += 1
         self._last = None
         context, host, repeat = self._context, self._host, self._phases[name]

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
@@ -19,6 +20,7 @@ from common.diagnostics.lint import ScriptLint
 from common.distributed import activity
 from common.engine.attempt import Attempt, own_placement
 from common.engine.features import Features
+from common.engine.hooks import Hook
 from common.engine.loop import Loop
 from common.engine.previews import aside
 from common.engine.program import Program
@@ -70,6 +72,7 @@ class Run:
     """
 
     _current: "Run | None" = None
+    _plan_kind = ScriptPlan
 
     def __init__(self, *, run_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         if Run._current:
@@ -81,13 +84,16 @@ class Run:
         if isinstance(request, int):
             sys.exit(request)
         own_folder = None if run_dir is None else Path(run_dir).expanduser()
-        self._make_plan = partial(ScriptPlan, settings, request, run_dir=own_folder)
+        self._make_plan = partial(self._plan_kind, settings, request, run_dir=own_folder)
         if request.dry_run or request.list_settings:
             sys.exit(dry_run.describe(self._make_plan))
         self._is_interactive = is_interactive() and own_placement().world_size == 1
         self._carried: Carried | None = None
         self._open()
         allow_distributed_samplers()
+        self._prepare_the_script()
+
+    def _prepare_the_script(self) -> None:
         reseed(self.device, self.settings.seed, "initial state")
 
     def _open(self) -> None:
@@ -175,19 +181,8 @@ class Run:
                 raise _second_loop()
             dataset = self.world.together(lambda: self._checked(data))
             self._tracking.restore_again("after run.track()")
-            program = Program(
-                self._start.plan.definition.name,
-                self.settings,
-                dataset,
-                lambda: self._state.parts,
-                arguments=digest_of_arguments(),
-                code=digests_of_code(),
-                # In a notebook the objects live on, so no step may be begun in vain.
-                halt=None if self._is_interactive else self._halt,
-                restores_later=True,
-            )
             origin = source.origin.absolute() if (source := self._tracking.source) else None
-            session = self._start.session(program, self._state, origin)
+            session = self._start.session(self._program(dataset), self._state, origin)
             if self._is_interactive:
                 self._carried = self._carried or Carried(self._tracking)
                 self._carried.step = None
@@ -330,16 +325,37 @@ class Run:
             raise Refusal("Nothing is tracked.", "Call run.track(model=..., optimizer=...) first.")
         return dataset
 
+    def _program(self, dataset: Dataset) -> Program:
+        return Program(
+            self._start.plan.definition.name,
+            self.settings,
+            dataset,
+            lambda: self._state.parts,
+            arguments=digest_of_arguments(),
+            code=digests_of_code(),
+            # In a notebook the objects live on, so no step may be begun in vain.
+            halt=None if self._is_interactive else self._halt,
+            restores_later=True,
+        )
+
+    def _hooks_for(self, session: Session) -> tuple[list[Hook], Callable[[], list[Hook]]]:
+        """Those of every attempt, and what makes those that a rehearsal does without."""
+
+        def of_training() -> list[Hook]:
+            self._evaluations = Evaluations(session)
+            return [ScriptLint(session), self._evaluations]
+
+        return [], of_training
+
     def _features(self, session: Session, writer: RunWriter) -> Features:
-        parts, evaluations = self._state.parts.values(), Evaluations(session)
+        parts, (always, of_training) = self._state.parts.values(), self._hooks_for(session)
         runner = wiring.runner_for(session, writer, lambda: forward_methods(parts))
         features = wiring.features_for(
             *(session, writer, self._tracking.sharding, runner),
-            lambda: [ScriptLint(session), evaluations],
+            of_training,
             callers_variables(),
         )
-        self._evaluations = None if features.is_rehearsal else evaluations
-        return features
+        return replace(features, hooks=[*features.hooks, *always])
 
     def _would_lose_steps(self) -> bool:
         """Whether a failure now would cost more than this step. Ranks that shard cannot go on."""

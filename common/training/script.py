@@ -38,6 +38,7 @@ class ScriptSettings(RunSettings):
 class ScriptPlan(Plan):
     """The launcher's flags lie over the script's keywords."""
 
+    schema: ClassVar[type[ScriptSettings]] = ScriptSettings
     # How many runs of this process have finished in each folder that the script did not choose.
     _finished: ClassVar[Counter[tuple[object, str]]] = Counter()
 
@@ -49,11 +50,11 @@ class ScriptPlan(Plan):
         self.stem = program.parent.name if program.stem == "__main__" else program.stem.strip("-")
         self.stem = self.stem or "script"
         plain = {key: _plain(value) for key, value in keywords.items()}
-        self.keywords = layers.flatten(ScriptSettings, plain, "anyrank.Run()")
+        self.keywords = layers.flatten(self.schema, plain, "anyrank.Run()")
         # With its ending, it is the name of no bundled trainer.
-        name, no_presets = f"{self.stem}.py", Presets(Path(__file__, "presets"), ScriptSettings)
+        name, no_presets = f"{self.stem}.py", Presets(Path(__file__, "presets"), self.schema)
         check = partial(require_repeatable, False)
-        super().__init__(Definition(name, ScriptSettings, no_presets, check), request)
+        super().__init__(Definition(name, self.schema, no_presets, check), request)
 
     def note_finished(self) -> None:
         """The script's next run, such as that of another fold, then gets a folder of its own."""
@@ -68,7 +69,7 @@ class ScriptPlan(Plan):
         return numbered(first, self._finished[self._place] + 1)
 
     def _overrides(self) -> Layer:
-        return layers.with_absolute_paths(ScriptSettings, self.keywords) | super()._overrides()
+        return layers.with_absolute_paths(self.schema, self.keywords) | super()._overrides()
 
     def _require_same_program(self, name: str) -> None:
         """A script may be renamed. What it tracks must still fit."""

@@ -38,6 +38,7 @@ class Tracking:
                 raise Refusal(
                     f"'{name}' is tracked already.", "Give each object a name of its own."
                 )
+            _require_unprepared(name, parts[name])
         self.state.add(parts)
         self.sharding.require_usable(self.state.names)
         self._restore(list(parts))
@@ -55,11 +56,14 @@ class Tracking:
         """The script's set-up runs on a resume too, and may load pretrained weights, say."""
         if not self.start.checkpoint or self._is_adopted:
             return
-        own = changed_parts(self._as_restored, self.fingerprints())
+        own = self.changed_since_restored()
         if changed := sorted(set().union(*self.start.world.gather_objects(own))):
             log.info("Restored again: %s, which changed %s.", some_of(changed), since)
             self.start.world.together(lambda: self._restore(changed))
         load_attributes(self.state, self.start.checkpoint)
+
+    def changed_since_restored(self) -> list[str]:
+        return sorted(changed_parts(self._as_restored, self.fingerprints()))
 
     def fingerprints(self) -> Fingerprints:
         return Fingerprinter().of(self.state.parts)
@@ -69,3 +73,14 @@ class Tracking:
         if self.start.checkpoint:
             parts = {name: self.state.parts[name] for name in restored}
             self._as_restored |= Fingerprinter().of(parts)
+
+
+def _require_unprepared(name: str, held: object) -> None:
+    """Accelerate need not be imported for its wrappers to be known."""
+    if type(held).__module__ == "accelerate.scheduler":
+        raise Refusal(
+            f"{name} has been through Accelerate's prepare(), after which a scheduler steps once "
+            "for each process.",
+            "In a loop of your own, leave prepare() out. Or leave anyrank.Run() out, and start "
+            "the Accelerate script as it is with `anyrank run`.",
+        )

@@ -8,7 +8,7 @@ from common.checks.hidden_state import HiddenState
 from common.checks.inner_loop import InnerLoop
 from common.checks.witness import Witnesses
 from common.compile.modules import BlockCompiler, Method, ModuleCompiler, forward_methods
-from common.compile.setup import govern_compiling, keep_compiled_code
+from common.compile.setup import GivenUp, govern_compiling, keep_compiled_code
 from common.compile.traced_phases import PhaseTracer
 from common.diagnostics.profiling import Profiling
 from common.diagnostics.real_pictures import RealPictures
@@ -62,6 +62,7 @@ def features_for(
         Profiling(session, folder.profiles),
         SpotChecks(session, writer),
         HiddenState(session),
+        *([GivenUp(session)] if session.settings.deterministic else []),
         RealPictures(folder.real_pictures if session.world.is_main else None),
         *own_hooks(),
     ]

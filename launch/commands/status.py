@@ -76,7 +76,7 @@ def _runs_in(folder: Path) -> list[Path]:
 
 def _as_text(report: dict[str, Any]) -> str:
     step, total = report["step"], report["total_steps"]
-    progress = f"step {step:,} of {total:,} ({step / max(total, 1):.0%})"
+    progress = f"step {step:,}" + (f" of {total:,} ({step / total:.0%})" if total else "")
     saved = (
         "nothing saved yet"
         if report["saved_step"] is None
@@ -86,8 +86,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = [f"{report['run']}: {report['state']}{reason}", f"{progress}, {saved}"]
     if report["state"] == "running" and report["samples_per_second"]:
         lines.append(
-            f"{report['samples_per_second']:,.1f} samples/s on {report['world_size']} rank(s), "
-            f"{duration(report['seconds_left'])} left"
+            f"{report['samples_per_second']:,.1f} samples/s on {report['world_size']} rank(s)"
+            + (f", {duration(report['seconds_left'])} left" if total else "")
             + (", stopping" if report["stop_requested"] else "")
         )
     if total := sum(report["step_seconds"].values()):

@@ -112,6 +112,11 @@ class Stream(ItemData):
         self._attributes = _plain_attributes(self.dataset)
         return self._steps[position][0]
 
+    def ends_a_pass(self, position: int) -> bool:
+        """Whether the step there has the stream's last item. Only a later step can tell."""
+        later = (self._step_at(position + steps * self._per_step)[0] for steps in (1, 2))
+        return any(0 < place.pass_start.position - position <= self._per_step for place in later)
+
     def require_unchanged(self) -> None:
         """Since the step began. Items are read ahead, and a resume reads earlier ones again."""
         now = _plain_attributes(self.dataset)

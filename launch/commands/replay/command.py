@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from anyrank.adapters.sources import names_used_by
 from common.distributed.environment import read_placement
 from common.errors import ExitStatus, Refusal, refusing_os_errors
 from common.runs.checkpoints import Checkpoint
@@ -156,6 +157,7 @@ def _require_reached(step: int, folder: RunFolder, status: Status, logged: set[i
 def _program(
     folder: RunFolder, status: Status, named: str | None, flags: list[str], step: int
 ) -> Program:
+    from common.training.library.settings import LibrarySettings
     from common.training.script import ScriptSettings
 
     ours, _ = split_flags(flags)
@@ -171,8 +173,9 @@ def _program(
     if status.trainer.endswith(".py"):
         runner, path = split_trainer([str(named)])
         if runner != RUNNER:
-            raise Refusal(f"{named} is no script that calls anyrank.Run().", "Name that script.")
-        return Program(path[0], ScriptSettings, RUNNER, flags)
+            raise Refusal(f"{named} is no script that anyrank can start.", "Name that script.")
+        is_adapted = names_used_by(Path(path[0])).needs_an_adapter
+        return Program(path[0], LibrarySettings if is_adapted else ScriptSettings, RUNNER, flags)
     trainer = trainer_class(named or status.trainer, status.trainer)
     if trainer.name != status.trainer:
         raise Refusal(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from anyrank.adapters.sources import names_used_by
 from common.distributed.environment import read_placement
 from common.errors import ExitStatus, Failure, Refusal
 from common.settings.documents import read_document
@@ -52,6 +53,9 @@ def verify(
         continue_in_sandbox(context)
     if module == RUNNER:
         subject, target, flags = None, flags[0], _checked(flags[1:], steps, {})
+        if names_used_by(Path(target)).needs_an_adapter:
+            # Each trial would otherwise take its own number of processes for the nominal one.
+            flags = [f"--set=nominal_processes={max(_RANKS)}", *flags]
     else:
         target = f"{module}:{class_name}" if class_name else module
         subject = trainer_class(target)

@@ -1,0 +1,1 @@
+"""Gives the promise to scripts for other libraries. They use only the public API."""

@@ -1,0 +1,1 @@
+"""For scripts that use Lightning, under either of its names."""

@@ -1,0 +1,1 @@
+"""For scripts that use transformers' Trainer, or those of TRL."""

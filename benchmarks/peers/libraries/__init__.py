@@ -1,0 +1,1 @@
+"""A step of Trainer, Accelerate and Lightning, as they are and under anyrank."""

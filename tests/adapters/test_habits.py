@@ -1,0 +1,131 @@
+"""What scripts do besides: each habit gives the right result, or is stopped or named."""
+
+import pytest
+
+from tests.adapters.checks import TWO, assert_close, assert_same_runs, warnings_in
+from tests.support.processes import PYTHON
+
+pytestmark = [pytest.mark.ranks, pytest.mark.long]
+
+A, T, L = "with_accelerate", "with_trainer", "with_lightning"
+LOOP, BACKWARD = "for x, y in loader:", "accelerator.backward(loss)"
+GUARDED = "            if accelerator.sync_gradients:\n                steps += 1"
+BREAK = "            if steps == flags.steps:\n                break\n"
+# Each is a script, its changes, and words of the message.
+STOPPED = {
+    "deepspeed": (T, 'report_to=[]', 'deepspeed="a.json"', "DeepSpeed"),
+    "fsdp": (T, "report_to=[]", "fsdp=True", "FSDP"),
+    "batch-finder": (T, "report_to=[]", "auto_find_batch_size=True", "auto_find_batch_size"),
+    "own-checkpoint": (T, "=flags.resume", '="out/checkpoint-3"', "no run of anyrank"),
+    "moved": (T, "import toy", "import toy, anyrank.adapters.transformers.trainer as t\n"
+              "import transformers.trainer as m; del m.Trainer._run_epoch; t.adapt(m)", "==5.27.*"),
+    "plugin": (A, "mixed_precision=flags.precision", "fsdp_plugin=1", "FSDP"),
+    "second-optimiser": (A, "    by_epoch = Decay()",
+                         "    accelerator.prepare(torch.optim.SGD(model.parameters()))", "second"),
+    "past-us": (A, "    by_epoch = Decay()", "    optimizer.optimizer.step()", "outside the loops"),
+    "other-loader": (A, LOOP, "for x, y in held_out:", "outside the loop over the training"),
+    "by-hand": (A, "optimizer.step()", "pass", "accumulating by hand"),
+    "no-backward": (A, LOOP, LOOP + "\n            if y.sum() > 1: continue", "without accel"),
+    "rows": (A, "loss.repeat(2)", "model(x)", "backward_whole"),
+    "unguarded": (A, "late_sum += loss.item()", "average.step(model)", "average.step()"),
+    "counted": (A, LOOP, "for _, (x, y) in zip(range(3), loader):", "fixed number"),
+    "manual": (L, "self.outputs = []", "self.automatic_optimization = False", "own-loop.md"),
+    "strategy": (L, "log_every_n_steps=1", 'strategy="deepspeed"', "deepspeed"),
+    "two-loaders": (L, "fit(module, *loaders", "fit(module, [*loaders]", "several training"),
+}  # fmt: skip
+# With one batch a step, these scripts need no `sync_gradients`.
+RIGHT = {
+    "unguarded": (
+        *(GUARDED, "            if True:\n                steps += 1"),
+        *("curve.append(step_loss)", "curve.append(loss.item())"),
+        *("step_loss += ", "unused = "),
+    ),
+    "break-first": (BREAK, "", LOOP, f"{LOOP}\n{BREAK}"),
+    "held-iterator": (LOOP, "batches = enumerate(loader)\n        for _, (x, y) in batches:"),
+    "two-backwards": (BACKWARD, "for _ in 1, 2: accelerator.backward(loss / 2, retain_graph=True)",
+                      "late_sum += loss.item()", "pass"),
+    "no-end": ("    accelerator.end_training()\n", ""),
+    "average-at-the-end": ("    accelerator.end_training()", "    if accelerator.is_main_process:\n"
+                           "        model.load_state_dict(average.state_dict())\n"
+                           "    accelerator.end_training()"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("habit", STOPPED)
+def test_what_cannot_keep_the_promise_is_stopped_by_name(habit, scripts):
+    script, old, new, words = STOPPED[habit]
+    output = scripts.run(scripts.edited(script, old, new), flags=TWO, status=(1, 2))
+    assert words in output and ("Refused: " in output or "Failed: " in output)
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("habit", RIGHT)
+def test_a_habit_of_an_accelerate_script(habit, scripts):
+    script, own = scripts.edited(A, *RIGHT[habit]), ["--plain", "--samples=12", "--steps=5"]
+    scripts.stock(A if habit == "unguarded" else script, *own, "--accumulate=2", cwd="stock")
+    first = scripts.run(script, *own, "--accumulate=1", flags=TWO, FAULT="stop:2", status=75)
+    assert not warnings_in(first + scripts.run(script, *own, "--accumulate=1"))
+    ours = scripts.result()
+    ours["sums"] = [2 * total for total in ours["sums"]]
+    assert_close(ours, scripts.result("stock"))
+
+
+def test_a_sum_that_cannot_be_made_right_is_named_at_the_start(scripts):
+    script = scripts.edited(A, "late_sum += loss.item()", "late_sum += x.sum().item()")
+    output = scripts.run(script, "--steps=1")
+    assert "late_sum" in warnings_in(output.partition("step 1/")[0])[0]
+
+
+def test_a_step_that_is_left_out_still_counts(scripts):
+    for script in (A, T, L):
+        scripts.run(script, flags=[*TWO, "--set=skip_steps=2"], cwd=script)
+        assert scripts.result(script)["steps"] == 9
+
+
+def test_an_error_in_an_evaluation_costs_no_step(scripts):
+    broken = "assert trainer.state.global_step != 6\n    labels = found"
+    script = scripts.edited(T, "labels = found", broken)
+    assert "resumes from step 6" in scripts.run(script, status=1, cwd="broken")
+    scripts.run(T, cwd="broken")
+    scripts.run(T, cwd="whole")
+    assert_same_runs(scripts, "whole", "broken")
+
+
+@pytest.mark.parametrize(
+    ("script", "old"),
+    [(A, "rows = cross"), (T, 'return {"input_ids"'), (L, "self.val_accuracy.update")],
+)
+def test_the_ranks_share_an_evaluation(script, old, scripts):
+    note = "import os; open('ranks', 'a').write(os.environ['RANK']); "
+    changes = (old, note + old)
+    if script == T:
+        step = "def noted(*a, **k):\n    " + note + "return stock(*a, **k)\n"
+        step += "stock, trainer.prediction_step = trainer.prediction_step, noted\n"
+        changes = ("output = trainer", step + "output = trainer")
+    own = ["--epochs=1", "--samples=8"]
+    scripts.run(scripts.edited(script, *changes), *own, ranks=2)
+    # Lightning's ranks each compute the first batch, of its sanity check too.
+    assert len((scripts.folder / "ranks").read_text()) == (8 if script == L else 4)
+
+
+def test_a_library_is_adapted_when_the_script_imports_it(processes, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import sys, anyrank.adapt\n"
+        "assert not {'torch', 'accelerate'} & sys.modules.keys()\n"
+        "from accelerate import Accelerator\n"
+        "print('believes in', Accelerator().num_processes, 'transformers' in sys.modules)\n"
+    )
+    flags = {"ANYRANK_FLAGS": "--set nominal_processes=7"}
+    started = processes.start(PYTHON, "late.py", env=flags, afresh=True)
+    assert "believes in 7 False" in started.finish(0)
+
+
+def test_a_prepared_scheduler_is_refused_in_a_loop_of_ones_own(scripts):
+    (own := scripts.folder / "own.py").write_text(
+        "import accelerate, anyrank, torch\n"
+        "run, net = anyrank.Run(), torch.nn.Linear(1, 1)\n"
+        "sgd = torch.optim.SGD(net.parameters())\n"
+        "steps = torch.optim.lr_scheduler.StepLR(sgd, 1)\n"
+        "run.track(net=net, steps=accelerate.Accelerator().prepare(sgd, steps)[1])\n"
+    )
+    assert "Accelerate's prepare()" in scripts.run(own, status=2)
