@@ -7,7 +7,9 @@ shape brings code for all shapes, tuned to that one, and a ninth is not compiled
 
 import os
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from common.data.cache.cache import cache_root
 from common.distributed.activity import long_work
+from common.engine.hooks import Hook
+from common.engine.session import Session
 from common.errors import Refusal
 from common.settings.run import RunSettings
 from common.torch_internals import has_default_compile_cache
@@ -24,10 +28,6 @@ _MOST_GRAPHS = 256
 _BY_THE_COUNT_OF_CALLS = ("eager_then_compile", "aot_eager_then_compile", "eager_on_recompile")
 
 
-def require_repeatable(is_traceable: bool, settings: RunSettings) -> None:
-    pass
-
-
 class _Rules:
     """torch calls `begin` and `end` round each compilation."""
 
@@ -35,6 +35,9 @@ class _Rules:
         self.is_exact = False
         self._overruled: dict[str, object] = {}
         self._around = ExitStack()
+        # The functions that have been compiled, by the compiler's number, and those since given up.
+        self._compiled: dict[str, str] = {}
+        self.given_up: set[str] = set()
 
     def adopt(self, is_exact: bool) -> None:
         from torch._dynamo import callback_handler, config, eval_frame
@@ -49,17 +52,33 @@ class _Rules:
                 "Leave one of them out.",
             )
         if self.begin not in callback_handler.start_callbacks:
+            self._compiled, self.given_up = {}, set()
             callback_handler.register_start_callback(self.begin)
             callback_handler.register_end_callback(self.end)
 
-    def begin(self, *_: object) -> None:
+    def begin(self, occasion: Any) -> None:
         keep_compiled_code()
         self._around.enter_context(long_work("compiling"))
         if self.is_exact:
             self._forbid_history()
+            if occasion.callback_trigger.name == "DYNAMO":
+                self._around.enter_context(self._watching(occasion.compile_id.rpartition("/")[0]))
 
     def end(self, *_: object) -> None:
         self._around.close()
+
+    @contextmanager
+    def _watching(self, number: str) -> Iterator[None]:
+        """A function that one call's path makes torch give up runs eagerly for all calls after."""
+        from torch._dynamo.convert_frame import register_bytecode_hook
+
+        made: list[CodeType] = []
+        with register_bytecode_hook(lambda code, _compiled: made.append(code)):
+            yield
+        if made:
+            self._compiled[number] = f"{made[0].co_name}() in {made[0].co_filename}"
+        elif number in self._compiled:
+            self.given_up.add(self._compiled[number])
 
     def _forbid_history(self) -> None:
         """Each time anew, since the program, and `dynamic=True`, set these too."""
@@ -98,6 +117,21 @@ class _Rules:
 
 _UNTUNED = dict.fromkeys(["max_autotune", "coordinate_descent_tuning", "shape_padding"], False)
 _rules = _Rules()
+
+
+class GivenUp(Hook):
+    """Reports the one way left in which a process's past decides what runs compiled."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def before_report(self, is_last: bool) -> None:
+        while _rules.given_up:
+            self.session.note_omissions(
+                f"torch.compile has given up on {_rules.given_up.pop()}, which ran compiled "
+                "before, so its last bits depend on the number of processes and on restarts. "
+                "Compile only the layers that it calls."
+            )
 
 
 def govern_compiling(settings: RunSettings) -> None:

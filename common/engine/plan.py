@@ -77,11 +77,6 @@ class Plan:
         self.given, self.settings = resolved.given, resolved.settings
 
     def resolve(self, checkpoint: Checkpoint | None) -> Resolved:
-        resolved = self._resolve(checkpoint)
-        self.definition.check_settings(resolved.settings)
-        return resolved
-
-    def _resolve(self, checkpoint: Checkpoint | None) -> Resolved:
         schema = self.definition.schema
         if checkpoint is None:
             return self._new(self.definition.complete_settings)

@@ -19,8 +19,6 @@ class Definition:
     name: str
     schema: type[RunSettings]
     presets: Presets
-    # Raises a Refusal for settings that the program cannot run with.
-    check_settings: Callable[[RunSettings], None]
     translate_config: Callable[[dict[str, Any]], tuple[Layer, list[str]]] = lambda same: (same, [])
     complete_settings: Callable[[Layer], Layer] = lambda same: same
 

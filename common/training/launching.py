@@ -3,11 +3,10 @@
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from common.compile.setup import require_repeatable
+from common.compile.setup import govern_compiling
 from common.data.data_loaders import allow_distributed_samplers, training_data
 from common.data.dataset import Dataset
 from common.diagnostics.lint import TrainerLint
@@ -63,8 +62,7 @@ def plan_for(kind: type[AnyTrainer], request: Request) -> Plan:
             f"{kind.__name__} does not say what it is called, or which settings it has.",
             'Give the class `name = "..."` and `schema = ` a subclass of RunSettings.',
         )
-    check = partial(require_repeatable, kind.is_traceable())
-    steps = (check, kind.translate_config, kind.complete_settings)
+    steps = (kind.translate_config, kind.complete_settings)
     return Plan(Definition(kind.name, kind.schema, kind.presets(), *steps), request)
 
 
@@ -78,6 +76,7 @@ class BuiltTrainer:
         # Every optimiser imports torch's compiler, which takes a while on a busy file system.
         with long_work("choosing kernels"):
             import_quickly("torch._dynamo")
+            govern_compiling(start.resolved.settings)
             configure_kernels(start.resolved.settings, world)
         if settings.scores.every:
             # This comes before the data, whose preparation may take hours.

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from torch import nn
 
 from common.compile.modules import forward_methods
+from common.compile.setup import govern_compiling
 from common.credentials import without_credentials
 from common.data.data_loaders import allow_distributed_samplers, training_data
 from common.data.dataset import Dataset, NoData
@@ -110,6 +111,7 @@ class Run:
             self._start = start = self._attempt.start(self._make_plan)
             self._tracking = Tracking(start)
             with activity.long_work("choosing kernels"):
+                govern_compiling(start.resolved.settings)
                 configure_kernels(start.resolved.settings, start.world)
         self.world, self.settings = start.world, start.resolved.settings
         self.device = self.world.device

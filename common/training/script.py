@@ -4,14 +4,12 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, model_validator
 from typing_extensions import Self
 
-from common.compile.setup import require_repeatable
 from common.engine.plan import Plan, folder_for
 from common.engine.program import Definition
 from common.runs.folder import numbered
@@ -53,8 +51,7 @@ class ScriptPlan(Plan):
         self.keywords = layers.flatten(self.schema, plain, "anyrank.Run()")
         # With its ending, it is the name of no bundled trainer.
         name, no_presets = f"{self.stem}.py", Presets(Path(__file__, "presets"), self.schema)
-        check = partial(require_repeatable, False)
-        super().__init__(Definition(name, self.schema, no_presets, check), request)
+        super().__init__(Definition(name, self.schema, no_presets), request)
 
     def note_finished(self) -> None:
         """The script's next run, such as that of another fold, then gets a folder of its own."""

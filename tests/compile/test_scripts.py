@@ -124,6 +124,25 @@ def test_too_many_shapes_stop_the_run_by_name_and_cost_no_step(run_dir, ends, mo
     assert saved_steps(run_dir) == [2]
 
 
+@pytest.mark.parametrize("most_rows", [2, 4])
+def test_a_function_that_the_compiler_gives_up_later_is_named(most_rows, run_dir):
+    def moody(x):
+        for _ in range(2):
+            x = x.sin()
+            if len(x) > most_rows:
+                torch._dynamo.graph_break()
+        return x
+
+    fast = torch.compile(moody, backend="eager")
+    with start(run_dir, 2, batch=2, deterministic=True) as run:
+        model, optimizer = tracked(run)
+        for step in run.steps(X):
+            for x in step.micro_batches():
+                step.backward(fast(model(x.repeat(step.index + 1, 1))).sum())
+            optimizer.step()
+    assert ("moody()" in str(status_of(run_dir)["omissions"])) == (most_rows == 2)
+
+
 def test_no_rank_goes_on_eagerly_where_its_compiler_fails(run_dir, ends):
     def backend(graph, inputs):
         raise NotImplementedError("an odd layer")

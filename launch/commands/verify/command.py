@@ -60,10 +60,11 @@ def verify(
         target = f"{module}:{class_name}" if class_name else module
         subject = trainer_class(target)
         flags = _checked(flags, steps, subject.presets().descriptions)
-        flags = flags if subject.is_traceable() else with_flags(flags, "--set=compile=false")
         _require_micro_batches(planned := _planned(subject, flags))
-    eager = with_flags(flags, "--set=compile=false")
-    trials = Trials(target, eager, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
+    # A trace is compared apart, since a difference there has other causes.
+    is_traced = subject is not None and subject.is_traceable()
+    first = with_flags(flags, "--set=compile=false") if is_traced else flags
+    trials = Trials(target, first, Path(tempfile.mkdtemp(prefix="anyrank-verify-")))
     trials = trials if subject else dataclasses.replace(trials, runner=RUNNER)
     called = subject.__name__ if subject else target
     print(f"Training {called} for {steps} steps, with --deterministic.", flush=True)
@@ -83,7 +84,7 @@ def verify(
             print(*(f"Also: {line}\n" for line in dict.fromkeys(omissions)), sep="", end="")
             print(f"The runs and their logs are in {trials.folder}.")
             raise typer.Exit(ExitStatus.FAILED)
-    if subject and subject.is_traceable() and planned.compile is True:
+    if is_traced and planned.compile is True:
         _verify_compiled(
             dataclasses.replace(trials, flags=flags, folder=trials.folder / "compiled"), halfway
         )
