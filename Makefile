@@ -102,7 +102,9 @@ bench-peers: install
 	$(BIN)/python -m benchmarks.peers $(BENCH)
 
 bench-host: install
-	$(BIN)/python -m benchmarks.small_step
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.small_step
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.speed.resident
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.speed.resident --deterministic
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale

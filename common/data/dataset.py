@@ -20,6 +20,11 @@ class Dataset(ABC):
     """That of a stored run which began before its sampler's epochs were listed."""
     usual_workers: int | None = None
 
+    @property
+    def draws(self) -> bool:
+        """Whether `read` uses its generator."""
+        return True
+
     @abstractmethod
     def __len__(self) -> int: ...
 

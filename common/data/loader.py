@@ -38,6 +38,10 @@ class _MicroBatches:
         self.read = data.read_micro_batch
 
 
+# For data that draws nothing: making a generator takes longer than reading a few rows.
+_UNUSED = np.random.default_rng(0)
+
+
 def _pinned(tensor: Tensor) -> Tensor:
     if tensor.is_cuda:
         return tensor
@@ -111,6 +115,8 @@ class Loader:
         if is_new_epoch := self._held_at == self._current:
             self._held_at, look = None, self._look
             has_changed |= not (look and look.is_whole and look.is_like(Look(self.data.changeable)))
+        if not (has_changed or is_new_epoch or self.workers):
+            return None
         # The script's modes must not reach its readers.
         with torch.autocast("cpu", enabled=False), torch.enable_grad():
             has_new_rows = is_new_epoch and self.order.enter(self._current)
@@ -277,7 +283,7 @@ class Loader:
     def _read(self, processes: ReadingProcesses | None, indices: np.ndarray, position: int) -> Any:
         if not len(indices):
             return Short(None, 0)
-        rng = self._generator_at(position)
+        rng = self._generator_at(position) if self.data.draws else _UNUSED
         try:
             if processes:
                 batch = processes.read(self.data.for_worker(indices), rng)

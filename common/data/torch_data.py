@@ -4,7 +4,7 @@ import os
 import re
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
@@ -127,6 +127,26 @@ class TorchData(ItemData):
     @property
     def changeable(self) -> dict[str, object]:
         return self._makers | {"collate": self.collate}
+
+    @property
+    def draws(self) -> bool:
+        return not self._plain_tensors()
+
+    def read_micro_batch(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
+        if indices.dtype != np.int64 or indices.ndim > 1 or not (tensors := self._plain_tensors()):
+            return super().read_micro_batch(indices, rng)
+        rows = torch.from_numpy(indices)
+        batch = [tensor[rows].contiguous() for tensor in tensors]
+        return batch[0] if isinstance(self.dataset, torch.Tensor) else batch
+
+    def _plain_tensors(self) -> Sequence[torch.Tensor]:
+        """If rows of these are all there is to read, no code of the user's runs or needs a seed."""
+        is_bundle = type(self.dataset) is torch.utils.data.TensorDataset
+        tensors = self.dataset.tensors if is_bundle else [self.dataset]
+        is_plain = self.collate is torch.utils.data.default_collate and all(
+            type(t) is torch.Tensor and t.is_cpu and t.layout == torch.strided for t in tensors
+        )
+        return tensors if is_plain else ()
 
     def follow_changes(self) -> None:
         self._has_read, self._glance, self._rereads_left = False, None, _MOST_REREADS

@@ -1,5 +1,6 @@
-"""How many CPUs the ranks of a node may use."""
+"""How many CPUs the ranks of a node may use, and sparing its memory."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,6 +35,12 @@ class Cpus(BaseModel, frozen=True):
 def usable_by(ranks: Sequence[Cpus]) -> int:
     bound = {number for rank in ranks for number in rank.bound_to}
     return min([len(bound), *(rank.granted for rank in ranks if rank.granted)])
+
+
+def return_freed_memory() -> None:
+    """glibc seldom reuses freed blocks that are aligned, as tensors are, and so hoards them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def shortage(ranks: Sequence[tuple[str, Cpus]]) -> str | None:

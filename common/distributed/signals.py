@@ -60,7 +60,7 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
-        if (file := self._file) and file.exists():
+        if (file := self._file) and os.access(file, os.F_OK):
             return STOP_COMMAND
         return self._reason or ("the launcher died" if self.orphaned else None)
 

@@ -181,6 +181,8 @@ class Reporter:
 
     def _show_progress(self, finished: bool, saved_step: int | None) -> None:
         now, step = time.monotonic(), self.progress.step
+        if now - self._last_status < _STATUS_SECONDS and not finished:
+            return
         total = self.session.schedule.total_steps(self.progress) % OPEN_LENGTH or None
         left = total and round((total - step) * self._seconds_per_step, 1)
         pace = f"{self._rate:,.1f} {self.session.program.data.unit}/s"
@@ -188,14 +190,8 @@ class Reporter:
         if self.session.program.shows_kimg:
             pace = f"{self.progress.samples / 1000:,.1f} kimg, {pace}"
         self.console.show_progress(step, total, pace)
-        if now - self._last_status >= _STATUS_SECONDS:
-            self._last_status = now
-            self.writer.update_status(
-                step=step,
-                saved_step=saved_step,
-                samples_per_second=self._rate,
-                seconds_left=left,
-            )
+        self._last_status, status = now, {"samples_per_second": self._rate, "seconds_left": left}
+        self.writer.update_status(step=step, saved_step=saved_step, **status)
         if finished or now - self._last_line >= _LINE_SECONDS:
             self._last_line = now
             losses = "".join(f", {name} {value:.3g}" for name, value in self._latest.items())

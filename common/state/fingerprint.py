@@ -5,6 +5,8 @@ They go by contents, since torch does not count writes through `.data` or NumPy.
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch.optim import Optimizer
 
 from common.distributed.slices import local
 from common.state.digests import column_sums, summary_of
-from common.state.nested import expanded, has_state_dict
+from common.state.nested import expanded, has_state_dict, packed
 
 # Tensors are joined up to this size, which spares launches and still fits a CPU's cache.
 _JOINED_BYTES = 1 << 20
@@ -63,6 +65,10 @@ class _PartReader:
         self._with_extra_state = [
             m for m in modules if type(m).get_extra_state is not nn.Module.get_extra_state
         ]
+        # What the part held at the last read, and of that, the dense tensors and the rest.
+        self._found: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._others: list[Any] = []
         self._addresses: list[int] = []
         self._joined: list[list[Tensor]] = []
         self._apart: list[int] = []
@@ -70,21 +76,24 @@ class _PartReader:
     def read(self, part: Any) -> Fingerprint:
         found: list[Any] = []
         if isinstance(part, nn.Module):
-            found = [tensor for held in self._holders for tensor in held.values()]
+            found = [*chain.from_iterable([held.values() for held in self._holders])]
             rest: object = [module.get_extra_state() for module in self._with_extra_state]
         elif isinstance(part, Optimizer):
-            states = (s.values() if isinstance(s, dict) else [s] for s in part.state.values())
-            found = [value for state in states for value in state]
+            states = [s.values() if isinstance(s, dict) else [s] for s in part.state.values()]
+            found = [*chain.from_iterable(states)]
             rest = [{**group, "params": len(group["params"])} for group in part.param_groups]
         else:
             rest = expanded(part.state_dict() if has_state_dict(part) else part)
-        tensors = [value for value in found if isinstance(value, Tensor)]
-        others = [v for v in found if not isinstance(v, Tensor)] if found[len(tensors) :] else []
-        values = values_in([others, rest], tensors)
-        return Fingerprint(values, self._summaries([t for t in tensors if not t.is_sparse]))
+        if len(found) != len(self._found) or any(map(is_not, found, self._found)):
+            self._found, self._others = found, [v for v in found if not isinstance(v, Tensor)]
+            self._tensors = [v for v in found if isinstance(v, Tensor) and not v.is_sparse]
+        more: list[Tensor] = []
+        values = values_in([self._others, rest], more)
+        dense = self._tensors + [tensor for tensor in more if not tensor.is_sparse]
+        return Fingerprint(values, self._summaries(dense))
 
     def _summaries(self, tensors: list[Tensor]) -> list[Tensor]:
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = list(map(Tensor.data_ptr, tensors))
         if addresses != self._addresses:
             self._addresses = addresses
             self._arrange(tensors)
@@ -135,6 +144,8 @@ def values_in(value: object, tensors: list[Tensor]) -> object:
     if isinstance(value, Tensor):
         tensors.append(value)
         return None
+    if type(value) in (dict, list, tuple) and (plain := packed(value)):
+        return plain
     if isinstance(value, Mapping):
         return [*value], values_in([*value.values()], tensors)
     if isinstance(value, list | tuple | deque):

@@ -1,6 +1,7 @@
 """State that holds other things with state: a wrapper's scheduler, a list of them, a generator."""
 
 import copy
+import marshal
 from collections.abc import Container, Mapping
 from typing import Any, Protocol, TypeGuard
 
@@ -24,11 +25,21 @@ def has_state_dict(value: object, is_class: bool = False) -> TypeGuard[HasStateD
     return all(callable(getattr(kind, n, None)) for n in ("state_dict", "load_state_dict"))
 
 
+def packed(value: Any) -> bytes | None:
+    """Plain data as bytes, in one call, since it is compared in every step. None for the rest."""
+    try:
+        return marshal.dumps(value, 2)  # Later versions depend on how objects are shared.
+    except ValueError:
+        return None
+
+
 def expanded(value: Any, tracked: Container[int] = (), depth: int = _DEPTH) -> Any:
     """`value` with the state of each such thing in its place. `tracked` ones are saved anyway."""
     if type(value) in _PLAIN or not depth:
         return value
     if isinstance(value, dict) or type(value) in (list, tuple):
+        if packed(value):
+            return value
         entries = value.items() if isinstance(value, dict) else enumerate(value)
         inner = ((key, item, expanded(item, tracked, depth - 1)) for key, item in entries)
         return _with(value, {key: new for key, old, new in inner if new is not old})

@@ -56,6 +56,8 @@ class StepContext:
     allows_overlap: bool = True
     # Spikes and skipped updates that have not been written down yet.
     events: list[dict[str, Any]] = field(default_factory=list)
+    # The phases that take no short cuts with `.grad` or with weights, since one has failed.
+    cautious: set[str] = field(default_factory=set)
     # By phase, and by how often it has run in the step.
     forecasts: dict[tuple[str, int], Forecast] = field(default_factory=dict)
 

@@ -1,15 +1,22 @@
 """Taking one micro-batch's gradients out of `.grad`; and their norm, added up in one order."""
 
+import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.errors import Refusal
+from common.torch_internals import storage_of
 
 Gradients = dict[str, Tensor]
 _ALIGNMENT = 64
+# Past the property by which a Lender notices a script's look.
+_GRAD: Any = Tensor.grad
+get_grad, set_grad, _dtype_of = _GRAD.__get__, _GRAD.__set__, attrgetter("dtype")
 
 
 class LeafGradients:
@@ -35,10 +42,10 @@ class LeafGradients:
         self._held = {}
         for leaves in self.leaves.maps:
             for leaf in leaves.values():
-                leaf.grad = None
+                set_grad(leaf, None)
 
     def require_none_unscaled(self) -> None:
-        if self.scaled and self._taken():
+        if self.scaled and any(get_grad(leaf) is not None for leaf in self._all().values()):
             self.require_scaled(False)
 
     def require_scaled(self, is_scaled: bool) -> None:
@@ -55,6 +62,17 @@ class LeafGradients:
     def hold(self, gradients: Gradients) -> None:
         self._held = added(self._held, gradients)
 
+    def put(self, sums: Gradients) -> list[Tensor]:
+        """Moves into `.grad` those that autograd can add to, and gives them."""
+        moved, leaves = [], self._all()
+        for name, total in list(sums.items()):
+            # Only a Parameter's `.grad` can be watched.
+            is_fit = isinstance(leaf := leaves[name], nn.Parameter) and leaf.dtype == total.dtype
+            if is_fit and get_grad(leaf) is None:
+                set_grad(leaf, total)
+                moved.append(sums.pop(name))
+        return moved
+
     def take(self) -> Gradients:
         """Each in memory of its own, so that it can be changed in place."""
         self.require_none_unscaled()
@@ -70,31 +88,33 @@ class LeafGradients:
 
     def in_place(self, names: Iterable[str]) -> Gradients:
         leaves = ((name, self.leaves[name]) for name in names if name in self.leaves)
-        return {name: leaf.grad for name, leaf in leaves if leaf.grad is not None}
+        return {name: g for name, leaf in leaves if (g := get_grad(leaf)) is not None}
+
+    def _all(self) -> Mapping[str, Tensor]:
+        shared, parameters = self.leaves.maps
+        return {**shared, **parameters} if shared else parameters
 
     def _taken(self) -> Gradients:
-        return unshared(self._removed())
-
-    def _removed(self) -> Iterator[tuple[str, Tensor]]:
-        for leaves in self.leaves.maps:
-            for name, leaf in leaves.items():
-                if (gradient := leaf.grad) is not None:
-                    leaf.grad = None
-                    yield name, self._widened(gradient)
+        leaves = self._all()
+        found = zip(leaves, map(get_grad, leaves.values()), strict=True)
+        gradients = {name: gradient for name, gradient in found if gradient is not None}
+        for name in gradients:
+            set_grad(leaves[name], None)
+        if {*map(_dtype_of, gradients.values())} - {self.least_dtype}:
+            gradients = {name: self._widened(gradient) for name, gradient in gradients.items()}
+        return unshared(gradients)
 
     def _widened(self, gradient: Tensor) -> Tensor:
         is_narrow = gradient.element_size() < self.least_dtype.itemsize
         return gradient.to(self.least_dtype) if is_narrow else gradient
 
 
-def unshared(gradients: Iterable[tuple[str, Tensor]]) -> Gradients:
+def unshared(gradients: Gradients) -> Gradients:
     """Leaves whose views were added get views of one gradient."""
-    found, storages = {}, set()
-    for name, gradient in gradients:
-        storage = gradient.untyped_storage()
-        found[name] = gradient.clone() if storage in storages else gradient
-        storages.add(storage)
-    return found
+    owners = dict(zip(map(storage_of, gradients.values()), gradients, strict=True))
+    for name in gradients.keys() - owners.values() if len(owners) < len(gradients) else ():
+        gradients[name] = gradients[name].clone()
+    return gradients
 
 
 def added(left: Gradients, right: Gradients) -> Gradients:
@@ -104,13 +124,29 @@ def added(left: Gradients, right: Gradients) -> Gradients:
     return right | left
 
 
+def scale_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    """A number and a tensor that holds it give the same bits."""
+    if tensors and isinstance(factor, Tensor):
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
+        torch._foreach_mul_(list(tensors), factor.reshape(()).to(wide))
+    elif tensors and factor != 1:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+def largest_in(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """By magnitude, or NaN."""
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    extremes = torch._foreach_norm(filled, math.inf) if filled else ()
+    return torch.stack([torch.zeros((), device=device), *(e.to(device) for e in extremes)]).amax()
+
+
 def norms_of(tensors: Sequence[Tensor], deterministic: bool = False) -> list[Tensor]:
     """In float32 at least. On a GPU, the order of a sum depends on where its tensor begins."""
     if not tensors:
         return []
     if deterministic and tensors[0].device.type == "cuda":
         return [_norm(t.clone() if t.data_ptr() % _ALIGNMENT else t) for t in tensors]
-    if all(tensor.dtype == torch.float32 for tensor in tensors):
+    if {*map(_dtype_of, tensors)} == {torch.float32}:
         return list(torch._foreach_norm(list(tensors)))
     return list(map(_norm, tensors))
 
@@ -118,7 +154,7 @@ def norms_of(tensors: Sequence[Tensor], deterministic: bool = False) -> list[Ten
 def total_of(norms: Sequence[Tensor], device: torch.device) -> Tensor:
     if not norms:
         return torch.zeros((), device=device)
-    if any(norm.device != device for norm in norms):
+    if {*map(attrgetter("device"), norms)} != {device}:
         norms = [norm.to(device) for norm in norms]
     return torch.linalg.vector_norm(torch.stack(list(norms)))
 
@@ -126,8 +162,8 @@ def total_of(norms: Sequence[Tensor], device: torch.device) -> Tensor:
 def clip_(gradients: Sequence[Tensor], norm: Tensor, max_norm: float) -> None:
     """By the same factor as torch's clip_grad_norm_."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(factor.to(gradient.device))
+    if gradients:
+        torch._foreach_mul_(list(gradients), factor)
 
 
 def _norm(tensor: Tensor) -> Tensor:

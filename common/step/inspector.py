@@ -37,6 +37,10 @@ class Inspector:
     def begin(self, micro: MicroBatch) -> None:
         """Its code is about to run."""
 
+    def looks_at(self, index: int) -> bool:
+        """Whether `see` needs that micro-batch's gradients apart from the others'."""
+        return type(self).see is not Inspector.see
+
     def see(self, gradients: Gradients) -> None:
         """Whole gradients of the current micro-batch. A sharded model's come block by block."""
 

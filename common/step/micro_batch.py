@@ -18,6 +18,8 @@ LOGGED, WEIGHTED, MARK = "=", "*", "#"
 WEIGHT = MARK + "weight"
 # The micro-batch may have read what another left behind, so its phase is computed again.
 PROVISIONAL = MARK + "provisional"
+# A short cut has failed, so the phase is computed again without any.
+REPEAT = MARK + "repeat"
 
 
 @dataclass
@@ -31,6 +33,8 @@ class MicroBatch:
     weight: float | Tensor = 1
     # A draft is computed only for its output, and then once more.
     _is_draft: bool = False
+    # Whether a weight that is on a GPU stays there, which spares a wait.
+    _defers_weight: bool = False
     _logged: list[tuple[str, Tensor]] = field(default_factory=list)
     _losses: dict[str, Tensor] = field(default_factory=dict)
 
@@ -51,12 +55,40 @@ class MicroBatch:
             self._losses[name_of(name)] = value if earlier is None else earlier + value
         return _sum_of([term.reshape(()) for term in terms.values()])
 
-    def _file(self, total_key: str) -> float:
+    @property
+    def _weight(self) -> float | Tensor:
+        weight = self.weight
+        is_deferred = self._defers_weight and isinstance(weight, Tensor) and weight.is_cuda
+        return weight if is_deferred else float(weight)
+
+    def _weigh(self, weight: float | Tensor) -> None:
+        """For each of its backward passes."""
+        earlier, self.weight = self._weight, weight
+        if isinstance(now := self._weight, Tensor):
+            now = now.detach().reshape(()).to(torch.float64, copy=True)
+        self.weight = earlier if self._losses else now
+        if self._losses and isinstance(differs := now != earlier, Tensor):
+            self._effects.add_rows(REPEAT, differs)
+        elif self._losses and differs:
+            raise Failure(
+                f"One micro-batch was given the weights {earlier:g} and {now:g}.",
+                "Give its step.backward() calls the same one; multiply a term by its own factor.",
+            )
+
+    def _file(self, total_key: str) -> float | Tensor:
         """Hand over what was logged, and return the weight."""
-        weight, add = float(self.weight), self._effects.add_rows
+        weight, add = self._weight, self._effects.add_rows
+        total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
+        if isinstance(weight, Tensor):
+            # The weights that are treated otherwise below show only at the phase's wait.
+            add(WEIGHT, wide := weight.detach().reshape(()).double())
+            add(REPEAT, ~((wide > 0) & (wide != 1) & wide.isfinite()))
+            narrow = wide.float()
+            for name, value in (*self._losses.items(), *total, *self._logged):
+                add(WEIGHTED + name, torch.stack([value * narrow, narrow])[None])
+            return weight
         if not 0 <= weight < math.inf:
             raise Failure(f"A micro-batch's weight is {weight}.", "Give a count, or 0 or more.")
-        total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
         if weight != 1:
             add(WEIGHT, torch.tensor([weight], dtype=torch.float64, device="cpu"))
         for name, value in (*self._losses.items(), *total, *self._logged):

@@ -14,12 +14,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from common.distributed.sender import Sender
 from common.distributed.world import World
 from common.step.effects import Effects
-from common.step.gradients import Gradients, LeafGradients
+from common.step.gradients import Gradients, scale_
+from common.step.lending import Lender, Weight
 from common.step.micro_batch import MARK, MicroBatch
-from common.step.sender import Sender
-from common.step.sums import FlatLayout, GradientSum
+from common.step.sums import FlatLayout
 
 # The key of the rows in which ranks say whether a gradient changed after it was taken as final.
 CHANGED = MARK + "changed"
@@ -48,14 +49,12 @@ class Overlap:
         forecast: Forecast | None,
         world: World,
         effects: Effects,
-        gradients: LeafGradients,
-        gradient_sum: GradientSum,
+        lender: Lender,
     ) -> None:
         self.forecast = forecast
         self.world = world
         self.effects = effects
-        self.gradients = gradients
-        self.sum = gradient_sum
+        self.lender, self.gradients, self.sum = lender, lender.gradients, lender.sum
         self._layout: FlatLayout | None = None
         self._sender: Sender | None = None
         self._ready: list[int] = []
@@ -108,9 +107,9 @@ class Overlap:
             elif arrivals[name] >= forecast.arrivals[name]:
                 awaited[bucket].discard(name)
                 if not awaited[bucket]:
-                    weight = float(micro.weight)
-                    changes.append(lambda: float(micro.weight) != weight)
-                    if may_be_edited and not self.gradients.scaled:
+                    weight = micro._weight
+                    changes.append(lambda: micro._weight is not weight and micro._weight != weight)
+                    if may_be_edited and not (self.gradients.scaled or self.lender.is_unseen):
                         names = forecast.buckets[bucket]
                         changes.append(_watch_for_edits(partial(self.gradients.in_place, names)))
                     self._send(bucket, micro)
@@ -159,8 +158,9 @@ class Overlap:
         part = self._layout.buckets[bucket]
         last = None
         if micro:
-            last = micro.index, _times(self.gradients.peek(part.like), float(micro.weight))
+            last = micro.index, _times(self.gradients.peek(part.like), micro._weight)
         self._sender.offer(bucket, self.sum.close(part, last))
+        self.lender.release(part.like)
 
     @contextmanager
     def _calling_on_arrival(
@@ -179,11 +179,12 @@ class Overlap:
             yield
 
 
-def _times(gradients: Gradients, weight: float) -> Gradients:
-    if weight == 1 or not gradients:
-        return gradients
-    products = torch._foreach_mul(list(gradients.values()), weight) if weight else ()
-    return dict(zip(gradients, products, strict=False))
+def _times(gradients: Gradients, weight: Weight) -> Gradients:
+    if isinstance(weight, float) and weight in (0, 1):
+        return gradients if weight else {}
+    products = {name: gradient.clone() for name, gradient in gradients.items()}
+    scale_(list(products.values()), weight)
+    return products
 
 
 def _watch_for_edits(read: Callable[[], Gradients]) -> Callable[[], Tensor | bool]:

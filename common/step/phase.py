@@ -17,10 +17,30 @@ from common.settings.run import is_among
 from common.step.batches import Short
 from common.step.context import StepContext
 from common.step.effects import TO_HOST, Effects
-from common.step.gradients import Gradients, LeafGradients, clip_, norms_of, total_of
+from common.step.gradients import (
+    Gradients,
+    LeafGradients,
+    clip_,
+    get_grad,
+    largest_in,
+    norms_of,
+    scale_,
+    set_grad,
+    total_of,
+)
 from common.step.health import Health
 from common.step.inspector import Extras, Inspector
-from common.step.micro_batch import LOGGED, MARK, WEIGHT, WEIGHTED, Loss, MicroBatch, means_of
+from common.step.lending import Lender
+from common.step.micro_batch import (
+    LOGGED,
+    MARK,
+    REPEAT,
+    WEIGHT,
+    WEIGHTED,
+    Loss,
+    MicroBatch,
+    means_of,
+)
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
@@ -46,8 +66,10 @@ class Phase:
     terms under their own.
 
     A subclass that places parameters otherwise overrides `share`, `begin_micro_batch`,
-    `take_gradients`, `pool_reports`, `assign_means` and `learn`.
+    `take_gradients`, `pool_reports`, `assign_means`, `largest` and `learn`.
     """
+
+    takes_short_cuts = True
 
     def __init__(
         self,
@@ -91,7 +113,12 @@ class Phase:
         self.own_scaler = context.own_scaler
         may_overlap = all(inspector.allows_overlap for inspector in inspectors)
         forecast = context.forecast_for(name, repeat) if may_overlap else None
-        self.overlap = Overlap(forecast, world, self.effects, self.gradients, self.sum)
+        self.lender = Lender(self.gradients, self.sum)
+        self.overlap = Overlap(forecast, world, self.effects, self.lender)
+        is_bold = self.takes_short_cuts and name not in context.cautious
+        self._lends = is_bold and bool(forecast or (len(data) > 1 and not settings.deterministic))
+        self._defers_weights = is_bold and self.device.type == "cuda"
+        self.may_repeat = self._lends or self._defers_weights or self.overlap.may_act
         # Whether gradients were summed too early, so that all ranks must compute the phase again.
         self.must_repeat = False
         self.touched: set[str] = set()
@@ -145,7 +172,11 @@ class Phase:
                 yield from self._besides_the_sum(inspector.before_share())
             if self.halts:
                 return
-            yield from self.share(may_be_edited)
+            try:
+                yield from self.share(may_be_edited)
+            finally:
+                self.lender.end()
+                self.lender.allowed = False
             for inspector in self.inspectors:
                 yield from self._besides_the_sum(inspector.after_share())
             self._pooled = self.pool_reports()
@@ -161,6 +192,8 @@ class Phase:
                 if self.context.settings.precision != "fp32" and not is_tracing():
                     # torch 2.9 would give a reentrant checkpoint cached casts without gradients.
                     torch.clear_autocast_cache()
+                if self.lender.allowed and not is_tracing():
+                    self.lender.before_backward(micro._weight)
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
                 self._with_loss_scale(total).backward(retain_graph=retain_graph)
         self.gradients.after_backward()
@@ -176,6 +209,7 @@ class Phase:
 
     def rewind(self, micro: MicroBatch) -> None:
         """Undo what computing the current micro-batch has done so far."""
+        self.lender.end()
         self.gradients.clear()
         self.effects.take_unfiled()
         self.context.stock_layers.rewind()
@@ -194,13 +228,20 @@ class Phase:
         context, pooled = self.context, self._pooled
         count, weights = context.settings.micro_batches, pooled.rows.pop(WEIGHT, None)
         total = count if weights is None else count - len(weights) + weights.sum()
-        largest = self.assign_means(weight / (self.scale * total))
-        self._summaries = self._summarize(pooled, largest, self.gradient_norm())
+        self.assign_means(weight / (self.scale * total))
+        # For what follows the phase. Before the wait, after which a GPU is idle.
+        reseed(self.device, *self.position, "commit")
+        self._summaries = self._summarize(pooled)
         self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
         self._norm = self._summaries.pop(_NORM)
+        # From here on only `.grad` holds the sum.
+        self.sum.sums, self.sum.buffers = {}, []
         marks = {key: pooled.rows.pop(key) for key in list(pooled.rows) if key.startswith(MARK)}
         self.marks = {key: self._summaries.get(key, 0.0) for key in marks}
-        self.must_repeat = not self.learn(bool(self.marks.get(CHANGED)))
+        has_failed = bool(self.marks.get(REPEAT))
+        if has_failed or self.lender.is_seen:
+            context.cautious.add(self.name)
+        self.must_repeat = not self.learn(has_failed or bool(self.marks.get(CHANGED))) or has_failed
         for inspector in self.inspectors:
             inspector.review(marks, self.marks, self._norm)
         context.world.require_intact()
@@ -208,7 +249,6 @@ class Phase:
     def hand_out(self) -> bool:
         """False, and no `.grad` is left, if something is not finite or the step is left out."""
         progress = self.context.progress
-        reseed(self.context.world.device, *self.position, "commit")
         if is_among(progress.step + 1, self.context.settings.skip_steps):
             self.loss, progress.skipped_updates = math.nan, progress.skipped_updates + 1
             self._show_the_scaler_an_overflow()
@@ -227,7 +267,7 @@ class Phase:
 
     def gradient_norm(self) -> Tensor:
         """Of what is in `.grad` now."""
-        found = [p.grad for p in self.parameters.values() if p.grad is not None]
+        found = [g for g in map(get_grad, self.parameters.values()) if g is not None]
         return total_of(norms_of(found, self.context.settings.deterministic), self.device)
 
     @torch.no_grad()
@@ -264,6 +304,9 @@ class Phase:
         with self.overlap:
             for count, (index, data) in enumerate(self.data.items(), 1):
                 micro, is_last = self.begin_micro_batch(index, data), count == len(self.data)
+                self.lender.allowed = self._lends and not any(
+                    inspector.looks_at(index) for inspector in self.inspectors
+                )
                 with (
                     self.overlap.watching(micro, may_be_edited) if is_last else nullcontext(),
                     self.computing(micro),
@@ -286,10 +329,10 @@ class Phase:
     def begin_micro_batch(self, index: int, data: Any) -> MicroBatch:
         self.context.world.require_intact()
         doing(f"computing {self.label}, micro-batch {index}")
-        size = self.context.settings.micro_batch
-        if isinstance(data, Short):
-            return MicroBatch(index, data.size, data.data, self.effects, data.size / size)
-        return MicroBatch(index, size, data, self.effects)
+        full = self.context.settings.micro_batch
+        data, size = (data.data, data.size) if isinstance(data, Short) else (data, full)
+        weight = 1 if size == full else size / full
+        return MicroBatch(index, size, data, self.effects, weight, False, self._defers_weights)
 
     @contextmanager
     def computing(self, micro: MicroBatch) -> Iterator[None]:
@@ -312,12 +355,16 @@ class Phase:
 
     def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients:
         """Files its rows, and gives its gradients, weighted unless the sum has them already."""
+        released = self.lender.released
+        self.lender.end(micro._weight)
         gradients, weight = self.take_gradients(micro), micro._file(_TOTAL)
+        if self.lender.is_spoilt:
+            self.effects.add_rows(REPEAT, torch.ones((), device=self.device))
         self.effects.file_rows()
-        gradients = gradients if weight else {}
-        self.touched.update(gradients)
-        if weight != 1 and gradients and not is_summed:
-            torch._foreach_mul_(list(gradients.values()), weight)
+        if isinstance(weight, float) and not weight:
+            return {}
+        self.touched.update(gradients, released)
+        scale_([] if is_summed else list(gradients.values()), weight)
         return gradients
 
     def _end_of_share(self) -> None:
@@ -330,24 +377,21 @@ class Phase:
         rows, leaves = self.effects.take_rows(), set(self.effects.leaves)
         return self.context.reports.pool(rows, leaves, self.touched, self.name)
 
-    def assign_means(self, factor: float | Tensor) -> Tensor:
-        """Puts the sum times `factor` in `.grad`. Returns its largest element, or NaN."""
-        names, leaves = (
-            self.context.names.last_first(self._pooled.touched),
-            self.gradients.leaves,
+    def assign_means(self, factor: float | Tensor) -> None:
+        """Puts the sum times `factor` in `.grad`."""
+        names, leaves = self.context.names.last_first(self._pooled.touched), self.gradients._all()
+        self._layout = FlatLayout(
+            {name: leaves[name] for name in names}, self.gradients.least_dtype
         )
-        layout = FlatLayout({name: leaves[name] for name in names}, self.gradients.least_dtype)
-        if self.overlap.is_acting:
-            flat = self.sum.flat
-        else:
-            flat = self.sum.total(layout) if names else torch.zeros(1, device=self.device)
-        flat *= factor
-        # From here on only `.grad` holds the buffer.
-        self._layout, self.sum.flat = layout, flat.new_empty(0)
-        low, high = flat.aminmax()
-        if self.overlap.fits(layout):
-            self._assign(layout.views(flat))
-        return torch.maximum(-low, high)
+        if not self.overlap.is_acting:
+            self.sum.total(self._layout)
+        scale_(self.sum.buffers, factor)
+        if self.overlap.fits(self._layout):
+            self._assign(self.sum.sums)
+
+    def largest(self) -> Tensor:
+        """The largest element of the sum, or NaN."""
+        return largest_in(self.sum.buffers, self.device)
 
     def learn(self, has_changed: bool) -> bool:
         """Learns from how the sum went. Returns False if the phase must be computed again."""
@@ -373,31 +417,38 @@ class Phase:
             else nullcontext()
         )
 
-    def _summarize(self, pooled: Pooled, largest: Tensor, norm: Tensor) -> dict[str, float]:
+    def _summarize(self, pooled: Pooled) -> dict[str, float]:
         """One number for everything that must be finite. This is the phase's one wait for the GPU,
         so rows that are wanted on the host come along.
         """
-        values = means_of(pooled.rows)
-        values |= {_GRADIENT: largest.float().to(self.device), _NORM: norm.float()}
+        values = means_of(pooled.rows) | {_NORM: self.gradient_norm().float()}
+        # Without a loss, this tells if the run diverges. With one, the norm bounds it well enough.
+        if LOGGED + _TOTAL not in values:
+            values[_GRADIENT] = self.largest().float()
         wanted = {key: rows for key, rows in pooled.rows.items() if key.startswith(TO_HOST)}
-        parts = [
-            torch.stack(list(values.values())),
-            *(r.float().flatten() for r in wanted.values()),
-        ]
+        numbers = torch.stack(list(values.values()))
+        if wanted:
+            numbers = torch.cat([numbers, *(rows.float().flatten() for rows in wanted.values())])
         # On a GPU the collectives were only queued: this is where a missing rank is waited for.
         with waiting_for_peers(after=self._own_work):
-            numbers, *fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
-        for (key, rows), on_host in zip(wanted.items(), fetched, strict=True):
-            pooled.rows[key] = on_host.view(rows.shape)
-        summaries = dict(zip(values, numbers.tolist(), strict=True))
-        if summaries[_GRADIENT] > _LARGEST_GRADIENT and largest.dtype == torch.float32:
-            summaries["the gradient's square"] = math.inf
+            numbers = numbers.cpu()
+        summaries, start = (
+            dict(zip(values, numbers[: len(values)].tolist(), strict=True)),
+            len(values),
+        )
+        for key, rows in wanted.items():
+            pooled.rows[key] = numbers[start : (start := start + rows.numel())].view(rows.shape)
+        if not summaries.setdefault(_GRADIENT, summaries[_NORM]) <= _LARGEST_GRADIENT:
+            summaries[_GRADIENT] = float((largest := self.largest()).float())
+            if summaries[_GRADIENT] > _LARGEST_GRADIENT and largest.dtype == torch.float32:
+                summaries["the gradient's square"] = math.inf
         return summaries
 
     def _assign(self, gradients: Gradients) -> None:
         for path, parameter in self.parameters.items():
-            gradient = gradients.get(path)
-            parameter.grad = None if gradient is None else gradient.to(parameter.dtype)
+            if (gradient := gradients.get(path)) is not None:
+                is_wider = gradient.dtype != parameter.dtype
+                set_grad(parameter, gradient.to(parameter.dtype) if is_wider else gradient)
         # One at a time and by name: a parameter's contributions then add up in a fixed order.
         for address, derived in sorted(self.effects.derived.items()):
             if address in gradients:
@@ -406,11 +457,9 @@ class Phase:
     @contextmanager
     def _others_frozen(self) -> Iterator[None]:
         """Spare autograd the networks that this phase only passes through."""
-        frozen = [
-            parameter
-            for parameter, path in self.context.names.parameters.items()
-            if path not in self.parameters and parameter.requires_grad
-        ]
+        known = self.context.names.parameters
+        others = known.items() if len(known) != len(self.parameters) else ()
+        frozen = [p for p, path in others if path not in self.parameters and p.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(False)
         try:

@@ -167,15 +167,7 @@ class Step:
         With a `weight`, such as a count of tokens, the global batch's mean is weighted.
         """
         micro = self.micro
-        weight = (
-            micro.size / self._context.settings.micro_batch if weight is None else float(weight)
-        )
-        if micro._losses and weight != micro.weight:
-            raise Failure(
-                f"One micro-batch was given the weights {micro.weight:g} and {weight:g}.",
-                "Give its step.backward() calls the same one; multiply a term by its own factor.",
-            )
-        micro.weight = weight
+        micro._weigh(micro.size / self._context.settings.micro_batch if weight is None else weight)
         assert self._open
         self._open.backward(micro, loss, retain_graph)
 
@@ -329,7 +321,7 @@ class Step:
                     context, name, repeat, data, optimizers, parameters, inspectors
                 )
                 # Reading it again would undo what earlier phases have done to it.
-                may_repeat = self._open.overlap.may_act or any(i.may_repeat for i in inspectors)
+                may_repeat = self._open.may_repeat or any(i.may_repeat for i in inspectors)
                 is_at_risk = batch in self.batches_summed and may_repeat
                 spare = copy_of(data) if is_at_risk else None
                 yield self._open, (joint_work := context.world.rounds.round())

@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from common.distributed.cpus import return_freed_memory
 from common.distributed.environment import Placement
+from common.distributed.sender import Transfer
 from common.distributed.world import World
 from common.step.gradients import Gradients, added
-from common.step.sender import Transfer
 
 T = TypeVar("T")
 # A micro-batch's index, and gradients of it that may only be read.
@@ -24,14 +25,17 @@ _SMALLEST_PIECE = 1 << 18
 class FlatLayout:
     """Places named tensors in one buffer, each with the strides of the tensor it stands for."""
 
-    def __init__(
-        self, like: Mapping[str, Tensor], least: torch.dtype = torch.float32, start: int = 0
-    ) -> None:
+    def __init__(self, like: Mapping[str, Tensor], least: torch.dtype = torch.float32) -> None:
         self.like = like
         self.least = least
-        self.size = sum(tensor.numel() for tensor in like.values())
-        # Of a bucket: where it lies in the whole.
-        self.span = slice(start, start + self.size)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(Tensor.numel, self.like.values()))
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return reduce(torch.promote_types, {t.dtype for t in self.like.values()}, self.least)
 
     @property
     def piece(self) -> int:
@@ -42,12 +46,12 @@ class FlatLayout:
     def buckets(self) -> list["FlatLayout"]:
         """Runs of whole tensors. They follow from the layout alone, since rounding does too."""
         buckets: list[FlatLayout] = []
-        members, start, size = {}, 0, 0
+        members, size, piece = {}, 0, self.piece
         for count, (name, tensor) in enumerate(self.like.items(), 1):
             members[name], size = tensor, size + tensor.numel()
-            if size >= self.piece or count == len(self.like):
-                buckets.append(FlatLayout(members, self.least, start))
-                members, start, size = {}, start + size, 0
+            if size >= piece or count == len(self.like):
+                buckets.append(FlatLayout(members, self.dtype))
+                members, size = {}, 0
         return buckets
 
     @property
@@ -62,12 +66,11 @@ class FlatLayout:
         return views
 
     def empty(self) -> Tensor:
-        tensors = list(self.like.values())
-        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, self.least)
-        return torch.empty(self.size, dtype=dtype, device=tensors[0].device)
+        device = next(iter(self.like.values())).device
+        return torch.empty(self.size, dtype=self.dtype, device=device)
 
-    def fill(self, flat: Tensor, gradients: Gradients) -> Tensor:
-        views = self.views(flat)
+    def fill(self, flat: Tensor, gradients: Gradients, views: Gradients | None = None) -> Tensor:
+        views = views or self.views(flat)
         if found := [name for name in views if name in gradients]:
             torch._foreach_copy_([views[name] for name in found], [gradients[n] for n in found])
         # Adding -0.0 changes no bits, whereas adding 0.0 would turn a -0.0 into 0.0.
@@ -77,15 +80,22 @@ class FlatLayout:
 
 
 class GradientSum(ABC):
-    """After `open`, and the transfer of every bucket, `flat` is the sum over all ranks."""
+    """After `open`, and the transfer of every bucket, `sums` is the sum over all ranks.
 
-    flat: Tensor
+    Each bucket has a buffer of its own, so that what goes into it can be freed before the next.
+    """
+
     # Whether each micro-batch must come once, and in its turn.
     is_ordered = False
 
     def __init__(self, world: World, count: int) -> None:
         self.world = world
         self.count = count
+        # What this rank has so far, if more may be added to it in any way.
+        self.own: Gradients = {}
+        self.sums: Gradients = {}
+        # The tensors that hold `sums`.
+        self.buffers: list[Tensor] = []
 
     @abstractmethod
     def add(self, index: int, gradients: Gradients) -> None:
@@ -95,42 +105,52 @@ class GradientSum(ABC):
     def keeps(self, index: int) -> bool:
         """Whether `add` would keep that one's gradients, and not add them into earlier ones."""
 
-    @abstractmethod
-    def open(self, layout: FlatLayout) -> None: ...
+    def open(self, layout: FlatLayout) -> None:
+        self._piece = -(-layout.piece // self.world.size) * self.world.size
 
     @abstractmethod
     def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
         """Add the bucket's part of one more micro-batch. All ranks then call what this returns."""
 
-    def total(self, layout: FlatLayout) -> Tensor:
-        self.open(layout)
+    def total(self, layout: FlatLayout) -> None:
         if self.world.size > 1:
+            self.open(layout)
             for bucket in layout.buckets:
                 self.close(bucket)()
-        return self.flat
+            return
+        self.sums = sums = self._take_all()
+        for name, like in layout.like.items():
+            if sums[name].stride() != like.stride():
+                sums[name] = torch.empty_like(like, dtype=sums[name].dtype).copy_(sums[name])
+        self.buffers = list(sums.values())
+
+    @abstractmethod
+    def _take_all(self) -> Gradients: ...
+
+    def _buffer_for(self, bucket: FlatLayout, gradients: Gradients | None) -> Tensor:
+        self.buffers.append(flat := bucket.empty())
+        self.sums |= (views := bucket.views(flat))
+        return flat if gradients is None else bucket.fill(flat, gradients, views)
 
 
 class AllReduceSum(GradientSum):
     """The fast sum. Its rounding depends on how micro-batches are shared between ranks."""
 
-    def __init__(self, world: World, count: int) -> None:
-        super().__init__(world, count)
-        self.gradients: Gradients = {}
-
     def add(self, index: int, gradients: Gradients) -> None:
-        self.gradients = added(self.gradients, gradients)
+        self.own = added(self.own, gradients)
 
     def keeps(self, index: int) -> bool:
-        return not self.gradients
-
-    def open(self, layout: FlatLayout) -> None:
-        self.flat, self.gradients = layout.fill(layout.empty(), self.gradients), {}
+        return not self.own
 
     def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
-        part = self.flat[bucket.span]
-        if last:
-            added(bucket.views(part), last[1])
-        return partial(self.world.sum_, part)
+        own = {name: self.own.pop(name) for name in bucket.like if name in self.own}
+        return partial(
+            self.world.sum_, self._buffer_for(bucket, added(own, last[1] if last else {}))
+        )
+
+    def _take_all(self) -> Gradients:
+        own, self.own = self.own, {}
+        return own
 
 
 class TreeSum(GradientSum):
@@ -153,23 +173,19 @@ class TreeSum(GradientSum):
     def keeps(self, index: int) -> bool:
         return index % 2 == 0 or not self.tree.nodes
 
-    def open(self, layout: FlatLayout) -> None:
-        root = self.tree.take_root() if self.world.size == 1 else None
-        self.flat = layout.empty() if root is None else layout.fill(layout.empty(), root)
-        self._piece = -(-layout.piece // self.world.size) * self.world.size
-
     def close(self, bucket: FlatLayout, last: Last = None) -> Transfer:
         tree: Tree[Gradients] = Tree(added)
         for span, node in self.tree.nodes:
             tree.push(span, {name: node.pop(name) for name in bucket.like if name in node})
         if last:
             tree.push(range(last[0], last[0] + 1), last[1])
-        total = self.flat[bucket.span]
-        rows = [
-            bucket.fill(torch.empty_like(total) if number else total, node)
-            for number, (_, node) in enumerate(tree.nodes)
-        ]
+        nodes = [node for _, node in tree.nodes]
+        total = self._buffer_for(bucket, nodes[0] if nodes else None)
+        rows = [total] * bool(nodes) + [bucket.fill(bucket.empty(), node) for node in nodes[1:]]
         return partial(self._finish, total, rows)
+
+    def _take_all(self) -> Gradients:
+        return self.tree.take_root() if self.tree.nodes else {}
 
     def _finish(self, total: Tensor, rows: list[Tensor]) -> None:
         ranks = self.world.size
@@ -180,6 +196,11 @@ class TreeSum(GradientSum):
             outgoing = torch.stack(parts, 1) if parts else _sliced(piece, ranks)[:, None][:, :0]
             whole = self.world.gather(_root_of(spans, self.world.exchange(outgoing, counts)))
             piece.copy_(whole.flatten()[: len(piece)])
+        # A card's stream may still read them, but a CPU is done.
+        if total.is_cpu:
+            rows.clear()
+            if len(total) > _MOST_PIECES * _SMALLEST_PIECE:
+                return_freed_memory()
 
 
 def _sliced(numbers: Tensor, ranks: int) -> Tensor:

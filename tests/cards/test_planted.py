@@ -36,7 +36,7 @@ if int(os.environ.get("RANK", 0)) and torch._C._cuda_hasPrimaryContext(0):
     print("A context on card 0.")
 os._exit(status)
 """
-SENDER = "step/sender.py"
+SENDER = "distributed/sender.py"
 BUGS = {
     "none": (("", "", ""), None),
     "no wait for the summing stream": (

@@ -7,8 +7,8 @@ from torch import nn
 
 from anyrank import RunSettings, once_per_phase
 from common.distributed import activity
+from common.distributed.sender import Sender
 from common.step import sums
-from common.step.sender import Sender
 from tests.support.runs import assert_identical
 from tests.support.steps import Stepper
 from tests.support.threads import ThreadWorld, on_ranks

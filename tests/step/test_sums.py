@@ -38,7 +38,8 @@ def totals(kind, gradients, ranks):
         adder = kind(world, len(gradients))
         for index in world.share(len(gradients)):
             adder.add(index, {name: g.clone() for name, g in gradients[index].items()})
-        return adder.total(FlatLayout(LIKE))
+        adder.total(FlatLayout(LIKE))
+        return adder.sums
 
     return on_ranks(ranks, total)
 
@@ -50,14 +51,15 @@ def test_the_tree_sum_has_the_same_bits_on_any_number_of_ranks(count, monkeypatc
     (reference,) = totals(TreeSum, gradients, 1)
     for ranks in range(2, 10):
         for total in totals(TreeSum, gradients, ranks):
-            assert torch.equal(total.view(torch.int32), reference.view(torch.int32))
+            for name in LIKE:
+                assert torch.equal(total[name].view(torch.int32), reference[name].view(torch.int32))
 
 
 @pytest.mark.parametrize("kind", [AllReduceSum, TreeSum])
 @pytest.mark.parametrize("ranks", [1, 3, 9])
 def test_sums_are_right_and_keep_the_strides_of_their_parameters(kind, ranks):
     gradients = random_gradients(7, seed=0)
-    for name, view in FlatLayout(LIKE).views(totals(kind, gradients, ranks)[-1]).items():
+    for name, view in totals(kind, gradients, ranks)[-1].items():
         expected = sum(g[name].double() for g in gradients if name in g)
         assert (view - expected).abs().max() < 1e-6 * expected.abs().max()
         assert view.stride() == LIKE[name].stride()
