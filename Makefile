@@ -44,6 +44,8 @@ ON_CARDS := $(BIN)/python -m tests.simulated_cuda
 ALSO_ON_CARDS := tests/gpu tests/ranks/test_takeover.py tests/ranks/test_sharding.py \
 	tests/ranks/test_spot_checks.py tests/ranks/test_own_loop.py tests/step/test_overlap.py \
 	tests/test_examples.py
+# tests/gpu has the same.
+ALSO_ON_CARDS += --deselect tests/ranks/test_sharding.py::test_flow_matching_has_the_bits_of_an_undisturbed_run
 test-simulated: install
 	$(COMPILE)
 	$(ON_CARDS) $(BIN)/pytest $(PARALLEL) \

@@ -15,8 +15,8 @@ from benchmarks.speed.timing import Contestant, interleave, ratio, spread, timed
 from common.distributed.bootstrap import bootstrap
 from common.distributed.environment import DeviceChoice
 from common.distributed.world import World
+from common.nn.kernels import configure_kernels
 from common.settings.run import RunSettings
-from common.step.kernels import configure_kernels
 from trainers.biggan.trainer import BigGAN
 
 _RATIOS = {

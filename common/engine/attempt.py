@@ -13,7 +13,6 @@ from common.distributed.environment import Placement, read_placement
 from common.distributed.groups import COLLECTIVE_TIMEOUT, disarm_torchs_watchdog
 from common.distributed.signals import STOP_COMMAND, stop_request
 from common.distributed.world import World
-from common.engine.banner import introduce
 from common.engine.failure import FailureHandler
 from common.engine.features import Features
 from common.engine.loop import Loop
@@ -114,8 +113,6 @@ class Attempt:
         features, settings, name = wire(self.writer), session.settings, self.plan.folder.name
         for hook in features.hooks:
             self._open.callback(hook.close, True)
-        if not features.is_rehearsal:
-            introduce(session, name, features.strategy.describe())
         loop = self.loop = Loop(session, self.writer, self.console, features)
         loop.checkpointer.require_equal()
         if self.placement.local_rank == 0:

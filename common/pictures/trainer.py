@@ -12,6 +12,7 @@ from typing_extensions import Self
 
 from common.distributed.world import World
 from common.errors import Refusal
+from common.nn.kernels import without_tf32
 from common.pictures.data.dataset import Pictures, open_pictures
 from common.pictures.data.settings import PictureSettings
 from common.pictures.sampling.output import write_preview, write_samples
@@ -21,7 +22,6 @@ from common.pictures.scores.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
 from common.runs.stored import GENERATOR, PartReader, StoredModel
 from common.settings.run import RunSettings
-from common.step.kernels import without_tf32
 from common.training.requests import SampleRequest
 from common.training.trainer import Trainer
 

@@ -19,12 +19,12 @@ from common.engine.run_writer import RunWriter
 from common.engine.start import Start
 from common.errors import Refusal
 from common.extras import import_quickly
+from common.nn.kernels import configure_kernels
 from common.settings.flags import Request
 from common.settings.run import RunSettings
 from common.sharding.sharding import Sharding
 from common.state.generators import is_generator
 from common.state.state import State
-from common.step.kernels import configure_kernels
 from common.step.seeds import reseed, seeded
 from common.training import wiring
 from common.training.arguments import digests_of_code

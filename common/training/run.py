@@ -37,6 +37,7 @@ from common.errors import (
     Refusal,
     is_transient,
 )
+from common.nn.kernels import configure_kernels
 from common.runs.outcome import Outcome, final_outcome_of_this_launch
 from common.runs.remote.folder import RemoteFolder
 from common.runs.scores import Goal
@@ -44,7 +45,6 @@ from common.settings.flags import FLAGS_VARIABLE
 from common.sharding.sharding import Blocks
 from common.state.parts import Stateful
 from common.state.state import State
-from common.step.kernels import configure_kernels
 from common.step.seeds import reseed
 from common.step.step import Step
 from common.training import command, dry_run, wiring

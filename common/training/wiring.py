@@ -10,6 +10,7 @@ from common.checks.witness import Witnesses
 from common.compile.modules import BlockCompiler, Method, ModuleCompiler, forward_methods
 from common.compile.setup import GivenUp, govern_compiling, keep_compiled_code
 from common.compile.traced_phases import PhaseTracer
+from common.diagnostics.banner import introduce
 from common.diagnostics.profiling import Profiling
 from common.diagnostics.real_pictures import RealPictures
 from common.diagnostics.replay import Replay
@@ -66,6 +67,7 @@ def features_for(
         RealPictures(folder.real_pictures if session.world.is_main else None),
         *own_hooks(),
     ]
+    introduce(session, folder.name, strategy.describe())
     return Features(strategy, runner, hooks, compute_whole)
 
 

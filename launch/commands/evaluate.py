@@ -101,7 +101,7 @@ def _of_pictures(images: Path, assignments: list[str] | None, flags: layers.Laye
 def _on_all_ranks(job: Job, device: DeviceChoice) -> Evaluation | None:
     """None on every rank but 0."""
     from common.distributed.bootstrap import bootstrap
-    from common.step.kernels import configure_kernels
+    from common.nn.kernels import configure_kernels
 
     settings, score = job
     with (

@@ -12,6 +12,7 @@ from common.data.order import sample_indices
 from common.distributed.chunks import in_chunks
 from common.distributed.world import World
 from common.errors import Refusal
+from common.nn.kernels import without_tf32
 from common.pictures.data.dataset import Pictures, open_pictures
 from common.pictures.data.settings import PictureSettings
 from common.pictures.sampling.sampler import Sampler
@@ -26,7 +27,6 @@ from common.pictures.scores.reference import (
 )
 from common.pictures.scores.settings import PictureScoreSettings
 from common.runs.scores import Evaluation
-from common.step.kernels import without_tf32
 
 _SHOTS = {"many": (100, np.inf), "medium": (21, 99), "few": (1, 20)}
 
