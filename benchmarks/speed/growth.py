@@ -28,7 +28,7 @@ from common.runs.folder import RunFolder
 from common.runs.manifest import Manifest
 
 # An attempt's first steps read the history, and check more.
-_WARM_UP, _TIMED = 12, 20
+_WARM_UP, _TIMED = 12, 12
 _SHORT = 5
 
 
@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--evaluations", type=int, nargs="*", default=[400, 4000])
     parser.add_argument("--checkpoints", type=int, nargs="*", default=[2000, 20000])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     asked = parser.parse_args()
     torch.set_num_threads(1)
     for lengths, scored in ((asked.evaluations, True), (asked.checkpoints, False)):

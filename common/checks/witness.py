@@ -188,7 +188,9 @@ class Witnesses(Hook):
                 own = by_step.pop(step, {})
                 saved = [other for other in sorted(by_step) if self._file_of(other).parent.exists()]
                 for other in saved[:-_STEPS_AT_HAND]:
-                    write_atomically(self._file_of(other), _BY_CHECKPOINT.dump_json(by_step[other]))
+                    with suppress(FileNotFoundError):  # The saver may be pruning it.
+                        text = _BY_CHECKPOINT.dump_json(by_step[other])
+                        write_atomically(self._file_of(other), text)
                 kept = {
                     n: w for other in saved[-_STEPS_AT_HAND:] for n, w in by_step[other].items()
                 }

@@ -103,10 +103,10 @@ class ShardedCheckpointWriter(CheckpointWriter):
         def prepare() -> tuple[str, dict[str, Entry]]:
             self.wait()
             self._clear_staging()
-            name = f".partial-{secrets.token_hex(8)}"
+            name, stored = f".partial-{secrets.token_hex(8)}", self._frozen_stored()
             with suppress(OSError):  # The writers then say why.
                 (self.checkpoints.folder / name).mkdir()
-            return name, self._frozen_stored()
+            return name, stored
 
         self.catch_up()
         if self._writer:

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from anyrank import untraced
-from common.compile import traced_phases
+from common.compile import modules, traced_phases
 from common.compile.traced_phases import PhaseTracer
 from common.data.cache.cache import cache_root
 from launch.template import MyTrainer
@@ -130,13 +130,14 @@ def test_a_value_that_changes_late_is_found_soon_and_can_be_undone(
     assert saved_steps(run_dir) == [6, 11]
 
 
-def test_a_subclass_must_vouch_for_itself(train):
+def test_a_subclass_must_vouch_for_itself(train, graphs, monkeypatch):
     class Derived(Traceable):
         pass
 
-    output = train("--deterministic", *COMPILED, trainer=Derived, status=2)
-    assert "cannot be combined" in output
-    assert "traceable = True" in output
+    monkeypatch.setattr(modules, "BACKEND", "eager")
+    train("--deterministic", "--steps=1", *COMPILED, trainer=Derived)
+    assert counters["stats"]["unique_graphs"]
+    assert not graphs
 
 
 @pytest.mark.slow
