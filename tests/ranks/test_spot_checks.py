@@ -37,7 +37,7 @@ def test_after_a_wrong_bit_the_run_goes_back_and_keeps_the_node_out(
     fault = ["--fault=last-bit", f"--rank={rank}", f"--since={since}"]
     output = launch(3, *flags, own=fault, status=1)
     assert re.search(
-        rf"Failed: Rank {rank} on \S+ \((cpu|cuda:{rank})\) is faulty: .* step {checked + 4}\.",
+        rf"Failed: Rank {rank} on \S+ \((cpu|cuda:{rank}\b.*)\) is faulty: .* step {checked + 4}\.",
         output,
     )
     assert saved_steps(run_dir) == [*[4] * bool(checked), checked + 4]

@@ -17,7 +17,7 @@ def flipped(sample):
 
 kind, folder = sys.argv[1], Path(sys.argv[2])
 run = anyrank.Run(batch=48, micro_batch=12, steps=8, log_every=1)
-model = nn.Linear(192, 192)
+model = nn.Linear(192, 192).to(run.device)
 optimizer = torch.optim.Adam(model.parameters(), 0.001)
 run.track(model=model, optimizer=optimizer)
 if kind == "stream":
