@@ -98,7 +98,7 @@ class _Rules:
         for name, value in lasting.items():
             self._overruled.setdefault(name, getattr(config, name))
             setattr(config, name, value)
-        usual = builder.tensor_always_has_static_shape  # type: ignore[attr-defined]
+        usual = builder.tensor_always_has_static_shape
 
         def is_static(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             """No setting overrules mark_dynamic()."""

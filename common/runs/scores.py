@@ -149,7 +149,7 @@ class _Index:
         self._last_step = record["step"]
         if e := _evaluation_in(record):
             kind = repr((sorted(e.method.items()), e.ranking, e.health))
-            self.series[kind] = self.series.pop(kind, None) or _Series()
+            self.series[kind] = self.series.pop(kind, _Series())
             self.series[kind].add(e)
 
 
