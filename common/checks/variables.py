@@ -68,6 +68,9 @@ def _summary_of(value: Any) -> object:
     if is_generator(value):
         return digest_of(bytes_of(value))
     if isinstance(value, CONTAINERS):
-        items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
-        return len(value), [item for item in items if type(item) in _NUMBERS]
+        # Past a subclass's own methods: those of a lazy mapping import all that it names.
+        kind: Any = next(kind for kind in CONTAINERS if isinstance(value, kind))
+        held = dict.values(value) if kind is dict else kind.__iter__(value)
+        items = itertools.islice(held, _MOST_ITEMS)
+        return kind.__len__(value), [item for item in items if type(item) in _NUMBERS]
     return time.time_ns()  # Nobody can tell where an iterator stands, so it always differs.

@@ -36,8 +36,9 @@ STOPPED = {
 # With one batch a step, these scripts need no `sync_gradients`.
 RIGHT = {
     "unguarded": (
-        *(GUARDED, "            if True:\n                steps += 1"),
-        *("curve.append(step_loss)", "curve.append(loss.item())"),
+        *(GUARDED, "            steps += 1"),
+        *("    average.step(model)", "average.step(model)"),
+        *("    curve.append(step_loss)\n                step_loss = 0.0", "curve.append(loss.item())"),
         *("step_loss += ", "unused = "),
     ),
     "break-first": (BREAK, "", LOOP, f"{LOOP}\n{BREAK}"),
@@ -129,3 +130,100 @@ def test_a_prepared_scheduler_is_refused_in_a_loop_of_ones_own(scripts):
         "run.track(net=net, steps=accelerate.Accelerator().prepare(sgd, steps)[1])\n"
     )
     assert "Accelerate's prepare()" in scripts.run(own, status=2)
+
+
+SET_UP = """import toy, torch, types, tqdm
+from accelerate import Accelerator
+flags, accelerator = toy.flags(), Accelerator(gradient_accumulation_steps=2)
+model = toy.network(False)
+model, optimizer, loader = accelerator.prepare(
+    model, torch.optim.Adam(model.parameters(), 0.05),
+    torch.utils.data.DataLoader(toy.pairs(22), 2, shuffle=True),
+)
+state, kept = types.SimpleNamespace(steps=0, best=9.0), []
+
+def learn(x, y):
+    with accelerator.accumulate(model):
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss
+"""
+COUNTING = """if accelerator.sync_gradients:
+                state.steps += 1
+                state.best = min(state.best, loss.item())
+                kept.append(loss.item())"""
+SHAPES = {
+    "a-function-for-each-epoch": f"""
+def one_epoch():
+        for index, batch in enumerate(tqdm.tqdm(loader)):
+            loss = learn(*batch)
+            {COUNTING}
+for _ in range(3):
+    one_epoch()
+""",
+    "an-endless-generator": f"""
+def endless():
+    while True:
+        yield from loader
+batches = endless()
+while state.steps < 8:
+            loss = learn(*next(batches))
+            {COUNTING}
+""",
+    "its-own-way-to-resume": f"""
+if flags.resume:
+    accelerator.load_state(flags.resume)
+while state.steps < 8:
+        for index, batch in enumerate(loader):
+            if flags.resume and index < 2 and not kept:
+                continue
+            loss = learn(*batch)
+            {COUNTING}
+            if state.steps == 8:
+                break
+""",
+}
+ENDING = """
+if accelerator.is_main_process:
+    toy.write_result(model, kept=kept, **vars(state))
+"""
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_other_shapes_of_an_accelerate_loop(shape, scripts):
+    script = scripts.edited(A)
+    script.write_text(SET_UP + SHAPES[shape] + ENDING)
+    scripts.run(script, flags=TWO, cwd="whole")
+    scripts.run(script, flags=TWO, FAULT="stop:3", status=75, cwd="stopped")
+    scripts.run(script, "--resume=out/step_2", FAULT="stop:5", status=75, cwd="stopped")
+    scripts.run(script, cwd="stopped")
+    assert_same_runs(scripts, "whole", "stopped")
+    assert len(scripts.result("whole")["kept"]) >= 8
+
+
+def test_a_script_that_trains_twice_resumes_in_its_second_run(scripts):
+    second = (
+        "trainer.train(); trainer.optimizer = None; toy.os.environ['FAULT'] = flags.resume or ''"
+    )
+    script = scripts.edited(T, "output = ", f"{second}\noutput = ", "=flags.resume)", "=None)")
+    scripts.run(script, "--epochs=1", "--resume=", cwd="whole")
+    scripts.run(script, "--epochs=1", "--resume=stop:2", status=75, cwd="stopped")
+    assert "resuming from step 2" in scripts.run(
+        script, "--epochs=1", "--resume=stop:2", cwd="stopped"
+    )
+    assert_same_runs(scripts, "whole", "stopped")
+
+
+def test_lightning_under_its_other_name(scripts):
+    changes = ("import lightning", "import pytorch_lightning as lightning")
+    changes += (
+        "from lightning.pytorch",
+        "from pytorch_lightning",
+        "lightning.pytorch.",
+        "lightning.",
+    )
+    scripts.run(scripts.edited(L, *changes), "--epochs=1", cwd="other")
+    scripts.run(L, "--epochs=1", cwd="usual")
+    assert_same_runs(scripts, "other", "usual")

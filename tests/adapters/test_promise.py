@@ -98,7 +98,7 @@ def test_verify_replay_status_and_report(script, scripts):
     assert "Verified" in said
     scripts.run(script, flags=[*TWO, "--set=log_every=1"])
     said = scripts.call(*ANYRANK, "replay", "run", "--step=5", "--script", path, "--unprotected")
-    assert "item " in said and "same" in said
+    assert "item " in said and "equals what the run logged" in said
     assert "finished" in (said := scripts.call(*ANYRANK, "status", "run")) and "step 9" in said
     scripts.call(*ANYRANK, "report", "run", "--out=report.html")
     assert "loss" in (scripts.folder / "report.html").read_text()

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from common.files import write_atomically
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         importlib.import_module(name)
+    inspect.stack()  # torchrun calls it, and the first call looks up the file of every module.
     gc.freeze()  # A run looks through all objects.
     while True:
         request = json.loads(Path(sys.argv[1]).read_text())

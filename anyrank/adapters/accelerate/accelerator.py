@@ -261,7 +261,8 @@ def _sync_gradients(self: Any) -> bool:
 def _step_the_optimizer(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     training = Script.training
     if not (training and training.place and self is training.optimizer):
-        return stock(self, *args, **kwargs)
+        # The Trainer's adapter sets this flag in a step that is skipped.
+        return None if self._is_overflow else stock(self, *args, **kwargs)
     if training.update():
         self._is_overflow = False
         stock(self, *args, **kwargs)

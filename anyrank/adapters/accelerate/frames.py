@@ -31,6 +31,9 @@ class Frame:
         self._frame, self.loops, self.line = frame, loops, frame.f_lineno
         self.name = _name_of(frame)
 
+    def key_of(self, loop: ast.For) -> tuple[str, str]:
+        return self.name, reading.label_of(self._frame.f_code, loop)
+
     def read(self, expressions: Iterable[str]) -> dict[str, Any]:
         found = {}
         with self._locals() as scope:
@@ -100,7 +103,7 @@ class Place:
         # Whether the script has code of its own for the loader's end.
         self.has_epochs = bool(self.outer) or (self.is_a_for and not is_wrapped)
         self.epochs = {
-            (frame.name, target): frame.read([target]).get(target)
+            frame.key_of(loop): frame.read([target]).get(target)
             for frame, loop in self.outer
             if isinstance(loop, ast.For) and (target := ast.unparse(loop.target))
         }
@@ -110,10 +113,11 @@ class Place:
         found: dict[str, dict[str, Any]] = {}
         for frame in (frame for frame in self.frames if frame.loops):
             own = found.setdefault(frame.name, {})
+            counters = {label.rstrip("'") for name, label in self.epochs if name == frame.name}
             for text, value in frame.read(_changed_in(frame.loops[0])).items():
                 if hasattr(type(value), "format_meter"):
                     own[f"{text}.n"] = value.n  # A progress bar.
-                elif _is_plain(value) and (frame.name, text) not in self.epochs:
+                elif _is_plain(value) and text not in counters:
                     own[text] = copied(value)
         return found
 
@@ -134,7 +138,7 @@ class Place:
             return bool(reading.names_in(loop.test) & late) or not frame.read([test]).get(test)
         for text in map(ast.unparse, reading.calls_in([loop.iter], "range")):
             if isinstance(numbers := frame.read([text]).get(text), range):
-                return self.epochs[frame.name, ast.unparse(loop.target)] not in numbers[:-1]
+                return self.epochs[frame.key_of(loop)] not in numbers[:-1]
         return True
 
 
@@ -156,8 +160,8 @@ class EpochRanges:
         frame, numbers = sys._getframe(1), builtins.range(*bounds)
         for loop in reading.loops_around(frame.f_code, frame.f_lineno)[-1:]:
             if isinstance(loop, ast.For) and reading.is_in_the_header(loop, frame.f_lineno):
-                saved = self._epochs.get((_name_of(frame), ast.unparse(loop.target)))
-                if isinstance(saved, int) and _leads_to_training(loop):
+                saved = self._epochs.get(Frame(frame, []).key_of(loop))
+                if isinstance(saved, int):
                     # Also if the script's own checkpoint is past it: that epoch's end may be due.
                     return builtins.range(saved, numbers.stop, numbers.step)
         return numbers
@@ -167,11 +171,6 @@ def copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
     return list(value) if isinstance(value, list) else value
-
-
-def _leads_to_training(loop: ast.For) -> bool:
-    """Another loop may have the same variable, above all `_`."""
-    return ast.unparse(loop.target) != "_" or bool(reading.calls_in(loop.body, "backward", "train"))
 
 
 def _is_plain(value: Any) -> bool:

@@ -19,14 +19,16 @@ _GATHERING = ("gather", "gather_for_metrics", "reduce")
 
 def loops_around(code: CodeType, line: int) -> list[Loop]:
     """Those of this function that hold the line, outermost first."""
-    nodes: Iterable[ast.AST] = _tree_of(code.co_filename).body
-    if code.co_name != "<module>":
-        functions = (
-            n for n in ast.walk(_tree_of(code.co_filename)) if isinstance(n, ast.FunctionDef)
-        )
-        own = [node for node in functions if node.name == code.co_name and _holds(node, line)]
-        nodes = own[-1].body if own else ()
-    return [node for node in _within(nodes) if isinstance(node, Loop) and _holds(node, line)]
+    return [loop for loop in _loops_beside(code, line) if _holds(loop, line)]
+
+
+def label_of(code: CodeType, loop: ast.For) -> str:
+    """Its variable, with a mark for each earlier loop that has the same. Edits seldom change it."""
+    name, loops = ast.unparse(loop.target), _loops_beside(code, loop.lineno)
+    alike = [
+        other for other in loops if isinstance(other, ast.For) and ast.unparse(other.target) == name
+    ]
+    return name + "'" * alike.index(loop)
 
 
 def is_in_the_header(loop: Loop, line: int) -> bool:
@@ -184,6 +186,17 @@ def _is_a_variable(node: ast.AST) -> bool:
         if isinstance(node, ast.Attribute)
         else isinstance(node, ast.Name)
     )
+
+
+@cache
+def _loops_beside(code: CodeType, line: int) -> list[Loop]:
+    tree = _tree_of(code.co_filename)
+    nodes = tree.body
+    if code.co_name != "<module>":
+        functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        own = [node for node in functions if node.name == code.co_name and _holds(node, line)]
+        nodes = own[-1].body if own else []
+    return [node for node in _within(nodes) if isinstance(node, Loop)]
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

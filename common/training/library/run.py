@@ -209,6 +209,11 @@ class LibraryRun(Run):
                     f"{loop.session.progress.step}, which was not saved yet.",
                     "Leave the loop over the batches with a break before it changes them.",
                 )
+            if loop.step and (self._has_raised or loop.step.batches_summed):
+                raise Failure(
+                    f"The script left its loop in step {loop.step.index + 1}, and not by a break.",
+                    "An exception may have left that step half done, so it was not saved.",
+                )
             if loop.step:
                 loop.step.abandon()
             if loop.step or (not loop._is_stopping and loop.next_step()):
@@ -217,8 +222,8 @@ class LibraryRun(Run):
         reseed(self.device, self.settings.seed, "after training")
 
     def is_left_by_a_break(self) -> bool:
-        """For a generator that is being closed through another. False if an exception did it."""
-        is_break = loop_exit_kind(own_frames=3) in (LoopExit.BREAK, LoopExit.RAN_OUT)
+        """Call this from a generator that is being closed. False if an exception has done that."""
+        is_break = loop_exit_kind(own_frames=2) in (LoopExit.BREAK, LoopExit.RAN_OUT)
         self._has_raised |= not is_break
         return is_break
 
