@@ -168,6 +168,8 @@ class Slots:
         """Unless it `is_rebound`, whatever else refers to the old value gets the new one too."""
         slot = self.at(address)
         old = slot.value
+        if isinstance(old, torch.device) and isinstance(value, torch.device):
+            return  # It says where this rank computes, as a metric's does.
         if is_rebound or type(old) is not type(value):
             slot.holder[address.key] = value
             if address.kind == TRANSIENT:
@@ -320,6 +322,8 @@ def refill(container: Any, items: Any) -> None:
 
 
 def _described(value: Any) -> object:
+    if isinstance(value, torch.device):
+        return value.type
     if isinstance(value, Tensor):
         return value.dtype, value.shape, digest_of(value)
     if isinstance(value, np.ndarray):

@@ -33,8 +33,9 @@ def test_half_precision_has_the_same_bits_on_any_number_of_cards(script, precisi
     scripts.run(script, *own, flags=flags, ranks=3, FAULT="stop:2", status=75, cwd="many")
     scripts.run(script, *own, cwd="many")
     assert_same_runs(scripts, "one", "many")
-    scripts.run(script, "--epochs=2", flags=flags, cwd="full")
-    half, full = (lines_of(scripts.folder / name / "run")[0] for name in ("one", "full"))
+    for name, more in {"half": own, "full": []}.items():
+        scripts.run(script, "--plain", *more, "--epochs=1", flags=flags, cwd=name)
+    half, full = (lines_of(scripts.folder / name / "run")[0] for name in ("half", "full"))
     # The gradient is not left scaled, and the arithmetic is not that of fp32.
     assert half["grad_norm"] == pytest.approx(full["grad_norm"], rel=0.1)
     assert half["loss"] != full["loss"] and ("loss_scale" in half) == (precision == "fp16")
@@ -43,7 +44,7 @@ def test_half_precision_has_the_same_bits_on_any_number_of_cards(script, precisi
 @pytest.mark.parametrize("script", LIBRARIES)
 def test_a_step_waits_for_the_card_once_on_our_account(script, scripts):
     counting = scripts.edited(script, "import toy\n", COUNTING)
-    scripts.run(counting, "--samples=96", "--steps=8", ranks=2)
+    assert "Failed" not in scripts.run(counting, "--samples=72", "--epochs=1", ranks=2)
     for rank in (0, 1):
         waits = json.loads((scripts.folder / f"waits-{rank}.json").read_text())
         # Steps 1, 2, 4 and 8 have further checks.

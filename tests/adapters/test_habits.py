@@ -38,7 +38,7 @@ RIGHT = {
     "unguarded": (
         *(GUARDED, "            steps += 1"),
         *("    average.step(model)", "average.step(model)"),
-        *("    curve.append(step_loss)\n                step_loss = 0.0", "curve.append(loss.item())"),
+        *("    curve.append(step_loss)\n    ", "curve.append(loss.item())\n"),
         *("step_loss += ", "unused = "),
     ),
     "break-first": (BREAK, "", LOOP, f"{LOOP}\n{BREAK}"),

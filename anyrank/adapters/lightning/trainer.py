@@ -1,6 +1,7 @@
 """Lightning's Trainer, which keeps its loops, its callbacks and its loggers."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -44,6 +45,8 @@ _CALLBACKS = (
 def adapt(module: Any) -> None:
     require_names(module.__name__, _PRIVATE)
     library = Lightning(module)
+    # Every rank logs the values of all.
+    warnings.filterwarnings("ignore", r"It is recommended to use `self.log\(.*sync_dist=True")
     connectors = "trainer.connectors"
     connector = library.part(f"{connectors}.accelerator_connector")._AcceleratorConnector
     around(connector, "__init__", partial(_connect, library))
