@@ -44,9 +44,8 @@ SUBJECTS = {
 ON_CARDS = simulated_cuda.is_on()
 IN_TURNS = ("own_loop", "sharded", "biggan") if ON_CARDS else tuple(SUBJECTS)
 LIMITS = Limits(hang=5)
-# A hang may take half as long again to notice in long work. Then come the abort, the look at
-# the card, and the survivors' step and save on a loaded machine.
-LONGEST_HANG = 1.5 * LIMITS.hang + LIMITS.abort + 2 + 15
+# Once a hang is noticed: the abort, the look at the card, and the survivors' step and save.
+ENDING_SECONDS = LIMITS.abort + 2 + 10
 FLAGS = [f"--device={'cuda' if ON_CARDS else 'cpu'}", "--set=log_every=1", "--save-every=5"]
 # How often each comes in one run.
 FAULTS = {
@@ -160,11 +159,15 @@ class Victim:
         self._until_replaced(self.chosen[0].suspend)
 
     def hang_card(self):
+        victim = self.chosen[0]
         began, named = time.monotonic(), self.job.output.count("does not finish its work")
-        self._until_replaced(lambda: self.chosen[0].send_signal(HANG))
+        steps = [line for line in self.ledger.read() if line[0::2] == ("finished", victim.pid)]
+        # The manual's limits for an attempt's first step, and for long work.
+        factor = 5.5 if len(steps) < 2 else 1.5
+        self._until_replaced(lambda: victim.send_signal(HANG))
         self.hangs.append(time.monotonic() - began)
         assert self.job.output.count("does not finish its work") > named, self.job.output
-        assert self.hangs[-1] < LONGEST_HANG, self.hangs
+        assert self.hangs[-1] < factor * LIMITS.hang + ENDING_SECONDS, self.hangs
 
     def term_worker(self):
         self._until_replaced(self.chosen[0].terminate)
@@ -393,7 +396,7 @@ def one_run(folder, subject, faults, seed, deterministic=True):
             tally[fault, "start-up" if victim.suffer(fault) else "training"] += 1
         steps = victim.finish()
     result = "bit-identical" if deterministic else "whole"
-    hangs = f"; hung cards cost at most {max(victim.hangs):.0f} s" if victim.hangs else ""
+    hangs = f"; hung cards cost {sorted(map(round, victim.hangs))} s" if victim.hangs else ""
     print(f"{folder.name}: {len(faults)} faults, {result} at step {steps}{hangs}", flush=True)
     return tally
 

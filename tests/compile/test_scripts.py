@@ -12,10 +12,10 @@ from torch._dynamo.utils import counters
 import anyrank
 from common.compile import modules, setup
 from common.distributed import activity
+from common.distributed.sender import Sender
 from common.runs.checkpoints import find_checkpoint
 from common.runs.tensor_files import read_parts
 from common.step import sums
-from common.step.sender import Sender
 from tests.support import compiled
 from tests.support.runs import assert_identical, losses_of, saved_steps, status_of
 from tests.support.scripts import X, network, start, tracked
