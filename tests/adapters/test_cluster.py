@@ -16,7 +16,7 @@ def test_a_preempted_trainer_goes_on_with_fewer_nodes_and_the_same_bits(scripts)
     if missing := missing_programs():
         assert not os.environ.get("CI"), f"CI must install Slurm; missing: {missing}"
         pytest.skip(f"Slurm is not installed (no {', '.join(missing)})")
-    own, folder = ["--epochs=1", "--samples=200"], scripts.folder / "preempted"
+    own, folder = ["--epochs=1", "--samples=1200"], scripts.folder / "preempted"
     folder.mkdir()
     with sandbox() as configuration:
         cluster = Cluster(configuration, folder)
@@ -29,6 +29,6 @@ def test_a_preempted_trainer_goes_on_with_fewer_nodes_and_the_same_bits(scripts)
         cluster.clear()
     attempts = lines_of(folder / "run", "attempts.jsonl")
     assert [attempt["world_size"] for attempt in attempts] == [2, 1]
-    assert 0 < attempts[1]["step"] < 25
+    assert 0 < attempts[1]["step"] < 150
     scripts.run("with_trainer", *own, flags=TWO, cwd="straight")
     assert_same_runs(scripts, "straight", "preempted")

@@ -1,6 +1,7 @@
 """What the scripts share: flags, data, a network, their result, and faults.
 
-FAULT=stop:4 signals rank 0 after update 4, and kill:4 kills it there, once. PAUSE slows each step.
+FAULT=stop:4 signals rank 0 after update 4, and kill:4 kills it there, once. PAUSE slows each
+step, until Slurm has requeued the job.
 """
 
 import argparse
@@ -65,7 +66,8 @@ def write_result(model, **more):
 
 
 def _after_update(optimizer, *_):
-    time.sleep(float(os.environ.get("PAUSE", 0)))
+    if "SLURM_RESTART_COUNT" not in os.environ:
+        time.sleep(float(os.environ.get("PAUSE", 0)))
     for fault in filter(None, os.environ.get("FAULT", "").split(",")):
         (kind, step), mark = fault.split(":"), Path(f"fault-{fault}")
         counts = [int(state["step"]) for state in optimizer.state.values()]
