@@ -254,8 +254,6 @@ class Victim:
         return self.processes.folder / "trap"
 
     def _set_trap(self, rank, moment):
-        if self.ranks == 1:
-            self.ledger.write("excused")
         write_atomically(self.trap, f"{rank} {moment}")
 
     def _trap(self, rank, moment):

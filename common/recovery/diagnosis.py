@@ -62,9 +62,6 @@ def explain(heard: Heard, hosts: Sequence[str]) -> Incident:
         return error
     elif error:
         cause, advice, error = error.headline, error.details, None
-    elif waited and (absent := [r for r, note in heard.items() if _is_absent(note)]):
-        stuck = explain_stuck(_names(sorted(absent), hosts), waited)
-        cause, advice = stuck.headline, stuck.details
     elif waited:
         cause = f"Every rank is waiting for another: no progress for {waited:g} s."
         advice = "Stack dumps are in logs/. If they are alike, suspect the network."
@@ -82,11 +79,6 @@ def joined(first: Incident | None, then: Incident | None) -> Incident:
         return next(filter(None, (first, then)))
     more = f"Then: {then.headline}" + ("" if then.transient else f"\n{then.details}")
     return first.model_copy(update={"details": f"{first.details}\n{more}"})
-
-
-def _is_absent(note: RankStatus | Silence) -> bool:
-    """Under NCCL a stuck rank first tries an abort, and the others may go on meanwhile."""
-    return isinstance(note, RankStatus) and not note.answer and note.gave_up_after > 0
 
 
 def _names(ranks: Sequence[int], hosts: Sequence[str]) -> str:

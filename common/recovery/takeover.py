@@ -281,7 +281,8 @@ class Takeover:
                 doing=now.label[:200],
                 waiting=now.waiting,
                 progressing=not now.waiting and not now.is_idle,
-                dispensable=now.long and now.label != activity.SAVING,
+                # One that has given up will soon say why.
+                dispensable=now.long and now.label != activity.SAVING and not self.gave_up_after,
                 gave_up_after=self.gave_up_after,
                 lost=now.lost[:2000],
                 answer=self._answer,

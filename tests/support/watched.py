@@ -75,13 +75,15 @@ def keep_ledger(ledger, rank):
     ledger.write("starts", rank, os.getpid(), os.getppid())
 
 
-def spring_traps(trap, rank):
+def spring_traps(trap, rank, ledger):
     """A file called `trap` names a rank and a moment. That rank removes it then, and dies."""
 
     def die_if(moment, holds=lambda: True):
         with suppress(FileNotFoundError):
             if trap.read_text() == f"{rank} {moment}" and holds():
                 trap.unlink()
+                if os.environ.get("WORLD_SIZE") == "1":
+                    ledger.write("excused")  # Nobody survives.
                 # Training goes on meanwhile, as it does over a slow disk.
                 time.sleep(random.Random().random() * 0.3 * (moment != "evaluation"))
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -153,8 +155,8 @@ def befall(fate):
 
 if __name__ == "__main__":
     own_rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
-    keep_ledger(Ledger(os.environ.get("LEDGER", "ledger")), own_rank)
-    spring_traps(Path("trap").absolute(), own_rank)
+    keep_ledger(ledger := Ledger(os.environ.get("LEDGER", "ledger")), own_rank)
+    spring_traps(Path("trap").absolute(), own_rank, ledger)
     attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     for deaths in json.loads(os.environ.get("SABOTAGE", "[]"))[attempt : attempt + 1]:
         die_at([place for rank, *place in deaths if rank == own_rank])
