@@ -258,7 +258,7 @@ def _sync_gradients(self: Any) -> bool:
     return self.gradient_state.sync_gradients
 
 
-def _step_the_optimizer(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+def _step_the_optimizer(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     training = Script.training
     if not (training and training.place and self is training.optimizer):
         # The Trainer's adapter sets this flag in a step that is skipped.

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--steps", type=int, default=3, help="In each turn.")
     flags = parser.parse_args()
+    # The jobs wait for their turn, and must not be left behind.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     for library in flags.library or LIBRARIES:
         with (
             job(library, "stock", flags.steps) as stock,
