@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-long test-cluster test-simulated test-quick test-inception test-gpu chaos habits resumes fuzz
-.PHONY: bench bench-gpu bench-counts bench-link bench-peers bench-host bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
+.PHONY: bench bench-gpu bench-counts bench-link bench-peers bench-host bench-growth bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
 
@@ -107,6 +107,9 @@ bench-host: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.small_step
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.speed.resident
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc_per_node=2 -m benchmarks.speed.resident --deterministic
+
+bench-growth: install
+	$(BIN)/python -m benchmarks.speed.growth $(BENCH)
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale

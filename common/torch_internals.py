@@ -35,7 +35,7 @@ def require_parts(library: str, owner: object, *names: str) -> None:
 
 
 # Tells tensors that share memory, without making an object for the storage.
-storage_of: Any = torch._C._storage_address
+storage_of: Any = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:

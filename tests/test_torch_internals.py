@@ -120,6 +120,12 @@ def test_the_compilers_settings_exist(monkeypatch, tmp_path):
     assert not internals.has_default_compile_cache()
 
 
+def test_views_have_one_storage():
+    whole = torch.ones(4)
+    assert internals.storage_of(whole[2:]) == internals.storage_of(whole)
+    assert internals.storage_of(whole.clone()) != internals.storage_of(whole)
+
+
 def test_a_missing_part_is_refused_by_name():
     internals.require_parts("FSDP2", nn.Module(), "_modules")
     with pytest.raises(Refusal, match=r"FSDP2 of torch .* has no Module\._gone"):
