@@ -213,7 +213,7 @@ def test_the_commands_run(page, own_folder, capsys):
 
 
 def test_the_reference_is_that_of_the_code():
-    generator = runpy.run_path(REPOSITORY / "docs" / "generate.py")
+    generator = runpy.run_path(str(REPOSITORY / "docs" / "generate.py"))
     assert generator["PAGE"].read_text() == generator["reference"](), "run `make docs`"
 
 
