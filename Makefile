@@ -5,7 +5,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 INSTALLED := .venv/.installed
 
 .PHONY: install smoke-cpu lint test test-long test-cluster test-simulated test-quick test-inception test-gpu chaos habits resumes fuzz
-.PHONY: bench bench-gpu bench-counts bench-link bench-peers bench-host bench-growth bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
+.PHONY: bench bench-gpu bench-counts bench-link bench-peers bench-host bench-growth bench-libraries bench-scale bench-recovery bench-data bench-sharding bench-checks docs format
 
 install: $(INSTALLED)
 
@@ -110,6 +110,9 @@ bench-host: install
 
 bench-growth: install
 	$(BIN)/python -m benchmarks.speed.growth $(BENCH)
+
+bench-libraries: install
+	$(BIN)/python -m benchmarks.peers.libraries $(BENCH)
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale

@@ -4,6 +4,7 @@ import secrets
 import pytest
 import torch
 
+from common.checks.variables import digests_of
 from common.checks.witness import Witness, _difference
 from tests.resumes import resume_often
 from tests.support.runs import assert_identical, lines_of, saved_steps, status_of
@@ -155,3 +156,13 @@ def test_a_bundled_trainer_raises_no_alarm(tmp_path):
     """The short form of `make resumes`."""
     tally = resume_often("biggan", 3, 0, tmp_path)
     assert tally["checked"] + tally["announced"] == 3
+
+
+def test_a_lazy_mapping_among_the_variables_is_not_loaded():
+    class Lazy(dict):
+        def values(self):
+            raise ImportError
+
+        __iter__ = __len__ = values
+
+    assert digests_of({"names": Lazy(a=1)}) == digests_of({"names": {"a": 1}})

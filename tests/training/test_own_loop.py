@@ -151,7 +151,10 @@ def test_a_misused_step_says_so_and_saves_nothing(body, precision, message, run_
         ),
         (lambda run: run.steps(X), "Nothing is tracked"),
         (lambda run: run.steps(DataLoader(X, 5)), "batch size is 5"),
-        (lambda run: run.steps(DataLoader(X, 2, sampler=[])), "list gives no batch"),
+        (
+            lambda run: (tracked(run), run.steps(DataLoader(X, 2, sampler=[]))),
+            "list gives no batch",
+        ),
         (lambda run: run.steps(iter(X)), "cannot be read by index"),
     ],
 )
