@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.ranks, pytest.mark.long]
 
 A, T, L = "with_accelerate", "with_trainer", "with_lightning"
 LOOP, BACKWARD = "for x, y in loader:", "accelerator.backward(loss)"
+TWICE = "for _ in 1, 2: accelerator.backward(loss / 2, retain_graph=True)"
 GUARDED = "            if accelerator.sync_gradients:\n                steps += 1"
 BREAK = "            if steps == flags.steps:\n                break\n"
 # Each is a script, its changes, and words of the message.
@@ -43,8 +44,9 @@ RIGHT = {
     ),
     "break-first": (BREAK, "", LOOP, f"{LOOP}\n{BREAK}"),
     "held-iterator": (LOOP, "batches = enumerate(loader)\n        for _, (x, y) in batches:"),
-    "two-backwards": (BACKWARD, "for _ in 1, 2: accelerator.backward(loss / 2, retain_graph=True)",
-                      "late_sum += loss.item()", "pass"),
+    "two-backwards": (BACKWARD, TWICE, "late_sum += loss.item()", "pass"),
+    "sum-before-the-update": (BACKWARD, TWICE + "\n                late_sum += 1",
+                              "late_sum += loss.item()", "pass"),
     "no-end": ("    accelerator.end_training()\n", ""),
     "average-at-the-end": ("    accelerator.end_training()", "    if accelerator.is_main_process:\n"
                            "        model.load_state_dict(average.state_dict())\n"

@@ -223,9 +223,9 @@ class Training:
         sums = self._sums
         if names := list(dict.fromkeys(sums.doubtful(self._layout.accumulation, parts.values()))):
             log.warning(
-                "These see only some of a step's micro-batches, and so depend on the number of "
-                "processes: %s. Training is not affected unless it reads them. A sum that grows "
-                "with += before accelerator.backward() is made right.",
+                "These see only some of a step's micro-batches, and so are not what they would be "
+                "without anyrank: %s. Training is not affected unless it reads them. A sum that "
+                "grows with += before accelerator.backward() is made right.",
                 ", ".join(names),
             )
         if sums.body.reads_index_early:
