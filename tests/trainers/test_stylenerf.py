@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from common.distributed.world import World
-from common.engine import attempt
 from common.engine.previews import Previews
+from common.training import wiring
 from tests.support.commands import anyrank
 from tests.support.pictures import pictures_in, write_classes
 from tests.support.runs import assert_identical, lines_of, tensors_of
@@ -64,7 +64,7 @@ def test_a_summary_or_preview_changes_no_value_stride_or_random_draw(
 
     smoke(4, "--set=preview_every=0", run_dir=tmp_path / "unseen")
     monkeypatch.setattr(Previews, "make_if_due", watched(Previews.make_if_due, lambda p: p.session))
-    monkeypatch.setattr(attempt, "introduce", watched(attempt.introduce, lambda session: session))
+    monkeypatch.setattr(wiring, "introduce", watched(wiring.introduce, lambda session: session))
     smoke(4, "--set=preview_every=1")
     assert compared == [True] * 5
     assert [Image.open(file).size for file in run_dir.glob("samples/*")] == [(256, 256)] * 4
