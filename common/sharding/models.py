@@ -82,7 +82,9 @@ class ShardedModels:
         start = rows_of(tensor).start * tensor.shape[1:].numel() * tensor.element_size()
         parts = summary_of_slice(local(tensor), start, tensor.numel() * tensor.element_size())
         columns, tail = (self.collectives.peers.within.gather(part).sum(0) for part in parts)
-        return digest_of_summary(torch.cat([columns.view(torch.uint8), tail[:-1].byte()]))
+        digest = digest_of_summary(torch.cat([columns.view(torch.uint8), tail[:-1].byte()]))
+        self.world.require_intact()  # An aborted NCCL leaves garbage, and raises nothing.
+        return digest
 
     @contextmanager
     def previewing(self) -> Iterator[None]:

@@ -122,7 +122,19 @@ class ShardedCheckpointer(Checkpointer):
 
     def capture(self) -> Captured:
         """The digests of frozen weights need the group."""
-        return self.world.retry_on_peer_loss(super().capture)
+        state, capture = self.session.state, super().capture
+
+        def work() -> Captured:
+            # One that was cut short has narrowed this on only some ranks, and each digest is joint.
+            if self.world.takeovers:
+                records = self.world.gather_objects(state.unchanged)
+                state.unchanged = {
+                    name: max((record[name] for record in records if name in record), key=len)
+                    for name in sorted(set().union(*records))
+                }
+            return capture()
+
+        return self.world.retry_on_peer_loss(work)
 
     def _catch_up(self) -> None:
         def is_unsaved() -> bool:

@@ -67,7 +67,7 @@ class State:
         self._trainer = {"": trainer} if trainer else {}
         self._parts: dict[str, Part] = {}
         # For each module, the digests of the parameters that have not changed so far.
-        self._unchanged: dict[str, dict[str, str]] = {}
+        self.unchanged: dict[str, dict[str, str]] = {}
         self._first_shapes: dict[str, dict[str, torch.Size]] = {}
         self.add(parts)
 
@@ -169,7 +169,7 @@ class State:
             if not isinstance(part, HelperPart):
                 tensors = self._completed(part, tensors, record, read_whole)
             if self.save_frozen and records:
-                self._unchanged[name] = record.get("frozen", {})
+                self.unchanged[name] = record.get("frozen", {})
             live = part.counterparts(tensors)
             for key in tensors.keys() - live.keys():
                 if (like := as_stored(tensors[key], self.names.parameters)) is not None:
@@ -220,21 +220,21 @@ class State:
 
     def _note_unchanged(self) -> None:
         trained = self._trained()
-        for name in sorted(self.parts.keys() - self._unchanged.keys()):
-            self._unchanged[name] = {
+        for name in sorted(self.parts.keys() - self.unchanged.keys()):
+            self.unchanged[name] = {
                 k: self.digest(p) for k, p in self._untrained_in(name, trained).items()
             }
 
     def _still_frozen(
         self, name: str, tensors: dict[str, Tensor], trained: set[Tensor]
     ) -> dict[str, str]:
-        if not (before := self._unchanged.get(name)):
+        if not (before := self.unchanged.get(name)):
             return {}
         keys = tensors.keys() & self._untrained_in(name, trained).keys()
         still = {k: d for k, d in before.items() if k in keys and self.digest(tensors[k]) == d}
         if self.save_frozen and sum(tensors[key].nbytes for key in still) < _LEAST_FROZEN:
             still = {}
-        self._unchanged[name] = still
+        self.unchanged[name] = still
         return still
 
 

@@ -102,6 +102,18 @@ def test_a_whole_group_takes_over_wherever_a_rank_dies(launch, reference, run_di
 
 
 @sharing_a_reference
+@pytest.mark.long
+@pytest.mark.parametrize("rank", [0, 1])
+def test_survivors_agree_on_what_is_frozen(rank, launch, reference, run_dir):
+    flags, deaths = ["--set=shard_group=2"], [[[2, 0, 143]]]
+    output = launch(4, run_dir, *flags, status=1, SABOTAGE=deaths, THAWED=rank)
+    assert "and saved it." in output
+    launch(1, run_dir)
+    assert Ledger(f"{run_dir}.ledger").steps_computed_again() == 0
+    assert_same(run_dir, reference)
+
+
+@sharing_a_reference
 def test_a_faulty_rank_is_found_and_its_step_replayed(launch, processes, reference, run_dir):
     flags = ["--set=shard_group=2", "--set=spot_check_every=2"]
     output = launch(4, run_dir, *flags, own=["--twist=miscomputes"], status=1)

@@ -5,7 +5,8 @@ since then]. FATE says what happens there if not a death, and with ON_CARDS only
 of NCCL count. ABORT_SECONDS slows its abort. The signal HANG makes the rank's card hang.
 With SMALL_BUCKETS, even a toy's sum overlaps with its backward pass, and only those
 collectives count. SAVE_FAULT is JSON: a rank, the numbers of its tries at writing slices that go
-wrong, and whether it "dies" in them or finds the disk "full".
+wrong, and whether it "dies" in them or finds the disk "full". The rank THAWED has, when it
+regroups, already found that no weight is frozen any more.
 """
 
 import errno
@@ -140,6 +141,23 @@ def fail_in_a_save(tries, how):
     SliceWriter._write = failing
 
 
+def thaw_on_regrouping():
+    from common.state.state import State
+
+    init, shrink, states = State.__init__, World.shrink, []
+
+    def begin(state, *arguments, **options):
+        init(state, *arguments, **options)
+        states.append(state)
+
+    def shrinking(world, *arguments):
+        for state in states:
+            state.unchanged = {name: {} for name in state.unchanged}
+        shrink(world, *arguments)
+
+    State.__init__, World.shrink = begin, shrinking
+
+
 def befall(fate):
     if fate == "dies":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -162,6 +180,8 @@ if __name__ == "__main__":
         die_at([place for rank, *place in deaths if rank == own_rank])
     if (fault := json.loads(os.environ.get("SAVE_FAULT", "[-1]")))[0] == own_rank:
         fail_in_a_save(*fault[1:])
+    if os.environ.get("THAWED") == str(own_rank):
+        thaw_on_regrouping()
     if simulated_cuda.is_on():
         signal.signal(HANG, lambda *_: simulated_cuda.hang())
         slowness = float(os.environ.get("ABORT_SECONDS", 0))
