@@ -70,7 +70,7 @@ def _summary_of(value: Any) -> object:
     if isinstance(value, CONTAINERS):
         # Past a subclass's own methods: those of a lazy mapping import all that it names.
         kind: Any = next(kind for kind in CONTAINERS if isinstance(value, kind))
-        held = kind.values(value) if kind is dict else kind.__iter__(value)
+        held = dict.values(value) if isinstance(value, dict) else kind.__iter__(value)
         items = itertools.islice(held, _MOST_ITEMS)
         return kind.__len__(value), [item for item in items if type(item) in _NUMBERS]
     return time.time_ns()  # Nobody can tell where an iterator stands, so it always differs.
