@@ -63,7 +63,10 @@ class Watchdog:
                 self._act_if_overdue(now)
 
     def _look_for_signs(self, now: activity.Activity, interval: float) -> None:
-        works = (now.long or self.takeover.is_answering) and self._is_working(interval)
+        takeover = self.takeover
+        # Once it has given up, answering the roll call would pass for work.
+        may_work = now.long and not (takeover.gave_up_after and takeover.is_alarmed)
+        works = (may_work or takeover.is_answering) and self._is_working(interval)
         self._dormant = 0 if works else self._dormant + interval
         is_alive = now.long and not now.waiting and (works or not now.watched)
         now.is_idle = not (is_alive and self._card_answers())
