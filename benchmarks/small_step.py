@@ -6,8 +6,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -15,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 import anyrank
-from common.step.phase import Phase
+from common.step.summary import summarize
+
+Marks = dict[str, list[float]]
 
 _WARM_UP, _ROWS = 10, 2
 # Layers, micro-batches, --deterministic, and the steps to time.
@@ -31,44 +32,51 @@ def plain_step(model: nn.Module, optimizer: Any, data: Tensor, micro_batches: in
     optimizer.step()
 
 
-@contextmanager
-def own_loop(
-    layers: int, micro_batches: int, mark: Callable[[str], object] = str, **settings: Any
-) -> Iterator[tuple[Any, Any]]:
-    """Gives a function that takes one step with anyrank, and one that takes it without."""
-    settings |= {"batch": _ROWS * micro_batches, "micro_batch": _ROWS, "steps": 10**6}
+def in_turns(
+    layers: int, micro_batches: int, steps: int, mark: Callable[[str], object], **settings: Any
+) -> None:
+    """Takes a step with anyrank, and one without, in turn. It calls `mark` as each part begins."""
+    settings |= {"batch": _ROWS * micro_batches, "micro_batch": _ROWS, "steps": steps + 1}
     settings |= {"save_share": 0, "data": {"workers": 0}}
     with tempfile.TemporaryDirectory() as folder, anyrank.Run(run_dir=folder, **settings) as run:
         model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(layers)))
         twin, data = copy.deepcopy(model.to(run.device)), torch.randn(4096, 4, 8)
         ours, theirs = (torch.optim.AdamW(m.parameters(), fused=True) for m in (model, twin))
         run.track(model=model, optimizer=ours)
-
-        def loop() -> Iterator[None]:
-            for step in run.steps(data):
-                for x in step.micro_batches():
-                    mark("launch")
-                    step.backward(model(x).square().mean())
-                mark("update")
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                ours.step()
-                mark("updated")
-                yield
-
-        steps = loop()
-        yield steps.__next__, lambda: plain_step(twin, theirs, data, micro_batches)
-        run.finish()
+        for step in run.steps(data):
+            for x in step.micro_batches():
+                mark("launch")
+                step.backward(model(x).square().mean())
+            mark("update")
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            ours.step()
+            # A first step in which the twin changed would be refused, since that is not tracked.
+            if step.index:
+                mark("plain")
+                plain_step(twin, theirs, data, micro_batches)
+                mark("ours")
 
 
-def compare(layers: int, micro_batches: int, deterministic: bool, count: int) -> None:
-    seconds: tuple[list[float], ...] = [], []
-    with own_loop(layers, micro_batches, deterministic=deterministic, device="cpu") as steps:
-        for _ in range(_WARM_UP + count):
-            for times, step in zip(seconds, steps, strict=True):
-                began = time.thread_time()
-                step()
-                times.append(time.thread_time() - began)
-    ours, plain = (times[_WARM_UP:] for times in seconds)
+def clock_times(layers: int, micro_batches: int, steps: int, **settings: Any) -> Marks:
+    marks: Marks = defaultdict(list)
+
+    def mark(name: str) -> None:
+        marks[name].append(time.thread_time())
+
+    def waited(*arguments: Any) -> Any:
+        summaries = summarize(*arguments)
+        mark("wait")
+        return summaries
+
+    with mock.patch("common.step.phase.summarize", waited):
+        in_turns(layers, micro_batches, _WARM_UP + steps, mark, device="cpu", **settings)
+    return {name: times[-steps:] for name, times in marks.items()}
+
+
+def compare(layers: int, micro_batches: int, deterministic: bool, steps: int) -> None:
+    marks = clock_times(layers, micro_batches, steps, deterministic=deterministic)
+    ours = list(map(operator.sub, marks["plain"][1:], marks["ours"]))
+    plain = list(map(operator.sub, marks["ours"][1:], marks["plain"][1:]))
     print(
         f"{layers} layer(s), {micro_batches} micro-batch(es){', deterministic' * deterministic}: "
         f"{sum(ours) / sum(plain):.3f} in all, "
@@ -79,26 +87,10 @@ def compare(layers: int, micro_batches: int, deterministic: bool, count: int) ->
 
 def idle_time(layers: int) -> None:
     """A GPU has nothing to do after the wait, and then only the update until the next launch."""
-    marks: dict[str, list[float]] = defaultdict(list)
-    summarize = Phase._summarize
-
-    def mark(name: str) -> None:
-        marks[name].append(time.thread_time())
-
-    def waited(*arguments: Any) -> Any:
-        summaries = summarize(*arguments)
-        mark("wait")
-        return summaries
-
-    with (
-        mock.patch.object(Phase, "_summarize", waited),
-        own_loop(layers, 1, mark, device="cpu") as (ours, _),
-    ):
-        for _ in range(100):
-            ours()
+    marks = clock_times(layers, 1, 100)
     first, then = (
         1000 * statistics.median(map(operator.sub, ends, marks[start]))
-        for start, ends in (("wait", marks["update"]), ("updated", marks["launch"][1:]))
+        for start, ends in (("wait", marks["update"]), ("ours", marks["launch"][1:]))
     )
     print(f"{layers} layer(s): {first:.2f} ms to the update, {then:.2f} ms to the next micro-batch")
 

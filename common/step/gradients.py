@@ -45,7 +45,7 @@ class LeafGradients:
                 set_grad(leaf, None)
 
     def require_none_unscaled(self) -> None:
-        if self.scaled and any(get_grad(leaf) is not None for leaf in self._all().values()):
+        if self.scaled and any(get_grad(leaf) is not None for leaf in self.by_name().values()):
             self.require_scaled(False)
 
     def require_scaled(self, is_scaled: bool) -> None:
@@ -64,7 +64,7 @@ class LeafGradients:
 
     def put(self, sums: Gradients) -> list[Tensor]:
         """Moves into `.grad` those that autograd can add to, and gives them."""
-        moved, leaves = [], self._all()
+        moved, leaves = [], self.by_name()
         for name, total in list(sums.items()):
             # Only a Parameter's `.grad` can be watched.
             is_fit = isinstance(leaf := leaves[name], nn.Parameter) and leaf.dtype == total.dtype
@@ -90,12 +90,12 @@ class LeafGradients:
         leaves = ((name, self.leaves[name]) for name in names if name in self.leaves)
         return {name: g for name, leaf in leaves if (g := get_grad(leaf)) is not None}
 
-    def _all(self) -> Mapping[str, Tensor]:
+    def by_name(self) -> Mapping[str, Tensor]:
         shared, parameters = self.leaves.maps
         return {**shared, **parameters} if shared else parameters
 
     def _taken(self) -> Gradients:
-        leaves = self._all()
+        leaves = self.by_name()
         found = zip(leaves, map(get_grad, leaves.values()), strict=True)
         gradients = {name: gradient for name, gradient in found if gradient is not None}
         for name in gradients:

@@ -56,15 +56,15 @@ class MicroBatch:
         return _sum_of([term.reshape(()) for term in terms.values()])
 
     @property
-    def _weight(self) -> float | Tensor:
+    def factor(self) -> float | Tensor:
         weight = self.weight
         is_deferred = self._defers_weight and isinstance(weight, Tensor) and weight.is_cuda
         return weight if is_deferred else float(weight)
 
     def _weigh(self, weight: float | Tensor) -> None:
         """For each of its backward passes."""
-        earlier, self.weight = self._weight, weight
-        if isinstance(now := self._weight, Tensor):
+        earlier, self.weight = self.factor, weight
+        if isinstance(now := self.factor, Tensor):
             now = now.detach().reshape(()).to(torch.float64, copy=True)
         self.weight = earlier if self._losses else now
         if self._losses and isinstance(differs := now != earlier, Tensor):
@@ -77,7 +77,7 @@ class MicroBatch:
 
     def _file(self, total_key: str) -> float | Tensor:
         """Hand over what was logged, and return the weight."""
-        weight, add = self._weight, self._effects.add_rows
+        weight, add = self.factor, self._effects.add_rows
         total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
         if isinstance(weight, Tensor):
             # The weights that are treated otherwise below show only at the phase's wait.

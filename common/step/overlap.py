@@ -107,8 +107,8 @@ class Overlap:
             elif arrivals[name] >= forecast.arrivals[name]:
                 awaited[bucket].discard(name)
                 if not awaited[bucket]:
-                    weight = micro._weight
-                    changes.append(lambda: micro._weight is not weight and micro._weight != weight)
+                    weight = micro.factor
+                    changes.append(lambda: micro.factor is not weight and micro.factor != weight)
                     if may_be_edited and not (self.gradients.scaled or self.lender.is_unseen):
                         names = forecast.buckets[bucket]
                         changes.append(_watch_for_edits(partial(self.gradients.in_place, names)))
@@ -158,7 +158,7 @@ class Overlap:
         part = self._layout.buckets[bucket]
         last = None
         if micro:
-            last = micro.index, _times(self.gradients.peek(part.like), micro._weight)
+            last = micro.index, _times(self.gradients.peek(part.like), micro.factor)
         self._sender.offer(bucket, self.sum.close(part, last))
         self.lender.release(part.like)
 

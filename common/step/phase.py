@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from common.distributed.activity import doing, waiting_for_peers
+from common.distributed.activity import doing
 from common.distributed.slices import local
 from common.errors import Refusal
 from common.settings.run import is_among
@@ -31,30 +31,17 @@ from common.step.gradients import (
 from common.step.health import Health
 from common.step.inspector import Extras, Inspector
 from common.step.lending import Lender
-from common.step.micro_batch import (
-    LOGGED,
-    MARK,
-    REPEAT,
-    WEIGHT,
-    WEIGHTED,
-    Loss,
-    MicroBatch,
-    means_of,
-)
+from common.step.micro_batch import LOGGED, MARK, REPEAT, WEIGHT, WEIGHTED, Loss, MicroBatch
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
+from common.step.summary import GRADIENT, NORM, TOTAL, summarize
 from common.step.sums import AllReduceSum, FlatLayout, TreeSum
 from common.step.untraced import is_tracing, untraced
 
 Work = Callable[[MicroBatch], Loss | None]
 # Work that a phase does before its micro-batches.
 Prepare = Callable[[], object]
-
-_TOTAL = "(total)"
-_GRADIENT, _NORM = "the gradient", "its norm"
-# Optimisers square it, and float32 ends at 3.4e38.
-_LARGEST_GRADIENT = 1e19
 
 
 class Phase:
@@ -193,7 +180,7 @@ class Phase:
                     # torch 2.9 would give a reentrant checkpoint cached casts without gradients.
                     torch.clear_autocast_cache()
                 if self.lender.allowed and not is_tracing():
-                    self.lender.before_backward(micro._weight)
+                    self.lender.before_backward(micro.factor)
                 # Not autograd.grad, which skips what lies inside a reentrant checkpoint.
                 self._with_loss_scale(total).backward(retain_graph=retain_graph)
         self.gradients.after_backward()
@@ -231,11 +218,10 @@ class Phase:
         self.assign_means(weight / (self.scale * total))
         # For what follows the phase. Before the wait, after which a GPU is idle.
         reseed(self.device, *self.position, "commit")
-        self._summaries = self._summarize(pooled)
-        self.loss = self._summaries.pop(LOGGED + _TOTAL, None)
-        self._norm = self._summaries.pop(_NORM)
-        # From here on only `.grad` holds the sum.
-        self.sum.sums, self.sum.buffers = {}, []
+        self._summaries = summarize(pooled.rows, self.gradient_norm(), self.largest, self._own_work)
+        self.loss = self._summaries.pop(LOGGED + TOTAL, None)
+        self._norm = self._summaries.pop(NORM)
+        self.sum.release()
         marks = {key: pooled.rows.pop(key) for key in list(pooled.rows) if key.startswith(MARK)}
         self.marks = {key: self._summaries.get(key, 0.0) for key in marks}
         has_failed = bool(self.marks.get(REPEAT))
@@ -297,7 +283,7 @@ class Phase:
         if self.scaled:
             progress.loss_scale.grow()
         if self.parameters:
-            self.health.note_update(self.loss, self._norm, self._summaries[_GRADIENT])
+            self.health.note_update(self.loss, self._norm, self._summaries[GRADIENT])
 
     def share(self, may_be_edited: bool) -> Iterator[MicroBatch]:
         """Yields this rank's micro-batches, and adds the gradients of each to the sum."""
@@ -356,8 +342,8 @@ class Phase:
     def _weighted(self, micro: MicroBatch, is_summed: bool = False) -> Gradients:
         """Files its rows, and gives its gradients, weighted unless the sum has them already."""
         released = self.lender.released
-        self.lender.end(micro._weight)
-        gradients, weight = self.take_gradients(micro), micro._file(_TOTAL)
+        self.lender.end(micro.factor)
+        gradients, weight = self.take_gradients(micro), micro._file(TOTAL)
         if self.lender.is_spoilt:
             self.effects.add_rows(REPEAT, torch.ones((), device=self.device))
         self.effects.file_rows()
@@ -379,7 +365,10 @@ class Phase:
 
     def assign_means(self, factor: float | Tensor) -> None:
         """Puts the sum times `factor` in `.grad`."""
-        names, leaves = self.context.names.last_first(self._pooled.touched), self.gradients._all()
+        names, leaves = (
+            self.context.names.last_first(self._pooled.touched),
+            self.gradients.by_name(),
+        )
         self._layout = FlatLayout(
             {name: leaves[name] for name in names}, self.gradients.least_dtype
         )
@@ -416,33 +405,6 @@ class Phase:
             if torch.is_autocast_enabled(kind)
             else nullcontext()
         )
-
-    def _summarize(self, pooled: Pooled) -> dict[str, float]:
-        """One number for everything that must be finite. This is the phase's one wait for the GPU,
-        so rows that are wanted on the host come along.
-        """
-        values = means_of(pooled.rows) | {_NORM: self.gradient_norm().float()}
-        # Without a loss, this tells if the run diverges. With one, the norm bounds it well enough.
-        if LOGGED + _TOTAL not in values:
-            values[_GRADIENT] = self.largest().float()
-        wanted = {key: rows for key, rows in pooled.rows.items() if key.startswith(TO_HOST)}
-        numbers = torch.stack(list(values.values()))
-        if wanted:
-            numbers = torch.cat([numbers, *(rows.float().flatten() for rows in wanted.values())])
-        # On a GPU the collectives were only queued: this is where a missing rank is waited for.
-        with waiting_for_peers(after=self._own_work):
-            numbers = numbers.cpu()
-        summaries, start = (
-            dict(zip(values, numbers[: len(values)].tolist(), strict=True)),
-            len(values),
-        )
-        for key, rows in wanted.items():
-            pooled.rows[key] = numbers[start : (start := start + rows.numel())].view(rows.shape)
-        if not summaries.setdefault(_GRADIENT, summaries[_NORM]) <= _LARGEST_GRADIENT:
-            summaries[_GRADIENT] = float((largest := self.largest()).float())
-            if summaries[_GRADIENT] > _LARGEST_GRADIENT and largest.dtype == torch.float32:
-                summaries["the gradient's square"] = math.inf
-        return summaries
 
     def _assign(self, gradients: Gradients) -> None:
         for path, parameter in self.parameters.items():

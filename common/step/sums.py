@@ -19,7 +19,8 @@ T = TypeVar("T")
 Last = tuple[int, Gradients] | None
 
 _MOST_PIECES = 16
-_SMALLEST_PIECE = 1 << 18
+# Smaller transfers cost more in latency and in threads than their overlap saves.
+_SMALLEST_PIECE = 1 << 22
 
 
 class FlatLayout:
@@ -124,6 +125,10 @@ class GradientSum(ABC):
                 sums[name] = torch.empty_like(like, dtype=sums[name].dtype).copy_(sums[name])
         self.buffers = list(sums.values())
 
+    def release(self) -> None:
+        """From here on only `.grad` holds the sum."""
+        self.sums, self.buffers = {}, []
+
     @abstractmethod
     def _take_all(self) -> Gradients: ...
 
@@ -199,7 +204,7 @@ class TreeSum(GradientSum):
         # A card's stream may still read them, but a CPU is done.
         if total.is_cpu:
             rows.clear()
-            if len(total) > _MOST_PIECES * _SMALLEST_PIECE:
+            if len(total) > _SMALLEST_PIECE:
                 return_freed_memory()
 
 

@@ -1,13 +1,12 @@
 """Counts, never times."""
 
 import sys
-from collections import Counter
 
 import pytest
 
 from benchmarks.counts import STEP, copies_held, count
 from benchmarks.scale import Meter, one_step, store_traffic
-from benchmarks.small_step import own_loop
+from benchmarks.small_step import in_turns
 from benchmarks.speed.cases import Case
 from tests.support.processes import REPOSITORY
 
@@ -43,32 +42,33 @@ def test_a_step_is_counted_with_its_phases():
         assert 0 < sum(phase[column] for phase in counts.values()) < step[column]
 
 
-def our_calls_in(step):
-    calls, ours = Counter(), str(REPOSITORY / "common")
-    sys.setprofile(
-        lambda f, event, _: calls.update([event] * f.f_code.co_filename.startswith(ours))
-    )
-    step()
-    sys.setprofile(None)
-    return calls["call"]
+def counts_between_marks(layers, micro_batches):
+    """Our Python calls in a step, and its launches beyond a plain step's."""
+    calls, launches, ours = [0], [], str(REPOSITORY / "common")
 
+    def count(frame, event, _):
+        calls[-1] += event == "call" and frame.f_code.co_filename.startswith(ours)
 
-def launches_in(step):
+    def note_calls(name):
+        if name == "plain":
+            calls.append(0)
+            sys.setprofile(count if len(calls) < 8 else None)
+
+    def note_launches(name):
+        if name in ("plain", "ours"):
+            launches.append(meter.counts["operations"])
+
+    in_turns(layers, micro_batches, 8, note_calls, device="cpu")
     with Meter() as meter:
-        step()
-    return meter.counts["operations"]
+        in_turns(layers, micro_batches, 6, note_launches, device="cpu")
+    first, second, third = launches[-3:]
+    # The clock adds calls to some steps, for the status file.
+    return min(calls[4:7]), (second - first) - (third - second)
 
 
-@pytest.mark.parametrize(("micro_batches", "calls", "launches"), [(1, 530, 16), (4, 840, 38)])
+@pytest.mark.parametrize(("micro_batches", "calls", "launches"), [(1, 520, 16), (4, 830, 38)])
 def test_the_hosts_work_does_not_creep_back_or_grow_with_the_model(micro_batches, calls, launches):
-    """Lower these when you can. Launches are those beyond a plain loop's."""
-    found = []
-    for layers in (1, 6):
-        with own_loop(layers, micro_batches, device="cpu") as (ours, plain):
-            for _ in range(4):
-                ours(), plain()
-            # The clock adds calls to some steps, for the status file.
-            fewest = min(our_calls_in(ours) for _ in range(3))
-            found.append((fewest, launches_in(ours) - launches_in(plain)))
-    assert found[0] == found[1]
-    assert found[0][0] <= calls and found[0][1] <= launches
+    """Lower these when you can."""
+    small, large = (counts_between_marks(layers, micro_batches) for layers in (1, 6))
+    assert small == large
+    assert 0 < small[0] <= calls and 0 < small[1] <= launches
