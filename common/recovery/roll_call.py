@@ -55,8 +55,9 @@ class RollCall:
             if newest.number > self.current.number:
                 return newest
             waited = time.monotonic() - began
-            if leader == self.rank and (waited > patience or self._all_have_come(notes, waited)):
-                if waited > patience:
+            is_overdue = waited > patience
+            if leader == self.rank and (is_overdue or self._all_have_come(notes, waited)):
+                if is_overdue:
                     absent = (r for r, note in notes.items() if not note.answer and r != leader)
                     self.heard |= dict.fromkeys(absent, Silence.MUTE)
                 decision = decide(self.current, self.heard, self.hosts, group_size)

@@ -6,6 +6,7 @@ also start some ranks afresh.
 
 import atexit
 import ctypes
+import faulthandler
 import inspect
 import logging
 import multiprocessing
@@ -31,6 +32,8 @@ _SERVER.set_forkserver_preload(
         "common.sharding.models",
     ]
 )
+# Any other process ignores it.
+SHOW_STACKS = signal.SIGURG
 _EXECUTE = subprocess.Popen._execute_child
 
 
@@ -106,6 +109,7 @@ def _become(command, env, cwd, streams):
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(SHOW_STACKS, 2)
     logging.disable(logging.NOTSET)
     atexit._clear()
     status = _interpret([word for word in command[1:] if word != "-u"])

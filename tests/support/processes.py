@@ -12,7 +12,7 @@ import psutil
 from torch.distributed.run import parse_args
 
 from common.distributed.network import free_port
-from tests.support.forked import Forked, can_fork, forks_in
+from tests.support.forked import SHOW_STACKS, Forked, can_fork, forks_in
 
 REPOSITORY = Path(__file__).parents[2]
 PYTHON = sys.executable
@@ -50,13 +50,21 @@ class Launched:
         return self.popen.poll() is None
 
     def until(self, condition, seconds=120):
-        result = wait_for(lambda: condition() or not self.running, seconds, lambda: self.output)
+        result = wait_for(lambda: condition() or not self.running, seconds, self._with_stacks)
         assert self.running or condition(), self.output
         return result
 
     def finish(self, status=None, seconds=240):
-        wait_for(lambda: not self.running, seconds, lambda: self.output)
+        wait_for(lambda: not self.running, seconds, self._with_stacks)
         assert status in (None, self.popen.returncode), f"{self.popen.returncode}\n{self.output}"
+        return self.output
+
+    def _with_stacks(self):
+        """The output of a job that hangs, after its processes have added where they are."""
+        with suppress(psutil.Error):
+            for process in (first := psutil.Process(self.popen.pid), *first.children(True)):
+                process.send_signal(SHOW_STACKS)
+                time.sleep(0.2)
         return self.output
 
     def workers(self):
