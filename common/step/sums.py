@@ -19,8 +19,10 @@ T = TypeVar("T")
 Last = tuple[int, Gradients] | None
 
 _MOST_PIECES = 16
-# Smaller transfers cost more in latency and in threads than their overlap saves.
-_SMALLEST_PIECE = 1 << 22
+# With smaller or fewer pieces, hooks and threads cost more than the overlap saves.
+_SMALLEST_PIECE, _FEWEST_PIECES = 1 << 21, 3
+# Returning memory costs page faults later, so it is done only after buckets of this size.
+_HOARDED_FROM = 1 << 22
 
 
 class FlatLayout:
@@ -41,7 +43,8 @@ class FlatLayout:
     @property
     def piece(self) -> int:
         """How many numbers travel at once."""
-        return max(_SMALLEST_PIECE, self.size // _MOST_PIECES)
+        piece = max(_SMALLEST_PIECE, self.size // _MOST_PIECES)
+        return piece if self.size > _FEWEST_PIECES * piece else _FEWEST_PIECES * piece
 
     @cached_property
     def buckets(self) -> list["FlatLayout"]:
@@ -204,7 +207,7 @@ class TreeSum(GradientSum):
         # A card's stream may still read them, but a CPU is done.
         if total.is_cpu:
             rows.clear()
-            if len(total) > _SMALLEST_PIECE:
+            if len(total) > _HOARDED_FROM:
                 return_freed_memory()
 
 
