@@ -9,7 +9,7 @@ import copy
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from common.engine.session import Session
 from common.errors import Failure
 from common.state.attributes import with_whole_owners
 from common.state.copies import Copies, within_budget
+from common.state.digests import LateDigest
 from common.state.slots import ABSENT, ATTRIBUTE, TRANSIENT, Address, Slot
 from common.step.context import Share
 from common.step.inspector import Inspector
@@ -140,14 +141,13 @@ class InnerLoop(Hook):
         self._copies = Copies(self._chosen[1], self._copies)
         return self._copies
 
-    def digests_of_those_set(self) -> dict[Address, str]:
+    def those_set(self) -> list[Slot]:
         """Leaving out those that are as they were, such as a mode after eval() and train()."""
-        slots = self.set_outside.items()
-        return {a: s.now.digest for a, s in slots if s.tensors or not s.is_intact()}
+        return [s.now for s in self.set_outside.values() if s.tensors or not s.is_intact()]
 
     def align_attributes(self) -> None:
         """All ranks take rank 0's, as if its code, such as a preview, had run on each."""
-        everyones = self.world.gather_objects(self.digests_of_those_set())
+        everyones = self.world.gather_objects({s.address: s.digest for s in self.those_set()})
         if any(digests != everyones[0] for digests in everyones):
             slots = (self.slots.at(address) for address in sorted(set().union(*everyones)))
             whole = with_whole_owners([slot for slot in slots if slot.value is not ABSENT])
@@ -206,6 +206,7 @@ class _Try(Inspector):
         # The first own micro-batch's value of each that has changed, and then those to commit.
         self._values: dict[Address, tuple[int, Any]] = {}
         self._results: dict[Address, tuple[Any, bool]] = {}
+        self._set_outside: dict[Address, Callable[[], str]] = {}
         self._everyones: list[Notes] = []
         self._conflicts: list[Address] = []
         self._around = ExitStack()
@@ -219,7 +220,7 @@ class _Try(Inspector):
             loop.align_attributes()
             loop.refresh()
         elif loop.set_outside:
-            self.notes.set_outside.update(loop.digests_of_those_set())
+            self._set_outside = {s.address: s.digest_by(LateDigest) for s in loop.those_set()}
         self.copies = loop.take_copies()
         closely = []
         if self.is_careful:
@@ -259,7 +260,7 @@ class _Try(Inspector):
             self._look_closely(micro)
         if loop.on_trial:
             micro._effects.add_rows(PROVISIONAL, torch.tensor(True, device="cpu"))
-        if loop.on_trial or self.notes.changes or self.notes.set_outside:
+        if loop.on_trial or self.notes.changes or self._set_outside:
             micro._effects.add_rows(_NOTED, torch.tensor(True, device="cpu"))
 
     @contextmanager
@@ -280,6 +281,7 @@ class _Try(Inspector):
             self.fixed.require_same_contents(but=self.loop.on_trial)
         if _NOTED not in marks:
             return
+        self.notes.set_outside.update({a: digest() for a, digest in self._set_outside.items()})
         for address in self.loop.on_trial:
             now = self.slots.at(address)
             self.notes.on_trial[address] = now.digest if now.is_plain else None

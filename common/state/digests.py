@@ -32,6 +32,16 @@ def digest_of(tensor: Tensor) -> str:
     return digest_of_summary(summary_of(tensor))
 
 
+class LateDigest:
+    """Spares a wait for the card. Its repr is the digest, once the card has been waited for."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._summary = summary_of(tensor).to("cpu", non_blocking=True)
+
+    def __repr__(self) -> str:
+        return repr(digest_of_summary(self._summary))
+
+
 def summary_of_slice(rows: Tensor, start: int, whole: int) -> tuple[Tensor, Tensor]:
     """The columns and the tail that these bytes, from `start` on, add to the summary of a `whole`.
 

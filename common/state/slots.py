@@ -5,7 +5,7 @@ This goes by identity and by torch's count of writes. `Copies` adds the contents
 
 import hashlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from operator import attrgetter, is_not
@@ -75,8 +75,13 @@ class Slot:
     @property
     def digest(self) -> str:
         """Of the value's present contents."""
-        described = _described(self.value) if self.is_plain else type(self.value).__name__
-        return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()
+        return self.digest_by(digest_of)()
+
+    def digest_by(self, of_tensor: Callable[[Tensor], object]) -> Callable[[], str]:
+        """Reads the contents now, and hashes them when asked."""
+        value = self.value
+        described = _described(value, of_tensor) if self.is_plain else type(value).__name__
+        return lambda: hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()
 
     def is_intact(self) -> bool:
         return not self.is_rebound and not any(
@@ -321,15 +326,16 @@ def refill(container: Any, items: Any) -> None:
     (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
-def _described(value: Any) -> object:
+def _described(value: Any, of_tensor: Callable[[Tensor], object]) -> object:
     if isinstance(value, torch.device):
         return value.type
     if isinstance(value, Tensor):
-        return value.dtype, value.shape, digest_of(value)
+        return value.dtype, value.shape, of_tensor(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, set):
         return sorted(map(repr, value))
     if isinstance(value, dict | list | tuple | deque):
-        return [*map(_described, value.items() if isinstance(value, dict) else value)]
-    return _described(bytes_of(value)) if is_generator(value) else value
+        items = value.items() if isinstance(value, dict) else value
+        return [_described(item, of_tensor) for item in items]
+    return _described(bytes_of(value), of_tensor) if is_generator(value) else value

@@ -43,14 +43,7 @@ def test_half_precision_has_the_same_bits_on_any_number_of_cards(script, precisi
 
 @pytest.mark.parametrize("script", LIBRARIES)
 def test_a_step_waits_for_the_card_once_on_our_account(script, scripts):
-    # The ranks compare what a metric holds, for which they wait once more for each of its tensors.
-    metric = (
-        "self.accuracy(logits, batch[1])",
-        "pass",
-        '"accuracy", self.accuracy',
-        '"accuracy", loss',
-    )
-    counting = scripts.edited(script, "import toy\n", COUNTING, *metric * ("lightning" in script))
+    counting = scripts.edited(script, "import toy\n", COUNTING)
     assert "Failed" not in scripts.run(counting, "--samples=72", "--epochs=1", ranks=2)
     for rank in (0, 1):
         waits = json.loads((scripts.folder / f"waits-{rank}.json").read_text())
