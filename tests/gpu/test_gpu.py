@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import simulated_cuda
 from tests.support.commands import anyrank
-from tests.support.processes import REPOSITORY
+from tests.support.processes import ANYRANK, REPOSITORY
 from tests.support.runs import assert_identical, lines_of, losses_of, tensors_of
 from tests.support.scripts import X, network, start
 from trainers import TRAINERS
@@ -136,10 +136,12 @@ def test_two_processes_on_one_card_give_the_bits_of_one(name, processes, device)
     assert "2 ranks over gloo" in output
 
 
-def test_an_own_loop_is_verified(device, own_folder):
+def test_an_own_loop_is_verified(device, processes):
     script = REPOSITORY / "tests" / "support" / "own_loop.py"
     flags = ["--device", device, "--set", "cuda.share=true"]
-    assert anyrank("verify", script, *flags).output.count("identical") == 3
+    assert (
+        processes.start(*ANYRANK, "verify", script, *flags).finish(0, 600).count("identical") == 3
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
