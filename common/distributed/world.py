@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # Votes are padded to a multiple of this, so that two different ones can meet and tell.
 _VOTE_SIZE = 16
+_SHORT_PARCEL = 2040
 # An earlier kernel's failure surfaces in a collective, and NCCL has errors of its own.
 _OWN_ERROR = re.compile("CUDA error|ncclUnhandledCudaError|ncclInvalid|ncclInternalError")
 
@@ -187,8 +188,12 @@ class World:
         if self.size == 1:
             return [value]
         own = _pickled(value)
-        longest = int(self.gather(_length_of(own)).max())
-        rows = self.gather(nn.functional.pad(own, (0, longest - len(own))))
+        # A short one travels with its length, which spares a collective. Negative padding cuts.
+        start = nn.functional.pad(own, (0, _SHORT_PARCEL - len(own)))
+        first = self.gather(torch.cat([_length_of(own)[None].view(torch.uint8), start]))
+        longest, rows = int(first.view(torch.int64)[:, 0].max()), first[:, -_SHORT_PARCEL:]
+        if longest > _SHORT_PARCEL:
+            rows = self.gather(nn.functional.pad(own, (0, longest - len(own))))
         return [pickle.loads(row.numpy().tobytes()) for row in rows]
 
     def collect(self, value: T) -> list[T]:

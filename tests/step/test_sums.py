@@ -96,3 +96,11 @@ def test_reports_of_any_type_and_length_arrive_in_rank_order():
             assert torch.equal(
                 rows, torch.cat([r[key] for r in map(rows_of, range(5)) if key in r])
             )
+
+
+@pytest.mark.parametrize("longest", [1, *range(2020, 2026), 5000])
+def test_objects_of_any_length_are_gathered(longest):
+    values = [b"", bytes([7]) * longest, None]
+    assert (
+        on_ranks(3, lambda world: World.gather_objects(world, values[world.rank])) == [values] * 3
+    )
