@@ -2,7 +2,7 @@
 attributes, and buffers that are not persistent. A checkpoint keeps rank 0's.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -62,14 +62,23 @@ class Attributes:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Round side work, whose forward passes must leave no trace in buffers or attributes."""
-        slots = self.slots.afresh()
-        copies = Copies(within_budget(slots.with_tensors))
+        undo = self.way_back()
         try:
             yield
         finally:
+            undo()
+
+    def way_back(self) -> Callable[[], None]:
+        """A function that makes buffers and attributes what they are now."""
+        slots = self.slots.afresh()
+        copies = Copies(within_budget(slots.with_tensors))
+
+        def undo() -> None:
             for slot in dict.fromkeys([*slots.changed(), *copies.changed()]):
                 if slot.address.kind != PARAMETER and not self.is_its_own(slot):
                     copies.put_back(slot)
+
+        return undo
 
     def _differs(self, slot: Slot) -> bool:
         first = self._first.get(slot.address)

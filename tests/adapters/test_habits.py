@@ -85,6 +85,27 @@ def test_a_step_that_is_left_out_still_counts(scripts):
         assert scripts.result(script)["steps"] == 9
 
 
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "1 / 0"])
+def test_an_epoch_s_end_that_rank_0_does_not_survive_is_done_again(ending, scripts):
+    export = "if accelerator.is_main_process:"
+    script = scripts.edited(
+        *(A, "import copy", "import copy, os, pathlib"),
+        *("    by_epoch = Decay()", "    by_epoch, model.heat = Decay(), 1.0"),
+        *("* by_epoch.weight", "* model.heat"),
+        *("by_epoch.step()", "vars(model).update(heat=0.9 * model.heat)", export),
+        f"""{export}
+            if epoch == 2 and os.environ.get("ONCE") and not os.path.exists("died"):
+                pathlib.Path("died").touch(), {ending}
+            pathlib.Path(f"epoch-{{epoch}}").write_text(str(model.heat))""",
+    )
+    scripts.run(script, "--epochs=5", flags=TWO, cwd="one")
+    said = scripts.run(script, "--epochs=5", flags=TWO, ranks=2, cwd="two", ONCE="1", status=(0, 1))
+    assert "resuming from step 9" in said + scripts.run(script, "--epochs=5", cwd="two")
+    assert_same_runs(scripts, "one", "two")
+    heats = [float(file.read_text()) for file in sorted(scripts.folder.glob("two/epoch-*"))]
+    assert heats == pytest.approx([0.9**n for n in range(1, 6)])
+
+
 def test_an_error_in_an_evaluation_costs_no_step(scripts):
     broken = "assert trainer.state.global_step != 6\n    labels = found"
     script = scripts.edited(T, "labels = found", broken)

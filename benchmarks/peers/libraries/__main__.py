@@ -49,8 +49,8 @@ def job(library: str, kind: str, steps: int) -> Iterator[Contestant]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", choices=LIBRARIES, action="append")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--steps", type=int, default=3, help="In each turn.")
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--steps", type=int, default=2, help="In each turn.")
     flags = parser.parse_args()
     # The jobs wait for their turn, and must not be left behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))

@@ -36,18 +36,30 @@ class LibraryHook(Hook):
         self._fingerprinter = Fingerprinter()
         self._before_the_pause: Fingerprints = {}
         self._pause_began: float | None = None
+        # For the modules' attributes, which no fingerprint covers.
+        self._undo_the_pause: Callable[[], None] | None = None
 
     @property
     def can_salvage(self) -> bool:  # type: ignore[override]
         """A resume does the pause's work again, so a checkpoint must hold none of it."""
         return not self.has_changed_in_the_pause()
 
+    @property
+    def is_in_a_pause(self) -> bool:
+        return self._pause_began is not None
+
     def has_changed_in_the_pause(self) -> bool:
         before = self._before_the_pause
         return bool(before and changed_parts(before, self._fingerprints()))
 
-    def begin_pause(self) -> None:
+    def begin_pause(self, is_saved: bool) -> None:
         self._before_the_pause, self._pause_began = self._fingerprints(), time.monotonic()
+        attributes = None if is_saved else self.session.state.attributes
+        self._undo_the_pause = attributes.way_back() if attributes else None
+
+    def undo_step(self) -> None:
+        if self._undo_the_pause:
+            self._undo_the_pause()
 
     def before_step(self) -> None:
         if (began := self._pause_began) is not None:
@@ -59,6 +71,7 @@ class LibraryHook(Hook):
 
     def after_step(self, step: Step) -> bool:
         wants_save, self.wants_save, self._before_the_pause = self.wants_save, False, {}
+        self._undo_the_pause = None
         return wants_save
 
     def _fingerprints(self) -> Fingerprints:

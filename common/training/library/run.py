@@ -128,10 +128,12 @@ class LibraryRun(Run):
         loop, world = self._running, self.world
         with self._ending_on_errors():
             # All wait for rank 0's files. If it is lost, the resume writes them.
-            if self._is_saved and not loop._is_finished():
-                self._is_saved = False
-                if world.vote(lambda: [bool(world.takeovers or stop_request.reason)])[0]:
+            if (self._is_saved or self._hook.is_in_a_pause) and not loop._is_finished():
+                ends, is_unfit = world.vote(self._wishes_after_a_pause)
+                if ends and not is_unfit:
+                    self._hook.undo_step()
                     self._conclude(loop)
+            self._is_saved = False
             self._may_be_over = False
             _allow_long_work(False)
             if not (step := loop.next_step()) and not loop._is_finished():
@@ -188,7 +190,7 @@ class LibraryRun(Run):
             if save and not loop.features.is_rehearsal:
                 self._is_saved = loop.checkpointer.wait_for_this_step()
             if pause or save:
-                hook.begin_pause()
+                hook.begin_pause(self._is_saved)
         self.seed_what_follows()
 
     def seed_what_follows(self) -> None:
@@ -294,6 +296,13 @@ class LibraryRun(Run):
         step = self._running.step
         assert step, "no step has begun"
         return step
+
+    def _wishes_after_a_pause(self) -> list[bool]:
+        """Whether to end here, and whether the step can no longer be saved."""
+        if self._is_saved:
+            return [bool(self.world.takeovers or stop_request.reason), False]
+        has_lost_ranks = bool(self.world.takeovers)
+        return [has_lost_ranks, has_lost_ranks and self._hook.has_changed_in_the_pause()]
 
     def _program(self, dataset: Dataset) -> Program:
         def notes() -> str:
