@@ -64,6 +64,8 @@ class ShardedPhase(Phase):
         places = [place for place in gradients if place in names]
         for inspector in self.inspectors:
             inspector.see({names[place]: gradients[place] for place in places})
+        if self._summed and places:
+            self._summed._counts = True
         return places if self._summed else []
 
     def receive(self, block: Block, by_rank: dict[int, Sent]) -> None:

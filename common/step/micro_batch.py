@@ -16,6 +16,8 @@ Loss = Tensor | Mapping[str, Tensor]
 # These start the keys of rows that the phase itself reads. No method's address does.
 LOGGED, WEIGHTED, MARK = "=", "*", "#"
 WEIGHT = MARK + "weight"
+# The program has given a micro-batch its weight; the weight of one that had no backward pass.
+WEIGHED, UNUSED = MARK + "weighed", MARK + "unused"
 # The micro-batch may have read what another left behind, so its phase is computed again.
 PROVISIONAL = MARK + "provisional"
 # A short cut has failed, so the phase is computed again without any.
@@ -35,6 +37,9 @@ class MicroBatch:
     _is_draft: bool = False
     # Whether a weight that is on a GPU stays there, which spares a wait.
     _defers_weight: bool = False
+    # Whether a backward pass was given a weight, and whether it counts even without a loss.
+    _is_weighed: bool = False
+    _counts: bool = False
     _logged: list[tuple[str, Tensor]] = field(default_factory=list)
     _losses: dict[str, Tensor] = field(default_factory=dict)
 
@@ -61,8 +66,12 @@ class MicroBatch:
         is_deferred = self._defers_weight and isinstance(weight, Tensor) and weight.is_cuda
         return weight if is_deferred else float(weight)
 
-    def _weigh(self, weight: float | Tensor) -> None:
+    def _weigh(self, weight: float | Tensor | None, usual: float) -> None:
         """For each of its backward passes."""
+        if weight is None and not self._is_weighed:
+            weight = self.weight
+        else:
+            weight, self._is_weighed = usual if weight is None else weight, True
         earlier, self.weight = self.factor, weight
         if isinstance(now := self.factor, Tensor):
             now = now.detach().reshape(()).to(torch.float64, copy=True)
@@ -72,13 +81,18 @@ class MicroBatch:
         elif self._losses and differs:
             raise Failure(
                 f"One micro-batch was given the weights {earlier:g} and {now:g}.",
-                "Give its step.backward() calls the same one; multiply a term by its own factor.",
+                "Give every step.backward() call the same one, since a call without any counts "
+                "by its samples. Multiply a term by its own factor.",
             )
 
-    def _file(self, total_key: str) -> float | Tensor:
+    def _file(self, total_key: str, usual: float) -> float | Tensor:
         """Hand over what was logged, and return the weight."""
         weight, add = self.factor, self._effects.add_rows
         total = [(total_key, _sum_of(list(self._losses.values())))] if self._losses else []
+        if self._is_weighed or isinstance(weight, Tensor) or weight != usual:
+            add(WEIGHED, torch.empty(0, dtype=torch.uint8, device=self._effects.device))
+        elif weight and not (total or self._counts):
+            add(UNUSED, torch.tensor([weight], dtype=torch.float64, device="cpu"))
         if isinstance(weight, Tensor):
             # The weights that are treated otherwise below show only at the phase's wait.
             add(WEIGHT, wide := weight.detach().reshape(()).double())
@@ -105,6 +119,14 @@ class MicroBatch:
 
 def _sum_of(terms: list[Tensor]) -> Tensor:
     return terms[0] if len(terms) == 1 else torch.stack(terms).sum()
+
+
+def total_weight(rows: dict[str, Tensor], count: int) -> float | Tensor:
+    """Of all micro-batches. It takes the rows about weights out."""
+    weights, weighed, unused = (rows.pop(key, None) for key in (WEIGHT, WEIGHED, UNUSED))
+    total = count if weights is None else count - len(weights) + weights.sum()
+    # In a mean over tokens, a micro-batch that the program passes over has none.
+    return total if weighed is None or unused is None else total - unused.sum()
 
 
 def means_of(rows: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -31,7 +31,7 @@ from common.step.gradients import (
 from common.step.health import Health
 from common.step.inspector import Extras, Inspector
 from common.step.lending import Lender
-from common.step.micro_batch import LOGGED, MARK, REPEAT, WEIGHT, WEIGHTED, Loss, MicroBatch
+from common.step.micro_batch import LOGGED, MARK, REPEAT, WEIGHTED, Loss, MicroBatch, total_weight
 from common.step.overlap import CHANGED, Overlap
 from common.step.report_pool import Pooled
 from common.step.seeds import reseed
@@ -213,8 +213,7 @@ class Phase:
         if self.halts:
             return
         context, pooled = self.context, self._pooled
-        count, weights = context.settings.micro_batches, pooled.rows.pop(WEIGHT, None)
-        total = count if weights is None else count - len(weights) + weights.sum()
+        total = total_weight(pooled.rows, context.settings.micro_batches)
         self.assign_means(weight / (self.scale * total))
         # For what follows the phase. Before the wait, after which a GPU is idle.
         reseed(self.device, *self.position, "commit")
@@ -343,7 +342,9 @@ class Phase:
         """Files its rows, and gives its gradients, weighted unless the sum has them already."""
         released = self.lender.released
         self.lender.end(micro.factor)
-        gradients, weight = self.take_gradients(micro), micro._file(TOTAL)
+        gradients = self.take_gradients(micro)
+        micro._counts |= bool(gradients or released or not self.parameters)
+        weight = micro._file(TOTAL, micro.size / self.context.settings.micro_batch)
         if self.lender.is_spoilt:
             self.effects.add_rows(REPEAT, torch.ones((), device=self.device))
         self.effects.file_rows()

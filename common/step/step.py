@@ -167,7 +167,7 @@ class Step:
         With a `weight`, such as a count of tokens, the global batch's mean is weighted.
         """
         micro = self.micro
-        micro._weigh(micro.size / self._context.settings.micro_batch if weight is None else weight)
+        micro._weigh(weight, micro.size / self._context.settings.micro_batch)
         assert self._open
         self._open.backward(micro, loss, retain_graph)
 

@@ -53,6 +53,43 @@ def test_the_result_is_that_of_gradients_that_are_kept_apart(tail, tmp_path):
         assert lent == pytest.approx(apart, rel=1e-4)
 
 
+def by_argument(step, loss, count):
+    step.backward(loss, weight=count)
+
+
+def by_attribute(step, loss, count):
+    step.micro.weight = count
+    step.backward(loss)
+
+
+def with_a_plain_pass(step, loss, count):
+    loss.backward() if count == 1 else step.backward(loss, weight=count)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("backward", "counts"),
+    [
+        (by_argument, [2, 0, 0, 0]),
+        (by_argument, [0, 1, 0, 1]),
+        (by_argument, [3, 0, 1, 4]),
+        (by_attribute, [3, 0, 1, 4]),
+        (with_a_plain_pass, [3, 0, 1, 4]),
+    ],
+)
+def test_a_micro_batch_that_is_passed_over_has_no_tokens(backward, counts, deterministic, run_dir):
+    mean = sum(n * count for n, count in enumerate(counts, 1)) / sum(counts)
+    with scripts.start(
+        run_dir, steps=4, batch=4, micro_batch=1, deterministic=deterministic
+    ) as run:
+        run.track(model=(model := nn.Linear(1, 1).to(run.device)))
+        for step in run.steps():
+            for _ in step.micro_batches():
+                if count := counts[step.micro.index]:
+                    backward(step, (step.micro.index + 1) * model.weight.sum(), count)
+            assert model.weight.grad.item() == pytest.approx(mean)
+
+
 def test_a_rank_holds_one_gradient(run_dir):
     with scripts.start(run_dir, steps=4, batch=16) as run:
         model = nn.Sequential(nn.Linear(4, 256), *(nn.Linear(256, 256) for _ in range(10)))
