@@ -47,17 +47,17 @@ class Numbers:
 
     def __init__(self, holders: Mapping[str, object]) -> None:
         self._holders = holders
-        self._at_first = self._now()
+        self._at_first = self.now()
 
     def changed(self) -> dict[tuple[str, str], Any]:
-        return {key: now for key, now in self._now().items() if self._at_first.get(key) != now}
+        return {key: now for key, now in self.now().items() if self._at_first.get(key) != now}
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
         for (holder, name), value in changed.items():
             if holder in self._holders:
                 vars(self._holders[holder])[name] = list(value) if type(value) is list else value
 
-    def _now(self) -> dict[tuple[str, str], Any]:
+    def now(self) -> dict[tuple[str, str], Any]:
         return {
             (holder, name): value if is_number(value) else list(value)
             for holder, held in self._holders.items()

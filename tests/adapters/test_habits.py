@@ -85,6 +85,50 @@ def test_a_step_that_is_left_out_still_counts(scripts):
         assert scripts.result(script)["steps"] == 9
 
 
+CALLBACK = """
+class Main({base}):
+    def __init__(self):
+        self.history, self.count = [], 0
+
+    def {hook}(self, first, second, *_, **__):
+        if {is_main}:
+            self.history.append(self.count)
+            self.count += 1
+            pathlib.Path("kept").write_text(str(self.history))
+
+flags = toy.flags()"""
+OF_RANK_0 = {
+    A: (
+        *("    by_epoch = Decay()", "    by_epoch, history, best = Decay(), [], 0.0"),
+        "                step_loss = 0.0\n",
+        "                step_loss = 0.0\n"
+        "                if accelerator.is_main_process: best = torch.tensor(1.0) + best\n",
+        "            both = ",
+        "            history.append(int(best) // 3 - 1)\n"
+        "            pathlib.Path('kept').write_text(str(history))\n            both = ",
+    ),
+    T: (
+        *("callbacks=[", "callbacks=[Main(), ", "flags = toy.flags()"),
+        CALLBACK.format(base="Base", hook="on_evaluate", is_main="second.is_world_process_zero"),
+        *("import Early", "import TrainerCallback as Base, Early"),
+    ),
+    L: (
+        *("callbacks=[", "callbacks=[Main(), ", "flags = toy.flags()"),
+        CALLBACK.format(
+            base="lightning.Callback", hook="on_train_epoch_end", is_main="first.is_global_zero"
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("script", OF_RANK_0)
+def test_what_only_rank_0_keeps_outlives_it(script, scripts):
+    script = scripts.edited(script, "import toy\n", "import toy, pathlib\n", *OF_RANK_0[script])
+    said = scripts.run(script, ranks=2, FAULT="kill:4,kill:8")
+    assert said.count("The other ranks finished") == 2
+    assert (scripts.folder / "kept").read_text() == "[0, 1, 2]"
+
+
 @pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "1 / 0"])
 def test_an_epoch_s_end_that_rank_0_does_not_survive_is_done_again(ending, scripts):
     export = "if accelerator.is_main_process:"

@@ -108,22 +108,24 @@ class Place:
             if isinstance(loop, ast.For) and (target := ast.unparse(loop.target))
         }
 
-    def values(self) -> dict[str, dict[str, Any]]:
-        """Copies of the plain ones among all variables that the loops change."""
-        found: dict[str, dict[str, Any]] = {}
+    def live(self) -> dict[tuple[str, str], Any]:
+        """The plain ones among all variables that the loops change, by frame and name."""
+        found = {}
         for frame in (frame for frame in self.frames if frame.loops):
-            own = found.setdefault(frame.name, {})
             counters = {label.rstrip("'") for name, label in self.epochs if name == frame.name}
             for text, value in frame.read(_changed_in(frame.loops[0])).items():
                 if hasattr(type(value), "format_meter"):
-                    own[f"{text}.n"] = value.n  # A progress bar.
+                    found[frame.name, f"{text}.n"] = value.n  # A progress bar.
                 elif _is_plain(value) and text not in counters:
-                    own[text] = copied(value)
+                    found[frame.name, text] = value
         return found
 
-    def restore(self, values: Mapping[str, Mapping[str, Any]]) -> None:
+    def values(self) -> dict[tuple[str, str], Any]:
+        return {key: copied(value) for key, value in self.live().items()}
+
+    def restore(self, values: Mapping[tuple[str, str], Any]) -> None:
         for frame in self.frames:
-            frame.write({text: copied(value) for text, value in values.get(frame.name, {}).items()})
+            frame.write({text: copied(v) for (of, text), v in values.items() if of == frame.name})
 
     def may_be_last(self) -> bool:
         """False only if another epoch surely follows this one."""

@@ -23,6 +23,7 @@ from anyrank.adapters.accelerate.helpers import Helpers
 from anyrank.adapters.accelerate.state import Marked, alone
 from anyrank.adapters.accelerate.sums import Sums
 from anyrank.adapters.batches import Layout, OnHost, unpacked
+from anyrank.adapters.following import Following
 from anyrank.adapters.joining import OWN_LOOP, for_training, seed_of_the_script
 from anyrank.adapters.keeping import is_from, stateful_among
 from anyrank.adapters.patching import release_of
@@ -63,6 +64,14 @@ class Training:
         self._losses: list[Tensor] = []
         self._has_updated = False
         self._in_pass = ExitStack()
+        self._following = Following(
+            self.run, lambda: self._here.live(), lambda values: self._here.restore(values)
+        )
+
+    @property
+    def _here(self) -> Place:
+        assert self.place
+        return self.place
 
     @property
     def is_muted(self) -> bool:
@@ -113,7 +122,7 @@ class Training:
         if self.stage is not Stage.COMPUTING or not self._losses:
             return
         step, sums, losses, self._losses = self._step, self._sums, self._losses, []
-        assert step and self.place
+        assert step
         if not sums.body.has_one_backward and self._writes != self._writes_to_gradients():
             raise anyrank.Failure(
                 "The script changes the gradient of one micro-batch, before it has been summed.",
@@ -131,7 +140,7 @@ class Training:
         if len(losses) == 1:
             losses[0].data.fill_(step.loss)  # Whatever the script logs of it is then the batch's.
         sums.settle(list(self.run.collected.values()), before, turns)
-        self._at_update = self.place.values()
+        self._at_update = self._here.values()
 
     def update(self) -> bool:
         """For optimizer.step(). Returns whether it is to act."""
@@ -241,15 +250,15 @@ class Training:
                 )
 
     def _steps(self) -> Iterator[Any]:
-        assert self.place
         while True:
+            self._following.catch_up()
             if not (step := self.run.next_step()):
                 self.run.finish()
                 log.info("The script would train on, so the code after its loop has not run.")
                 sys.exit(0)
             yield from self._passes_of(step)
             ends = self._ends
-            self._end_step(pause=ends and self.place.has_epochs, is_left=False)
+            self._end_step(pause=ends and self._here.has_epochs, is_left=False)
             if ends:
                 return
 
@@ -302,10 +311,13 @@ class Training:
         return bool(repeats and self._ends)
 
     def _return_to(self, notes: dict[str, Any]) -> None:
-        assert self.place
         self._enter(Stage.OUTSIDE)
         self.run.restore_again()
-        self.place.restore(notes["after"])
+        after = notes["after"]
+        if self.run.has_lost_main:
+            # What only rank 0 changes in the step's end is as the repeated pass has left it.
+            after = {k: v for k, v in after.items() if not _is_same(v, notes["at_update"].get(k))}
+        self._here.restore(after)
         self.run.seed_what_follows()
         self._position, self._notes = 0 if self._ends else self._position + 1, None
 
@@ -315,14 +327,13 @@ class Training:
         yield from self._offer(self._on_the_device(batch), Stage.DRY)
 
     def _begin_dry_update(self) -> None:
-        assert self.place
         self._enter(Stage.DRY_UPDATING)
         if self._notes:
             self.run.restore_again()
-            self.place.restore(self._notes["at_update"])
+            self._here.restore(self._notes["at_update"])
         else:
             self._sums.settle([], self._position * self._layout.accumulation, self._turns)
-            self._at_update = self.place.values()
+            self._at_update = self._here.values()
 
     def _offer_in_vain(self) -> Iterator[Any]:
         """A script that leaves at the top of its body does so again in each further epoch."""
@@ -344,14 +355,13 @@ class Training:
             raise anyrank.Failure("The script left its loop in the middle of a step.", _GUARD)
 
     def _end_step(self, pause: bool, is_left: bool) -> None:
-        assert self.place
         self._enter(Stage.OUTSIDE)
-        notes = {"position": self._position, "ends": self._ends, "paused": pause}
-        notes |= {"at_update": self._at_update, "after": self.place.values()}  # type: ignore[dict-item]
-        notes |= {"epochs": self._epochs(self.place)}  # type: ignore[dict-item]
+        notes: dict[str, Any] = {"position": self._position, "ends": self._ends, "paused": pause}
+        notes |= {"at_update": self._at_update, "after": self._here.values()}
+        notes |= {"epochs": self._epochs(self._here)}
         self._step, self._position = None, 0 if self._ends else self._position + 1
         self._has_updated = False
-        may_be_last = is_left or (pause and self.place.may_be_last())
+        may_be_last = is_left or (pause and self._here.may_be_last())
         self.run.end_step(notes, pause=pause, may_be_last=may_be_last)
 
     def _close_the_phase(self) -> None:
@@ -415,3 +425,9 @@ class Training:
     @staticmethod
     def _epochs(place: Place) -> dict[tuple[str, str], Any]:
         return {key: v if isinstance(v, int) else repr(v)[:40] for key, v in place.epochs.items()}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if type(one) is list is type(other):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return type(one) is type(other) and bool(one == other)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import anyrank
 from anyrank.adapters.batches import Layout, OnHost, StandIn, unpacked
+from anyrank.adapters.following import Following
 from anyrank.adapters.joining import OWN_LOOP, seed_of_the_script
 from anyrank.adapters.lightning.hooks import TRANSFER_HOOKS, Lightning
 from anyrank.adapters.lightning.place import Place
@@ -85,6 +86,7 @@ class Fitting:
             self._turn += 1
         else:
             self._while_repeating.close()
+            self._following.catch_up()
             if not (step := self.run.next_step()):
                 self._stop()
                 raise StopIteration
@@ -135,6 +137,7 @@ class Fitting:
             )
         stock()
         self._place = Place(self.library, trainer)
+        self._following = Following(run, self._place.numbers.now, self._place.numbers.restore)
         self._recorder = Recorder(trainer.lightning_module, self.library.batch_size_of)
         run.track(**self._place.parts())
         layout.begin(

@@ -20,7 +20,7 @@ class Place:
         # What holds weights is tracked. The rest may hold paths and times, and goes into the notes.
         self._large = {name: held for name, held in holders.items() if _has_rows(held.state_dict())}
         self._small = {name: held for name, held in holders.items() if name not in self._large}
-        self._numbers = Numbers(
+        self.numbers = Numbers(
             {n: held for n, held in holders.items() if not library.is_its_own(held)}
         )
 
@@ -44,7 +44,7 @@ class Place:
             "saved_at": {
                 n: getattr(held, "_last_global_step_saved", 0) for n, held in self._small.items()
             },
-            "numbers": self._numbers.changed(),
+            "numbers": self.numbers.changed(),
             "shown": {name: dict(getattr(connector, name)) for name in _SHOWN},
             "means": [_described(result) for result in self.loop._results.values()],
         }
@@ -67,7 +67,7 @@ class Place:
                 )
             if state:
                 held.load_state_dict(state)
-        self._numbers.restore(notes["numbers"])
+        self.numbers.restore(notes["numbers"])
         for name, shown in notes["shown"].items():
             getattr(connector, name).update(shown)
         for described in notes["means"]:

@@ -12,6 +12,7 @@ import anyrank
 from anyrank.adapters.accelerate.accelerator import INNER
 from anyrank.adapters.accelerate.state import alone
 from anyrank.adapters.batches import Layout, StandIn
+from anyrank.adapters.following import Following
 from anyrank.adapters.keeping import Numbers, attributes_of, by_class, is_from, stateful_among
 from anyrank.adapters.patching import release_of, replaced, require_on, wrapped
 from anyrank.adapters.tallies import Tallies
@@ -121,6 +122,7 @@ class Training:
             variables |= attributes_of(name, callback)
         self.run.track(**stateful_among(variables))
         self._numbers = Numbers({"": trainer, **callbacks})
+        self._following = Following(self.run, self._numbers.now, self._numbers.restore)
         libraries = [
             "transformers",
             *["trl"] * any(k.__module__.startswith("trl.") for k in type(trainer).__mro__),
@@ -164,6 +166,7 @@ class Training:
         self, _stock: Stock, _batches: Any, count: int, _device: Any
     ) -> tuple[list[Turn], None]:
         control, layout = self.trainer.control, self._layout
+        self._following.catch_up()
         self._step = None if control.should_training_stop else self.run.next_step()
         if not self._step:
             control.should_training_stop = True
