@@ -242,7 +242,7 @@ from anyrank import bootstrap
 from benchmarks.speed.live import live_run
 from benchmarks.speed.stack import STACK
 
-with bootstrap() as world, live_run(STACK, None, ["width=512"], world) as loop:
+with bootstrap() as world, live_run(STACK, None, ["width=1536"], world) as loop:
     for _ in range(4):
         loop.advance()
     print([forecast.hits for forecast in loop.loop.context.forecasts.values()])
