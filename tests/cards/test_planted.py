@@ -56,7 +56,7 @@ BUGS = {
         "No backend type associated",
     ),
     "a copy to the host is read too early": (
-        ("step/phase.py", ".cpu()", '.to("cpu", non_blocking=True)'),
+        ("step/summary.py", ".cpu()", '.to("cpu", non_blocking=True)'),
         "Not finite",
     ),
     "the batch stays on the host": (
