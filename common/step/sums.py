@@ -198,7 +198,7 @@ class TreeSum(GradientSum):
     def _finish(self, total: Tensor, rows: list[Tensor]) -> None:
         ranks = self.world.size
         spans, counts = _subtrees_of_ranks(self.count, ranks)
-        pieces = max(1, len(total) // self._piece)
+        pieces = max(1, len(total) * max(counts) // self._piece)
         for piece, *parts in zip(*(t.chunk(pieces) for t in (total, *rows)), strict=True):
             parts = [_sliced(part, ranks) for part in parts]
             outgoing = torch.stack(parts, 1) if parts else _sliced(piece, ranks)[:, None][:, :0]
