@@ -6,7 +6,7 @@ They go by contents, since torch does not count writes through `.data` or NumPy.
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from operator import is_not
+from operator import is_not, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,10 @@ from common.state.nested import expanded, has_state_dict, packed
 _JOINED_BYTES = 1 << 20
 # Up to this size, keeping the joined copy is cheaper than summing it.
 _KEPT_BYTES = 1 << 16
+# From this size on, summing a tensor where it lies is cheaper than joining it.
+_SUMMED_BYTES = 1 << 18
+# A CPU sums 32 columns at once, and the prime tells rows that have changed places.
+_COLUMNS = 32 * 31
 _PLAIN = {type(None), bool, int, float, str}
 
 
@@ -71,6 +75,7 @@ class _PartReader:
         self._others: list[Any] = []
         self._addresses: list[int] = []
         self._joined: list[list[Tensor]] = []
+        self._tables: list[Tensor] = []
         self._apart: list[int] = []
 
     def read(self, part: Any) -> Fingerprint:
@@ -98,16 +103,20 @@ class _PartReader:
             self._addresses = addresses
             self._arrange(tensors)
         joined = map(_summary_of_group, self._joined)
-        return [*joined, *(summary_of(tensors[number]) for number in self._apart)]
+        apart = map(summary_of, map(tensors.__getitem__, self._apart))
+        return [*joined, *map(methodcaller("sum", 0), self._tables), *apart]
 
     def _arrange(self, tensors: list[Tensor]) -> None:
-        """Sorts the tensors into groups of flat views, and those that have no such view."""
+        """Sorts the tensors into tables, groups of flat views, and those that have no view."""
         by_device: dict[torch.device, list[Tensor]] = {}
-        self._apart = []
+        self._tables, self._apart = [], []
         for number, tensor in enumerate(tensors):
             if local(tensor) is tensor and _is_dense(tensor):
-                flat = tensor.detach().as_strided([tensor.numel()], [1])
-                by_device.setdefault(tensor.device, []).append(flat.view(torch.uint8))
+                raw = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+                if len(raw) >= _SUMMED_BYTES and raw.storage_offset() % 8 == 0:
+                    rows, raw = raw.tensor_split([len(raw) - len(raw) % (8 * _COLUMNS)])
+                    self._tables.append(rows.view(torch.int64).view(-1, _COLUMNS))
+                by_device.setdefault(tensor.device, []).append(raw)
             else:
                 self._apart.append(number)
         self._joined = [group for views in by_device.values() for group in _in_groups(views)]
