@@ -37,6 +37,8 @@ class Following:
     ) -> None:
         self._run, self._read, self._write = run, read, write
         self._seen: dict[tuple[str, str], _Seen] = {}
+        # What changed here before the last step, unless some rank lacked something then.
+        self._usual: list[tuple[str, str]] | None = None
 
     def catch_up(self) -> None:
         """On every rank, before each step."""
@@ -47,11 +49,15 @@ class Following:
         now = self._read() if rank == 0 or self._seen else {}
         seen = {key: _Seen.of(value) for key, value in now.items()}
         changed = [key for key in now if not seen[key].equals(self._seen.get(key))]
+        if self._usual is not None and not run.any(changed != self._usual):
+            self._seen = seen
+            return
         # Lists and tensors follow in a second round, and only if some rank lacks them.
         own = {key: None if isinstance(now[key], list | Tensor) else now[key] for key in changed}
         everyones = run.gather({rank: own})
         main = everyones.get(0, {})
         lacking = {k: v for k, v in main.items() if any(k not in o for o in everyones.values())}
+        self._usual = None if lacking else changed
         if None in lacking.values():
             whole = {0: {key: now[key] for key in lacking}} if rank == 0 else {}
             lacking = run.gather(whole).get(0, {})

@@ -231,7 +231,11 @@ class LibraryRun(Run):
 
     def barrier(self) -> None:
         """If ranks are lost in it, the others go on."""
-        self.world.vote(lambda: [False])
+        self.any(False)
+
+    def any(self, flag: bool) -> bool:
+        """Whether some rank that is left has set it."""
+        return self.world.vote(lambda: [flag])[0]
 
     def gather(self, own: Mapping[int, T]) -> dict[int, T]:
         """The numbered values of all ranks that are left, in order."""
