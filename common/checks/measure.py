@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from common.step.gradients import Gradients, norms_of
+from common.state.norms import norms_of
+from common.step.gradients import Gradients
 from common.step.micro_batch import MicroBatch
 
 

@@ -8,9 +8,10 @@ from common.engine.session import Session
 from common.files import write_atomically
 from common.pacing import Pace
 from common.runs.replay import MicroResult, PhaseResult, ReplayPlan, worst_first
+from common.state.norms import norms_of, total_of
 from common.step.context import Share
 from common.step.effects import Row
-from common.step.gradients import Gradients, norms_of, total_of
+from common.step.gradients import Gradients
 from common.step.inspector import Extras, Inspector
 from common.step.micro_batch import MicroBatch
 from common.step.step import Step

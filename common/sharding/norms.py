@@ -7,7 +7,7 @@ from torch import Tensor
 
 from common.distributed.slices import local
 from common.sharding.subworlds import Subworld
-from common.step.gradients import norms_of
+from common.state.norms import norms_of
 
 _NUMBERS_AT_ONCE = 1 << 22
 

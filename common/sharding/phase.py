@@ -19,7 +19,8 @@ from common.sharding.collectives import GroupCollectives, Sent
 from common.sharding.norms import sharded_norms
 from common.sharding.optimizers import require_no_gradient_hooks
 from common.sharding.sums import SliceSum
-from common.step.gradients import Gradients, LeafGradients, norms_of, scale_, total_of
+from common.state.norms import norms_of, scale_, total_of
+from common.step.gradients import Gradients, LeafGradients
 from common.step.micro_batch import Loss, MicroBatch
 from common.step.overlap import CHANGED
 from common.step.phase import Phase, Prepare

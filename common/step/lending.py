@@ -10,7 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from common.step.gradients import LeafGradients, get_grad, scale_, set_grad
+from common.state.norms import scale_
+from common.step.gradients import LeafGradients, get_grad, set_grad
 from common.step.sums import GradientSum
 
 Weight = float | Tensor

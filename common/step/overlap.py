@@ -16,8 +16,9 @@ from torch import Tensor
 
 from common.distributed.sender import Sender
 from common.distributed.world import World
+from common.state.norms import scale_
 from common.step.effects import Effects
-from common.step.gradients import Gradients, scale_
+from common.step.gradients import Gradients
 from common.step.lending import Lender, Weight
 from common.step.micro_batch import MARK, MicroBatch
 from common.step.sums import FlatLayout

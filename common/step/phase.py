@@ -14,20 +14,11 @@ from common.distributed.activity import doing
 from common.distributed.slices import local
 from common.errors import Refusal
 from common.settings.run import is_among
+from common.state.norms import clip_, largest_in, norms_of, scale_, total_of
 from common.step.batches import Short
 from common.step.context import StepContext
 from common.step.effects import TO_HOST, Effects
-from common.step.gradients import (
-    Gradients,
-    LeafGradients,
-    clip_,
-    get_grad,
-    largest_in,
-    norms_of,
-    scale_,
-    set_grad,
-    total_of,
-)
+from common.step.gradients import Gradients, LeafGradients, get_grad, set_grad
 from common.step.health import Health
 from common.step.inspector import Extras, Inspector
 from common.step.lending import Lender
