@@ -17,12 +17,10 @@ from common.distributed.slices import local
 from common.state.digests import column_sums, summary_of
 from common.state.nested import expanded, has_state_dict, packed
 
-# Tensors are joined up to this size, which spares launches and still fits a CPU's cache.
-_JOINED_BYTES = 1 << 20
+# Tensors are joined up to this size, which fits a CPU's cache. On a card, launches cost more.
+_JOINED_ON_A_CPU, _JOINED_ON_A_CARD = 1 << 20, 1 << 26
 # Up to this size, keeping the joined copy is cheaper than summing it.
 _KEPT_BYTES = 1 << 16
-# From this size on, summing a tensor where it lies is cheaper than joining it.
-_SUMMED_BYTES = 1 << 18
 # A CPU sums 32 columns at once, and the prime tells rows that have changed places.
 _COLUMNS = 32 * 31
 _PLAIN = {type(None), bool, int, float, str}
@@ -113,7 +111,8 @@ class _PartReader:
         for number, tensor in enumerate(tensors):
             if local(tensor) is tensor and _is_dense(tensor):
                 raw = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
-                if len(raw) >= _SUMMED_BYTES and raw.storage_offset() % 8 == 0:
+                # A large one is summed where it lies.
+                if len(raw) >= _joined_bytes(raw) // 4 and raw.storage_offset() % 8 == 0:
                     rows, raw = raw.tensor_split([len(raw) - len(raw) % (8 * _COLUMNS)])
                     self._tables.append(rows.view(torch.int64).view(-1, _COLUMNS))
                 by_device.setdefault(tensor.device, []).append(raw)
@@ -129,6 +128,10 @@ def _summary_of_group(views: list[Tensor]) -> Tensor:
     return joined if joined.numel() <= _KEPT_BYTES else column_sums(joined)
 
 
+def _joined_bytes(tensor: Tensor) -> int:
+    return _JOINED_ON_A_CPU if tensor.device.type == "cpu" else _JOINED_ON_A_CARD
+
+
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
@@ -137,12 +140,12 @@ def _in_groups(views: Iterable[Tensor]) -> list[list[Tensor]]:
     groups: list[list[Tensor]] = []
     room = 0
     for view in views:
-        if len(view) >= _JOINED_BYTES:
+        if len(view) >= _joined_bytes(view):
             groups.insert(0, [view])
             continue
         if len(view) > room or not groups:
             groups.append([])
-            room = _JOINED_BYTES
+            room = _joined_bytes(view)
         groups[-1].append(view)
         room -= len(view)
     return groups

@@ -1,9 +1,12 @@
 import random
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 
+from benchmarks.meter import Launches
+from benchmarks.pretend_gpu import pretend_gpu
 from common.state.fingerprint import Fingerprinter, changed_parts
 
 
@@ -35,3 +38,13 @@ def test_rows_that_change_places_are_noticed(width):
             layer,
             lambda rows=swapped: weight.index_copy_(0, torch.tensor(rows[::-1]), weight[rows]),
         )
+
+
+def test_a_card_gets_few_launches_for_many_tensors():
+    with Launches() as meter, pretend_gpu():
+        module = nn.Module()
+        for number in range(100):
+            module.register_buffer(f"b{number}", torch.zeros(1 << 17, device="cuda"))
+        meter.counts = Counter()
+        Fingerprinter().of({"model": module})
+    assert 0 < meter.counts["launches"] <= 3
