@@ -47,11 +47,13 @@ def count(case: Case) -> dict[str, dict[str, float]]:
         live_run(*case, World(device=torch.device("cuda", 0))) as live,
     ):
         meter.counts = total
-        live.advance()
+        # Each phase's first two runs carry checks that a long run does not pay for.
+        for _ in range(1 + (steps := cycle_of(live))):
+            live.advance()
         total.clear()
         gpu.waits.clear()
         with mock.patch.object(Step, "_run", counted):
-            for _ in range(steps := cycle_of(live)):
+            for _ in range(steps):
                 live.advance()
         total["host waits"], meter.counts = len(gpu.waits), None
     total["peak"] = max(call["peak"] for calls in phases.values() for call in calls)
